@@ -1,0 +1,65 @@
+"""Prefect flows on Dask clusters that mix CPU and GPU workers."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from prefect_hetero.errors import HeteroError, PlacementError
+
+if TYPE_CHECKING:
+    from prefect_hetero.clusters.existing import ExistingCluster
+    from prefect_hetero.clusters.local import LocalMixedCluster
+    from prefect_hetero.clusters.rmm import RMMConfig
+    from prefect_hetero.data.backends import to_cpu, to_gpu
+    from prefect_hetero.data.reading import read_data
+    from prefect_hetero.data.writing import write_data
+    from prefect_hetero.models.matrix import make_dmatrix
+    from prefect_hetero.models.model import Model
+    from prefect_hetero.models.prediction import predict
+    from prefect_hetero.models.training import train_xgboost
+    from prefect_hetero.runner import HeteroTaskRunner
+    from prefect_hetero.storage.hdfs import HDFS
+
+__all__ = [
+    "HDFS",
+    "ExistingCluster",
+    "HeteroError",
+    "HeteroTaskRunner",
+    "LocalMixedCluster",
+    "Model",
+    "PlacementError",
+    "RMMConfig",
+    "make_dmatrix",
+    "predict",
+    "read_data",
+    "to_cpu",
+    "to_gpu",
+    "train_xgboost",
+    "write_data",
+]
+
+# Names load on first use: the scheduler and `--help` need neither Prefect nor XGBoost.
+_HOMES = {
+    "ExistingCluster": "clusters.existing",
+    "HDFS": "storage.hdfs",
+    "HeteroTaskRunner": "runner",
+    "LocalMixedCluster": "clusters.local",
+    "Model": "models.model",
+    "RMMConfig": "clusters.rmm",
+    "make_dmatrix": "models.matrix",
+    "predict": "models.prediction",
+    "read_data": "data.reading",
+    "to_cpu": "data.backends",
+    "to_gpu": "data.backends",
+    "train_xgboost": "models.training",
+    "write_data": "data.writing",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)
