@@ -1,0 +1,1 @@
+"""Where work runs: tags, pools, and the plugins that keep Dask work inside its pool."""

@@ -1,0 +1,63 @@
+"""Notes, from the scheduler's own events, where a run's work went."""
+
+from typing import Any
+
+from distributed import Scheduler
+from distributed.scheduler import TaskState, WorkerState
+
+from prefect_hetero.placement.labels import Label
+from prefect_hetero.placement.pools import GPU
+from prefect_hetero.placement.records import Run, Usage, WorkerLog
+
+
+def note_start(run: Run, label: Label, ts: TaskState) -> None:
+    """Count the inputs that must cross from one pool to the other."""
+    assert ts.processing_on is not None
+    pool = _pool(ts.processing_on)
+    _usage(run, label).moved += sum(
+        source.get_nbytes()
+        for source in ts.dependencies
+        if all(_pool(ws) != pool for ws in source.who_has or ())
+    )
+
+
+def note_finish(
+    run: Run, label: Label, ts: TaskState, ws: WorkerState, startstops: list[dict[str, Any]]
+) -> None:
+    usage = _usage(run, label)
+    log = run.workers.setdefault(ws.address, WorkerLog(str(ws.name), _pool(ws)))
+    spans = [(span["start"], span["stop"]) for span in startstops if span["action"] == "compute"]
+    start, stop = spans[-1] if spans else (0, 0)
+    note_memory(usage, ws)
+    if ts.key == label.task:
+        if usage.worker:
+            return
+        usage.worker, usage.start, usage.stop = ws.address, start, stop
+    else:
+        usage.steps[ws.address] += 1
+    # A task that started Dask work spent its own time waiting for it.
+    if spans and (ts.key != label.task or not usage.steps):
+        log.add(start, stop)
+
+
+def note_memory(usage: Usage, ws: WorkerState) -> None:
+    usage.peak_host_memory = max(usage.peak_host_memory, ws.metrics.get("memory", 0))
+    if _pool(ws) == "gpu":
+        used = ws.metrics.get("gpu", {}).get("memory-used") or 0
+        usage.peak_gpu_memory = max(usage.peak_gpu_memory, used)
+
+
+def sample_memory(scheduler: Scheduler, run: Run) -> None:
+    """Long work would otherwise be measured only when it ends, and has freed its memory."""
+    for key, attempts in run.attempts.items():
+        ts = None if attempts.finished else scheduler.tasks.get(key)
+        if ts and ts.processing_on and key in run.usage:
+            note_memory(run.usage[key], ts.processing_on)
+
+
+def _usage(run: Run, label: Label) -> Usage:
+    return run.usage.get(label.task) or run.usage.setdefault("", Usage("(the flow)"))
+
+
+def _pool(ws: WorkerState) -> str:
+    return "gpu" if ws.resources.get(GPU) else "cpu"

@@ -1,0 +1,138 @@
+"""Labels all that a task submits, and frees the task's slot while it waits.
+
+`dask.annotate` cannot do the first: dataframes drop annotations. Nor is a Client subclass enough,
+as tasks get their client from Dask. So two private methods are wrapped, and all private client
+API that we use is in this file. Outside our tasks the wrappers change nothing.
+"""
+
+import functools
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import Any
+
+import dask
+from dask.typing import Key
+from distributed import Client, Future, Worker, get_worker, threadpoolexecutor
+from distributed.client import _current_client
+from distributed.utils import SyncMethodMixin, thread_state
+from distributed.worker_state_machine import SecedeEvent
+
+from prefect_hetero.placement.labels import APPLIED, SENT, Label
+from prefect_hetero.placement.scheduler import WANT
+from prefect_hetero.placement.scope import Scope, current_scope
+
+# The scopes of the Prefect tasks running in this process, by Dask key.
+running: dict[str, Scope] = {}
+# The label for what a flow itself computes, by its client.
+flow_labels: weakref.WeakKeyDictionary[Client, Label] = weakref.WeakKeyDictionary()
+current_client = _current_client
+
+_seceded: set[str] = set()
+
+
+@functools.cache
+def install() -> None:
+    """Wrap Dask's client, once for each process."""
+    submit_graph = Client._graph_to_futures
+    wait_for_loop = SyncMethodMixin.sync
+
+    @functools.wraps(submit_graph)
+    def labelled(client: Client, *args: Any, **kwargs: Any) -> Any:
+        scope = current_scope() or _scope_of_plain_thread()
+        label = scope.label if scope else _label_of_dask_task() or flow_labels.get(client)
+        if label is None or SENT in dask.get_annotations():
+            return submit_graph(client, *args, **kwargs)
+        if scope:
+            scope.check_cancelled()
+            free_slot()
+        with dask.annotate(**{SENT: label.to_annotation()}):
+            futures = submit_graph(client, *args, **kwargs)
+        if scope:
+            scope.futures.update(futures.values())
+        return futures
+
+    @functools.wraps(wait_for_loop)
+    def seceded(self: SyncMethodMixin, *args: Any, **kwargs: Any) -> Any:
+        free_slot()
+        return wait_for_loop(self, *args, **kwargs)
+
+    Client._graph_to_futures = labelled  # type: ignore[method-assign,assignment]
+    SyncMethodMixin.sync = seceded  # type: ignore[method-assign]
+
+
+def free_slot() -> None:
+    """Let the worker start other work while this task waits. Its resources stay held."""
+    scope = current_scope()
+    if scope is None or scope.flow_client or not scope.lineage:
+        return
+    key = scope.lineage[-1]
+    if key in running and key not in _seceded:
+        _seceded.add(key)
+        worker = get_worker()
+        event = SecedeEvent(key=key, compute_duration=0, stimulus_id=f"secede-{time.time()}")
+        worker.loop.add_callback(worker.handle_stimulus, event)
+
+
+def end_task(key: str) -> None:
+    """Forget a Prefect task that has ended, and release the futures that it leaves behind."""
+    release(running.pop(key).futures)
+    _seceded.discard(key)
+
+
+def release(futures: Iterable[Future[Any]]) -> None:
+    """Give up futures now. Their work stops, and whoever waits for them wakes."""
+    for future in list(futures):
+        future.release()
+
+
+def adopt(client: Client, keys: Iterable[Key]) -> dict[Key, Future[Any]]:
+    """Return live futures for keys that another client made."""
+    futures: dict[Key, Future[Any]] = {key: Future(key, client) for key in keys}
+    client._send_to_scheduler({"op": WANT, "keys": list(futures), "client": client.id})
+    return futures
+
+
+class ThreadPerTask(threadpoolexecutor.ThreadPoolExecutor):
+    """Runs Prefect tasks outside the worker's own pool of threads.
+
+    The worker still limits how many start. But freeing a slot needs no change to a thread pool,
+    so a task's own `secede()`, `rejoin()` or `worker_client()` keeps working.
+    """
+
+    def __init__(self) -> None:
+        super().__init__(1_000_000, thread_name_prefix="Prefect-Task")
+
+    def submit(self, fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        def run_then_retire() -> Any:
+            try:
+                return fn(*args, **kwargs)
+            finally:
+                with suppress(KeyError):
+                    threadpoolexecutor.secede(adjust=False)
+
+        return super().submit(run_then_retire)
+
+
+def _this_worker() -> Worker | None:
+    try:
+        return get_worker()
+    except ValueError:
+        return None
+
+
+def _label_of_dask_task() -> Label | None:
+    """Return the label of the nested Dask task that this thread runs, so that its work inherits."""
+    worker = _this_worker()
+    state = worker.state.tasks.get(getattr(thread_state, "key", "")) if worker else None
+    annotation = state.annotations.get(APPLIED) if state and state.annotations else None
+    return Label.from_annotation(annotation) if annotation else None
+
+
+def _scope_of_plain_thread() -> Scope | None:
+    """Guess the owner of a thread that a task started, which inherits no context."""
+    if _this_worker() or flow_labels or threading.current_thread() is threading.main_thread():
+        return None
+    return next(reversed(running.copy().values()), None)

@@ -1,0 +1,121 @@
+"""Work that has no worker yet: it is admitted, kept waiting or, in the end, refused."""
+
+import time
+
+from distributed import Scheduler
+from distributed.scheduler import TaskState
+
+from prefect_hetero.placement import restrictions
+from prefect_hetero.placement.admission import Lease, admit, grant
+from prefect_hetero.placement.labels import Label
+from prefect_hetero.placement.pools import GPU, explain_no_worker, fits, show_need
+from prefect_hetero.placement.records import Run
+from prefect_hetero.placement.restrictions import GATE, is_gated, label_of, members
+
+
+class Dispatcher:
+    """Carries out the decisions of `admission` on one scheduler."""
+
+    def __init__(self, scheduler: Scheduler, runs: dict[str, Run]) -> None:
+        self._scheduler = scheduler
+        self._runs = runs
+        self.leases: dict[str, Lease] = {}
+        self.gated: set[TaskState] = set()
+        self._homeless_since: dict[TaskState, float] = {}
+
+    def gate(self, ts: TaskState) -> None:
+        self.gated.add(ts)
+        ts.worker_restrictions = {GATE}
+
+    def dispatch(self) -> None:
+        """Grant the leases and start the tasks whose turn has come. Safe to repeat."""
+        closed = self._grant_leases()
+        queue = sorted(
+            (ts for ts in self.gated if ts.state == "no-worker"), key=lambda ts: ts.priority or ()
+        )
+        if not queue:
+            return
+        free = {
+            ws.address: {r: n - ws.used_resources.get(r, 0) for r, n in ws.resources.items()}
+            for ws in self._scheduler.running
+        }
+        waiting = {str(ts.key): ts for ts in queue}
+        needs = [(key, ts.resource_restrictions or {}) for key, ts in waiting.items()]
+        for key, address in admit(needs, free, closed).items():
+            waiting[key].worker_restrictions = {address}
+            restrictions.start(self._scheduler, waiting[key])
+
+    def _grant_leases(self) -> set[str]:
+        """Grant leases strictly in order, and return the workers that are taken or spoken for."""
+        if not self.leases:
+            return set()
+        idle_holders = {key for lease in self.leases.values() for key in lease.lineage}
+        busy = {
+            ws.address
+            for ws in self._scheduler.workers.values()
+            if ws.used_resources.get(GPU)
+            for ts in ws.processing
+            if (ts.resource_restrictions or {}).get(GPU) and ts.key not in idle_holders
+        }
+        closed = {address for lease in self.leases.values() for address in lease.granted}
+        for lease in self.leases.values():
+            if not lease.granted:
+                pool = [worker.address for worker in members(self._scheduler, lease.pool)]
+                lease.granted = grant(lease, pool, busy | closed)
+                closed.update(lease.granted or pool)
+        return closed
+
+    def review(self) -> None:
+        """Refuse work that has had no fitting worker for longer than its run allows."""
+        now = time.monotonic()
+        since, self._homeless_since = self._homeless_since, {}
+        for ts, label, run in self._unplaced():
+            if ts.state != "no-worker":
+                continue
+            if restrictions.unstick(self._scheduler, ts):
+                restrictions.start(self._scheduler, ts)
+            elif not self._has_home(ts):
+                self._homeless_since[ts] = since.get(ts, now)
+                if now - self._homeless_since[ts] >= run.patience:
+                    restrictions.refuse(self._scheduler, ts, self._explain(ts, label, run))
+
+    def waiting(self, run: Run) -> dict[str, str]:
+        """Say what each of a run's Prefect tasks is held up by."""
+        reasons = {}
+        for ts, label, owner in self._unplaced():
+            if owner is run and (ts in self._homeless_since or is_gated(ts)):
+                need = show_need(ts.resource_restrictions or {})
+                event = f"join, for up to {run.patience:g} s"
+                reasons[label.task] = (
+                    f"{need} to {event if ts in self._homeless_since else 'be free'}"
+                )
+        return reasons
+
+    def _unplaced(self) -> list[tuple[TaskState, Label, Run]]:
+        labelled = ((ts, label_of(ts)) for ts in self._scheduler.unrunnable)
+        return [
+            (ts, label, self._runs[label.run])
+            for ts, label in labelled
+            if label and label.run in self._runs
+        ]
+
+    def _has_home(self, ts: TaskState) -> bool:
+        if ts.host_restrictions:
+            return bool(self._scheduler.valid_workers(ts))
+        named = None if is_gated(ts) else ts.worker_restrictions
+        return any(
+            fits(ts.resource_restrictions or {}, ws.resources) and (not named or address in named)
+            for address, ws in self._scheduler.workers.items()
+        )
+
+    def _explain(self, ts: TaskState, label: Label, run: Run) -> str:
+        owner = f"task {run.usage[label.task].name!r}" if label.task in run.usage else "the flow"
+        what = label.what or (owner if ts.key == label.task else f"Dask work of {owner}")
+        what = what[0].upper() + what[1:]
+        if not is_gated(ts) and (named := ts.worker_restrictions or ts.host_restrictions):
+            return (
+                f"{what} must run on {', '.join(sorted(named))}, which has not been part of the "
+                f"cluster for {run.patience:g} s. Start that worker again, or name another."
+            )
+        need, found = ts.resource_restrictions or {}, members(self._scheduler, {})
+        return explain_no_worker(what, need, found, self._scheduler.address, run.patience)

@@ -1,0 +1,34 @@
+"""The Dask task that marks where one pool's work ends and another's begins."""
+
+from typing import TypeVar
+
+from dask.task_spec import Task, TaskRef
+from dask.typing import Key
+
+from prefect_hetero.placement.labels import Label
+
+T = TypeVar("T")
+
+
+class Handover(Task):
+    """Passes a value on. The scheduler gives everything upstream of it the label that it holds."""
+
+    __slots__ = ()
+
+    @property
+    def block_fusion(self) -> bool:
+        return True
+
+    @property
+    def label(self) -> Label:
+        label: Label = self.args[1]
+        return label
+
+
+def handover(key: Key, source: Key, label: Label) -> Handover:
+    """Return a task whose value is that of `source`, which is computed under `label`."""
+    return Handover(key, _pass_on, TaskRef(source), label)
+
+
+def _pass_on(value: T, label: Label) -> T:
+    return value

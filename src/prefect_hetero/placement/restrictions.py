@@ -1,0 +1,118 @@
+"""How labels become restrictions on the scheduler's tasks.
+
+With `scheduler.py`, this is all that touches the scheduler's internal state.
+"""
+
+import pickle
+import time
+from collections.abc import Iterable
+from dataclasses import replace
+
+from distributed import Scheduler
+from distributed.scheduler import TaskState
+
+from prefect_hetero.errors import PlacementError
+from prefect_hetero.placement.handover import Handover
+from prefect_hetero.placement.labels import APPLIED, NESTED_PRIORITY, SENT, Label, borrow
+from prefect_hetero.placement.pools import Resources, WorkerInfo, fits
+from prefect_hetero.placement.records import Run
+
+# A task restricted to this worker, which does not exist, waits on the scheduler for admission.
+GATE = "waiting-for-resources"
+_MOVABLE = "hetero-movable"
+
+
+def label_of(ts: TaskState) -> Label | None:
+    annotation = ts.annotations.get(APPLIED) if ts.annotations else None
+    return Label.from_annotation(annotation) if annotation else None
+
+
+def take_labels(tasks: Iterable[TaskState]) -> dict[TaskState, Label]:
+    """Return the label of each new task: the sender's, or that of a handover downstream of it."""
+    labels = {
+        ts: Label.from_annotation(ts.annotations.pop(SENT))
+        for ts in tasks
+        if ts.annotations and SENT in ts.annotations
+    }
+    handed_over: set[TaskState] = set()
+    for end in [ts for ts in labels if isinstance(ts.run_spec, Handover)]:
+        assert isinstance(end.run_spec, Handover)
+        label = replace(end.run_spec.label, run=labels[end].run, held=labels[end].held)
+        upstream = list(end.dependencies)
+        while upstream:
+            ts = upstream.pop()
+            if ts in labels and ts not in handed_over:
+                handed_over.add(ts)
+                labels[ts] = label
+                if not isinstance(ts.run_spec, Handover):
+                    upstream.extend(ts.dependencies)
+    return labels
+
+
+def confine(scheduler: Scheduler, ts: TaskState, label: Label, run: Run) -> None:
+    """Restrict a new task to its label's pool, unless the user placed it by hand."""
+    assert ts.annotations is not None
+    ts.annotations[APPLIED] = label.to_annotation()
+    pool = run.resolve(label.pool)
+    if ts.resource_restrictions:
+        ts.resource_restrictions = dict(run.resolve(borrow(ts.resource_restrictions, label.held)))
+    elif not ts.host_restrictions and all(
+        address in scheduler.workers and fits(pool, scheduler.workers[address].resources)
+        for address in ts.worker_restrictions or ()
+    ):
+        ts.resource_restrictions = dict(pool)
+        if ts.loose_restrictions:
+            # Dask would take "other workers" to mean those of any pool.
+            ts.loose_restrictions, ts.annotations[_MOVABLE] = False, True
+    if ts.priority and not holds_resources(ts):
+        boost = 1 if ts.key == label.task and not label.held else NESTED_PRIORITY
+        ts.priority = (ts.priority[0] - boost, *ts.priority[1:])
+
+
+def holds_resources(ts: TaskState) -> bool:
+    return any((ts.resource_restrictions or {}).values())
+
+
+def is_gated(ts: TaskState) -> bool:
+    return ts.worker_restrictions == {GATE}
+
+
+def unstick(scheduler: Scheduler, ts: TaskState) -> bool:
+    """Let a task that allows other workers go to the rest of its pool, once its own are gone."""
+    movable = bool(ts.annotations and ts.annotations.get(_MOVABLE))
+    if movable and ts.worker_restrictions and ts.worker_restrictions.isdisjoint(scheduler.workers):
+        ts.worker_restrictions = None
+        return True
+    return False
+
+
+def members(scheduler: Scheduler, pool: Resources) -> list[WorkerInfo]:
+    workers = [
+        WorkerInfo(ws.address, str(ws.name), ws.nthreads, ws.memory_limit or 0, dict(ws.resources))
+        for ws in scheduler.workers.values()
+        if fits(pool, ws.resources)
+    ]
+    return sorted(workers, key=lambda worker: (len(worker.name), worker.name))
+
+
+def is_shuffle_barrier(ts: TaskState) -> bool:
+    return isinstance(ts.key, str) and ts.key.startswith("shuffle-barrier-")
+
+
+def pin_shuffle(scheduler: Scheduler, barrier: TaskState) -> None:
+    """A P2P shuffle spreads its output over the workers named on its barrier, or else over all."""
+    pool = members(scheduler, barrier.resource_restrictions or {})
+    barrier.worker_restrictions = {worker.address for worker in pool} or None
+
+
+def start(scheduler: Scheduler, ts: TaskState) -> None:
+    """Try again to find a worker for a task that had none."""
+    scheduler.transitions({ts.key: "processing"}, stimulus_id=f"hetero-start-{time.time()}")
+
+
+def refuse(scheduler: Scheduler, ts: TaskState, message: str) -> None:
+    """Fail a task that has no worker, and all that depends on it."""
+    stimulus = f"hetero-refuse-{time.time()}"
+    error = pickle.dumps(PlacementError(message))
+    follow_up = scheduler.transition(ts.key, "erred", stimulus, exception=error, cause=ts.key)
+    scheduler.transitions(follow_up, stimulus_id=stimulus)

@@ -1,0 +1,256 @@
+"""Our plugin on the scheduler. It acts only on work that carries one of our labels."""
+
+import asyncio
+import pickle
+import time
+from collections.abc import Collection
+from typing import Any
+
+from dask.typing import Key
+from distributed import Scheduler, SchedulerPlugin
+from distributed.compatibility import PeriodicCallback
+from distributed.scheduler import TaskState
+
+from prefect_hetero.errors import HeteroError
+from prefect_hetero.placement import accounting, restrictions
+from prefect_hetero.placement.admission import Lease
+from prefect_hetero.placement.calls import HANDLER
+from prefect_hetero.placement.dispatch import Dispatcher
+from prefect_hetero.placement.pools import Resources, WorkerInfo
+from prefect_hetero.placement.records import Attempts, Progress, Run, Status, Usage, WorkerLog
+from prefect_hetero.placement.restrictions import label_of
+
+WANT = "prefect-hetero-want"
+RUN_ENDED = "prefect_hetero_run_ended"
+# The annotation that gives a Prefect task's name and tags.
+DESCRIPTION = "hetero-task"
+
+_REVIEW_MS = 250
+
+
+class Coordinator(SchedulerPlugin):
+    """Keeps work in its pool, hands out GPUs, and remembers each run until its client leaves.
+
+    Methods whose first argument is `run` are called from afar, through `Scope.ask`.
+    """
+
+    name = "prefect-hetero"
+    idempotent = True
+
+    async def start(self, scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
+        self._runs: dict[str, Run] = {}
+        self._dispatcher = Dispatcher(scheduler, self._runs)
+        self._barriers: set[TaskState] = set()
+        # For each task whose result holds futures, a stand-in client that wants their keys.
+        self._keepers: set[Key] = set()
+        self._dispatch_due = False
+        scheduler.handlers[HANDLER] = self._answer
+        scheduler.stream_handlers[WANT] = self._want
+        self._reviews = PeriodicCallback(self._review, _REVIEW_MS)
+        self._reviews.start()
+
+    async def close(self) -> None:
+        self._reviews.stop()
+
+    def update_graph(self, scheduler: Scheduler, *, tasks: list[Key], **_: Any) -> None:
+        for ts, label in restrictions.take_labels(scheduler.tasks[key] for key in tasks).items():
+            if (run := self._runs.get(label.run)) is None:
+                continue
+            restrictions.confine(scheduler, ts, label, run)
+            if ts.key == label.task and ts.annotations:
+                run.usage[label.task] = Usage(*ts.annotations.pop(DESCRIPTION))
+                if restrictions.holds_resources(ts) and not ts.worker_restrictions:
+                    self._dispatcher.gate(ts)
+            elif restrictions.is_shuffle_barrier(ts) and not ts.worker_restrictions:
+                self._barriers.add(ts)
+                restrictions.pin_shuffle(scheduler, ts)
+
+    def transition(self, key: Key, start: str, finish: str, *_: Any, **details: Any) -> None:
+        ts = self._scheduler.tasks.get(key)
+        if ts is None or (label := label_of(ts)) is None:
+            return
+        if run := self._runs.get(label.run):
+            if finish == "processing" and ts.processing_on:
+                accounting.note_start(run, label, ts)
+            elif start == "processing" and (
+                ws := self._scheduler.workers.get(details.get("worker"))
+            ):
+                accounting.note_finish(run, label, ts, ws, details.get("startstops") or [])
+        if finish == "forgotten":
+            self._barriers.discard(ts)
+        if key == label.task:
+            self._follow_prefect_task(ts, run, start, finish)
+
+    def _follow_prefect_task(self, ts: TaskState, run: Run | None, start: str, finish: str) -> None:
+        dispatcher = self._dispatcher
+        if start == "processing":
+            for name in [
+                name for name, lease in dispatcher.leases.items() if ts.key in lease.lineage
+            ]:
+                del dispatcher.leases[name]
+            if run:
+                run.progress.pop(str(ts.key), None)
+        if ts in dispatcher.gated:
+            if finish in ("memory", "forgotten"):
+                dispatcher.gated.discard(ts)
+                # A finished task comes back only to recall its result, which any worker can do.
+                ts.worker_restrictions = ts.resource_restrictions = None
+            elif start == "processing":
+                dispatcher.gate(ts)
+        if dispatcher.gated or dispatcher.leases:
+            self._dispatch_soon()
+        if finish in ("released", "forgotten") and ts.key in self._keepers:
+            # A result that was lost with its worker passes through "released", but is still wanted.
+            self._scheduler.loop.add_callback(self._drop_keeper, ts)
+        if finish == "forgotten" and run:
+            run.forget(str(ts.key))
+
+    def remove_worker(self, scheduler: Scheduler, worker: str, **_: Any) -> None:
+        for barrier in self._barriers:
+            restrictions.pin_shuffle(scheduler, barrier)
+
+    def remove_client(self, scheduler: Scheduler, client: str) -> None:
+        if self._runs.pop(client, None) is None:
+            return
+        leases = self._dispatcher.leases
+        for name in [name for name, lease in leases.items() if lease.run == client]:
+            del leases[name]
+        message = {"op": RUN_ENDED, "run": client}
+        scheduler.loop.add_callback(scheduler.broadcast, msg=message, on_error="ignore")
+
+    def worker_ready(self, run: str, address: str) -> None:
+        for barrier in self._barriers:
+            restrictions.pin_shuffle(self._scheduler, barrier)
+        if (ws := self._scheduler.workers.get(address)) in self._scheduler.running:
+            runnable = self._scheduler.bulk_schedule_unrunnable_after_adding_worker(ws)
+            self._scheduler.transitions(runnable, stimulus_id=f"hetero-worker-{time.time()}")
+        self._dispatch_soon()
+
+    def open_run(self, run: str, settings: Run) -> None:
+        self._runs[run] = settings
+
+    def workers(self, run: str, pool: Resources) -> list[WorkerInfo]:
+        resolved = self._runs[run].resolve(pool) if run in self._runs else pool
+        return restrictions.members(self._scheduler, resolved)
+
+    def put_shared(self, run: str, digest: str, data: bytes) -> None:
+        self._run(run).shared[digest] = data
+
+    def get_shared(self, run: str, digest: str) -> bytes:
+        return self._run(run).shared[digest]
+
+    def begin(self, run: str, task: str) -> Attempts:
+        """Count an attempt at a task, and return what is known of the earlier ones."""
+        attempts = self._run(run).attempts.setdefault(task, Attempts())
+        attempts.count += 1
+        return Attempts(attempts.count, attempts.finished, attempts.copy)
+
+    def keep(self, run: str, task: str, keys: Collection[Key]) -> list[Key]:
+        """Keep these keys for as long as the task's result lives. Return those not yet known."""
+        if task not in self._scheduler.tasks:
+            return []
+        self._keepers.add(task)
+        known = [key for key in keys if key in self._scheduler.tasks]
+        self._scheduler.client_desires_keys(keys=known, client=_keeper(task))
+        return [key for key in keys if key not in self._scheduler.tasks]
+
+    def finish(self, run: str, task: str, copy: bytes | None) -> None:
+        if task in self._scheduler.tasks:
+            self._run(run).finish(task, copy)
+
+    def put_note(self, run: str, task: str, name: str, note: bytes) -> None:
+        """Keep something for a task's later attempts, until it finishes."""
+        self._run(run).attempts.setdefault(task, Attempts()).notes[name] = note
+
+    def get_note(self, run: str, task: str, name: str) -> bytes | None:
+        return self._run(run).attempts.get(task, Attempts()).notes.get(name)
+
+    def lease(self, run: str, name: str, request: Lease) -> tuple[str, ...]:
+        """Join the queue for workers, or ask again. Return the workers once they are granted."""
+        request.pool = self._run(run).resolve(request.pool)
+        lease = self._dispatcher.leases.setdefault(name, request)
+        self._dispatcher.dispatch()
+        return lease.granted
+
+    def end_lease(self, run: str, name: str) -> None:
+        self._dispatcher.leases.pop(name, None)
+        self._dispatch_soon()
+
+    def put_progress(self, run: str, task: str, progress: Progress | None) -> None:
+        if progress is None:
+            self._run(run).progress.pop(task, None)
+        else:
+            self._run(run).progress[task] = progress
+
+    def get_progress(self, run: str, task: str) -> Progress | None:
+        return self._run(run).progress.get(task)
+
+    def patience(self, run: str) -> float:
+        return self._run(run).patience
+
+    def status(self, run: str) -> Status:
+        record = self._run(run)
+        frozen = [
+            str(ws.name)
+            for ws in self._scheduler.workers.values()
+            if time.time() - ws.last_seen > record.silence
+            and any(
+                (label := label_of(ts)) and label.run == run
+                for ts in (*ws.processing, *ws.has_what)
+            )
+        ]
+        return Status(dict(record.progress), self._dispatcher.waiting(record), frozen)
+
+    def usage(self, run: str) -> tuple[dict[str, Usage], dict[str, WorkerLog]]:
+        record = self._run(run)
+        return record.usage, record.workers
+
+    def _run(self, run: str) -> Run:
+        if run not in self._runs:
+            raise HeteroError("The flow run that this work belongs to has ended.")
+        return self._runs[run]
+
+    def _answer(self, call: bytes) -> bytes:
+        method, run, args, kwargs = pickle.loads(call)
+        try:
+            return pickle.dumps((True, getattr(self, method)(run, *args, **kwargs)))
+        except HeteroError as error:
+            return pickle.dumps((False, error))
+
+    def _want(self, keys: Collection[Key], client: str) -> None:
+        """Have a client want existing keys. It hears of those that are gone, and does not wait."""
+        scheduler = self._scheduler
+        scheduler.client_desires_keys([key for key in keys if key in scheduler.tasks], client)
+        if gone := [key for key in keys if key not in scheduler.tasks]:
+            reason = "its data is no longer in the cluster"
+            scheduler.client_send(client, {"op": "cancelled-keys", "keys": gone, "reason": reason})
+
+    def _drop_keeper(self, ts: TaskState) -> None:
+        if ts.state in ("released", "forgotten") and ts.key in self._keepers:
+            self._keepers.discard(ts.key)
+            name = _keeper(ts.key)
+            wanted = [kept.key for kept in self._scheduler.clients[name].wants_what]
+            self._scheduler.client_releases_keys(wanted, name)
+            del self._scheduler.clients[name]
+
+    def _dispatch_soon(self) -> None:
+        # Never in the middle of the scheduler's own transitions.
+        if not self._dispatch_due:
+            self._dispatch_due = True
+            asyncio.get_running_loop().call_soon(self._dispatch)
+
+    def _dispatch(self) -> None:
+        self._dispatch_due = False
+        self._dispatcher.dispatch()
+
+    def _review(self) -> None:
+        if self._runs:
+            self._dispatcher.dispatch()
+            self._dispatcher.review()
+            for run in self._runs.values():
+                accounting.sample_memory(self._scheduler, run)
+
+
+def _keeper(task: Key) -> str:
+    return f"prefect-hetero-result-{task}"

@@ -1,0 +1,62 @@
+"""Our plugin on each worker: it marks the worker's pool and notices cancelled tasks."""
+
+import asyncio
+import hashlib
+import os
+import pickle
+import socket
+from collections.abc import Callable
+from typing import Any
+
+from dask.typing import Key
+from distributed import Worker, WorkerPlugin
+
+from prefect_hetero.placement import confinement
+from prefect_hetero.placement.calls import HANDLER
+from prefect_hetero.placement.pools import CPU_MARKER, GPU, GPU_MARKER, SITE_PREFIX
+from prefect_hetero.placement.scheduler import RUN_ENDED, Coordinator
+from prefect_hetero.placement.shared import forget_shared
+
+EXECUTOR = "prefect-hetero"
+
+# What to do in this process, off the event loop, when a run ends or a task is cancelled.
+on_run_end: dict[str, Callable[[], None]] = {}
+on_cancel: dict[Key, Callable[[], None]] = {}
+
+
+def dask_cuda_setup(worker: Worker) -> Any | None:
+    """Return the RMM plugin that dask-cuda gives each of its workers, and no other has."""
+    return next((p for name, p in worker.plugins.items() if name.startswith("RMMSetup")), None)
+
+
+class PoolMember(WorkerPlugin):
+    """Stays on the cluster after a run, for the next one and for workers that join late."""
+
+    name = "prefect-hetero"
+    idempotent = True
+
+    async def setup(self, worker: Worker) -> None:
+        confinement.install()
+        worker.executors.setdefault(EXECUTOR, confinement.ThreadPerTask())
+        worker.handlers[RUN_ENDED] = _end_run
+
+        place = f"{socket.gethostname()} {worker.ip} {os.getcwd()}"
+        markers = {SITE_PREFIX + hashlib.sha256(os.fsencode(place)).hexdigest()[:12]: 1.0}
+        if gpus := worker.state.total_resources.get(GPU) or bool(dask_cuda_setup(worker)):
+            markers |= {GPU: float(gpus), GPU_MARKER: 1}
+        else:
+            markers[CPU_MARKER] = 1
+        await worker.set_resources(**markers)
+        # The scheduler does not look at waiting work again when resources change.
+        call = pickle.dumps((Coordinator.worker_ready.__name__, "", (worker.contact_address,), {}))
+        await getattr(worker.scheduler, HANDLER)(call=call)
+
+    def transition(self, key: Key, start: str, finish: str, **kwargs: Any) -> None:
+        if finish == "cancelled" and (stop := on_cancel.get(key)):
+            stop()
+
+
+async def _end_run(run: str) -> None:
+    forget_shared(run)
+    if finish := on_run_end.pop(run, None):
+        await asyncio.to_thread(finish)
