@@ -1,0 +1,1 @@
+"""Where data lives: HDFS, object stores, the web and local disks, and the keys to them."""

@@ -1,0 +1,106 @@
+"""Clear errors for stores that refuse us or cannot be reached."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from prefect_hetero.errors import HeteroError
+from prefect_hetero.storage.urls import is_local, redact
+
+# By class name, as the libraries that define these are optional.
+_NO_CREDENTIALS = {
+    "NoCredentialsError",
+    "PartialCredentialsError",
+    "ProfileNotFound",
+    "CredentialRetrievalError",
+    "TokenRetrievalError",
+    "DefaultCredentialsError",
+    "RefreshError",
+}
+_UNREACHABLE = {
+    "ConnectionError",
+    "TimeoutError",
+    "HTTPClientError",
+    "ClientConnectionError",
+    "ClientPayloadError",
+    "TransportError",
+}
+_BAD_KEYS = {"InvalidAccessKeyId", "SignatureDoesNotMatch", "ExpiredToken", "InvalidToken"}
+
+
+def on_this_worker() -> str:
+    """Return " on worker NAME (ADDRESS)", or nothing outside a Dask worker."""
+    if distributed := sys.modules.get("distributed"):
+        with suppress(ValueError):
+            worker = distributed.get_worker()
+            address = "" if worker.name == worker.address else f" ({worker.address})"
+            return f" on worker {worker.name}{address}"
+    return ""
+
+
+def cannot_use(url: str, reason: str) -> HeteroError:
+    """Return the error that says why a place is out of this process's reach."""
+    return HeteroError(f"Cannot use {redact(url)}{on_this_worker()}. {redact(reason)}")
+
+
+@contextmanager
+def explained(url: str) -> Iterator[None]:
+    """Turn a store's failure to let us in into a HeteroError. A missing file stays as it is."""
+    try:
+        yield
+    except HeteroError:
+        raise
+    except Exception as error:
+        if reason := _reason(error, is_local(url)):
+            # The original may quote a signed URL or a request's headers.
+            raise cannot_use(url, reason) from None
+        raise
+
+
+def _reason(error: BaseException, local: bool) -> str | None:
+    if local:
+        refused = isinstance(error, PermissionError)
+        return f"Access was refused ({error}). Check the permissions." if refused else None
+    chain = list(_causes(error))
+    for cause in reversed(chain):
+        classes = {cls.__name__ for cls in type(cause).__mro__}
+        status, code = _answer(cause)
+        said = f"({_words(cause, status)})"
+        if classes & _NO_CREDENTIALS:
+            return f"There are no usable credentials {said}. Give `storage` or `storage_options`."
+        if status == 401 or code in _BAD_KEYS:
+            return f"The credentials are missing, wrong or expired {said}. Give valid ones."
+        if status == 403 or isinstance(cause, PermissionError):
+            return f"Access was refused {said}. Check the credentials and the rights they have."
+        if status and (status >= 500 or status == 429):
+            return f"The server failed {said}. Try again later."
+    for cause in chain:
+        if {cls.__name__ for cls in type(cause).__mro__} & _UNREACHABLE:
+            said = f"({_words(cause, None)})"
+            return f"The connection failed {said}. Check the address, and the route to it."
+    return None
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    # fsspec and its plugins report some of these as another error, even as a missing file.
+    while error is not None:
+        yield error
+        error = error.__cause__
+
+
+def _answer(error: BaseException) -> tuple[int | None, str | None]:
+    """Return the HTTP status and S3's code, from the errors of botocore, aiohttp and gcsfs."""
+    if isinstance(response := getattr(error, "response", None), dict):
+        status = response.get("ResponseMetadata", {}).get("HTTPStatusCode")
+        return status, response.get("Error", {}).get("Code")
+    if type(error).__module__.startswith(("aiohttp", "gcsfs")):
+        status = getattr(error, "status", None) or getattr(error, "code", None)
+        return (status if isinstance(status, int) else None), None
+    # gcsfs has no class for a refusal.
+    return (403 if type(error) is OSError and str(error).startswith("Forbidden") else None), None
+
+
+def _words(error: BaseException, status: int | None) -> str:
+    if status and type(error).__module__.startswith("aiohttp"):
+        return f"HTTP {status}"
+    return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__

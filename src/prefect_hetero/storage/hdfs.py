@@ -1,0 +1,131 @@
+"""The HDFS Block."""
+
+import base64
+from pathlib import PurePath
+from typing import TYPE_CHECKING, Any, Self
+
+from prefect.blocks.core import Block
+from pydantic import ConfigDict, Field, SecretStr, field_validator, model_validator
+
+from prefect_hetero.errors import HeteroError
+from prefect_hetero.storage.settings import DEFAULT_TIMEOUT, from_options
+
+if TYPE_CHECKING:
+    from fsspec import AbstractFileSystem
+
+
+class HDFS(Block):
+    """Where an HDFS is, and how the workers log in to it. They need no Java.
+
+    Example:
+        ```python
+        from prefect_hetero import HDFS
+
+        lake = HDFS.load("BLOCK_NAME")
+        ```
+    """
+
+    _block_type_name = "Hetero HDFS"
+    _block_type_slug = "hetero-hdfs"
+
+    # A validation error would otherwise quote the keytab.
+    model_config = ConfigDict(hide_input_in_errors=True)
+
+    host: str | None = Field(
+        default=None,
+        title="Host",
+        description="The NameNode's host, or a high-availability name service. Leave empty to use "
+        "the one in each URL, or else `fs.defaultFS` of the workers' Hadoop settings.",
+    )
+    port: int | None = Field(
+        default=None,
+        ge=0,
+        le=65535,
+        title="Port",
+        description="The NameNode's RPC port. Leave empty for 8020, or for a name service.",
+    )
+    user: str | None = Field(
+        default=None,
+        title="User",
+        description="The user to act as. With Kerberos, the credentials must be this user's.",
+    )
+    kerb_ticket: str | None = Field(
+        default=None,
+        title="Ticket Cache",
+        description="The path of a Kerberos ticket cache on the workers. With neither this nor a "
+        "keytab, each worker uses its default cache.",
+    )
+    principal: str | None = Field(
+        default=None,
+        title="Principal",
+        description="The Kerberos name to log in as, in which `_HOST` stands for the worker's host "
+        "name. Needed only if the keytab holds several.",
+    )
+    keytab: str | None = Field(
+        default=None,
+        title="Keytab Path",
+        description="The path of a keytab on the workers. With a keytab, tickets renew themselves.",
+    )
+    keytab_content: SecretStr | None = Field(
+        default=None,
+        title="Keytab Content",
+        description="A keytab in base64, for workers that have no keytab file.",
+    )
+    conf_dir: str | None = Field(
+        default=None,
+        title="Hadoop Settings Folder",
+        description="The folder on the workers that holds core-site.xml and hdfs-site.xml. Leave "
+        "empty to use their `HADOOP_CONF_DIR`.",
+    )
+    extra_conf: dict[str, str] = Field(
+        default_factory=dict,
+        title="Extra Hadoop Settings",
+        description="Hadoop settings that add to those files, or override them.",
+    )
+    timeout_seconds: float = Field(
+        default=DEFAULT_TIMEOUT,
+        gt=0,
+        title="Timeout (seconds)",
+        description="How long to keep trying while HDFS is down or silent. Raise it to sit out a "
+        "slow restart of the NameNode.",
+    )
+
+    @field_validator("kerb_ticket", "keytab", "conf_dir", mode="before")
+    @classmethod
+    def _paths_are_text(cls, value: Any) -> Any:
+        return str(value) if isinstance(value, PurePath) else value
+
+    @field_validator("keytab_content", mode="before")
+    @classmethod
+    def _bytes_become_base64(cls, value: Any) -> Any:
+        return base64.b64encode(value).decode() if isinstance(value, bytes) else value
+
+    @model_validator(mode="after")
+    def _settings_agree(self) -> Self:
+        # Blocks accept any keyword, so a misspelt `keytab` would mean logging in as someone else.
+        if unknown := sorted(set(self.model_extra or ()) - {"block_type_slug"}):
+            known = ", ".join(type(self).model_fields)
+            raise ValueError(f"HDFS has no field {', '.join(unknown)}. It has: {known}.")
+        options = self._options()
+        # Prefect also makes Blocks from documents whose secrets it has masked.
+        if set(options["keytab_content"] or "") == {"*"}:
+            del options["keytab_content"]
+        try:
+            from_options(options)
+        except HeteroError as error:
+            raise ValueError(str(error)) from None
+        return self
+
+    def _options(self) -> dict[str, Any]:
+        options = {name: getattr(self, name) for name in HDFS.model_fields}
+        if self.keytab_content is not None:
+            options["keytab_content"] = self.keytab_content.get_secret_value()
+        return options
+
+    def filesystem(self) -> "AbstractFileSystem":
+        """Return an fsspec file system. It can be pickled, and connects wherever it is used."""
+        from prefect_hetero.placement.shared import Shared
+        from prefect_hetero.storage.filesystem import HDFSFileSystem
+
+        settings = from_options(self._options())
+        return HDFSFileSystem(Shared(settings) if settings.keytab_content else settings)

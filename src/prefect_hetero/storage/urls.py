@@ -1,0 +1,64 @@
+"""Taking URLs apart, and showing them without their secrets.
+
+`urllib` would cut a name at `#` or `?`, which are ordinary characters everywhere but on the web.
+"""
+
+import re
+from typing import NamedTuple
+
+WEB = ("http", "https")
+
+_PROTOCOL = re.compile(r"([A-Za-z][A-Za-z0-9+_.-]+)(?:://|::(?=\w+(?:://|::)))")
+_AUTHORITY = re.compile(r"(?:(?P<user>.*)@)?(?P<host>\[.*\]|[^:]*)(?::(?P<port>.*))?", re.DOTALL)
+_PASSWORD = re.compile(r"(://[^/:\s]*:)[^/\s]*@")
+_WEB_TOKEN = re.compile(r"(https?://)[^/:@\s]+@", re.IGNORECASE)
+_WEB_QUERY = re.compile(r"(https?://[^?\s]*\?)\S*[^\s'\"),.:]", re.IGNORECASE)
+
+
+class Address(NamedTuple):
+    """The parts of `protocol://user@host:port/path`. Those that are absent are empty."""
+
+    user: str
+    host: str
+    port: str
+    path: str
+
+
+def protocol_of(url: str) -> str:
+    """Return the protocol's name in lower case.
+
+    >>> [protocol_of(url) for url in ("S3://b/k", "data/a::b.csv", "simplecache::s3://b/k")]
+    ['s3', 'file', 'simplecache']
+    """
+    return found[1].lower() if (found := _PROTOCOL.match(url)) else "file"
+
+
+def is_local(url: str) -> bool:
+    """Tell whether this names a place on the disk of whichever machine opens it."""
+    return protocol_of(url) in ("file", "local")
+
+
+def split(url: str) -> Address:
+    """Take a URL, or a bare path, apart.
+
+    >>> split("hdfs://ada@lake:8020/trips/a#1?.csv")
+    Address(user='ada', host='lake', port='8020', path='/trips/a#1?.csv')
+    """
+    if not (found := _PROTOCOL.match(url)):
+        return Address("", "", "", url)
+    authority, _, path = url[found.end() :].partition("/")
+    parts = _AUTHORITY.fullmatch(authority)
+    assert parts, "every group is optional"
+    return Address(parts["user"] or "", parts["host"], parts["port"] or "", f"/{path}")
+
+
+def redact(url: str) -> str:
+    """Return a URL, or a text that holds URLs, without passwords and web query strings.
+
+    >>> redact("https://ada:hunter2@example.org/a.csv?signature=abc")
+    'https://ada:***@example.org/a.csv?***'
+    >>> redact("s3://bucket/day=1?/part#2.csv")
+    's3://bucket/day=1?/part#2.csv'
+    """
+    text = _PASSWORD.sub(r"\1***@", str(url))
+    return _WEB_QUERY.sub(r"\1***", _WEB_TOKEN.sub(r"\1***@", text))
