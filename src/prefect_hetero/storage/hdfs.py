@@ -8,7 +8,7 @@ from prefect.blocks.core import Block
 from pydantic import ConfigDict, Field, SecretStr, field_validator, model_validator
 
 from prefect_hetero.errors import HeteroError
-from prefect_hetero.storage.settings import DEFAULT_TIMEOUT, from_options
+from prefect_hetero.storage.hadoop.settings import DEFAULT_TIMEOUT, from_options
 
 if TYPE_CHECKING:
     from fsspec import AbstractFileSystem
@@ -125,7 +125,7 @@ class HDFS(Block):
     def filesystem(self) -> "AbstractFileSystem":
         """Return an fsspec file system. It can be pickled, and connects wherever it is used."""
         from prefect_hetero.placement.shared import Shared
-        from prefect_hetero.storage.filesystem import HDFSFileSystem
+        from prefect_hetero.storage.hadoop.filesystem import HDFSFileSystem
 
         settings = from_options(self._options())
         return HDFSFileSystem(Shared(settings) if settings.keytab_content else settings)

@@ -11,7 +11,7 @@ from fsspec.implementations.local import LocalFileSystem
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.storage.credentials import KINDS, Credentials, assume_role, credentials_of
 from prefect_hetero.storage.failures import cannot_use, explained
-from prefect_hetero.storage.settings import from_options
+from prefect_hetero.storage.hadoop.settings import from_options
 from prefect_hetero.storage.urls import WEB, is_local, protocol_of, redact, split
 
 if TYPE_CHECKING:
@@ -75,7 +75,7 @@ class Store:
 
 
 def _open_hdfs(url: str, *layers: Mapping[str, Any]) -> tuple[AbstractFileSystem, str]:
-    from prefect_hetero.storage.filesystem import HDFSFileSystem
+    from prefect_hetero.storage.hadoop.filesystem import HDFSFileSystem
 
     user, host, port, path = split(url)
     if ":" in user:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from prefect_hetero.errors import HeteroError
-from prefect_hetero.storage.keytabs import principals_in
+from prefect_hetero.storage.hadoop.keytabs import principals_in
 
 DEFAULT_TIMEOUT = 20.0
 

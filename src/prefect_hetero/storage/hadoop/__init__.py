@@ -1,0 +1,1 @@
+"""An fsspec file system for HDFS, on hdfs-native."""

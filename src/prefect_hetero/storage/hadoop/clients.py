@@ -1,0 +1,99 @@
+"""The hdfs-native clients of this process, one for each HDFS, identity and purpose."""
+
+import ctypes
+import os
+import threading
+from dataclasses import dataclass
+
+from hdfs_native import Client
+
+from prefect_hetero.storage.hadoop.logins import Login
+from prefect_hetero.storage.hadoop.routes import AUTHENTICATION, Route
+
+# Each client has threads of its own, and a long-lived worker may meet many identities.
+_MOST = 16
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """All that sets one client apart from another.
+
+    Attributes:
+        login: None on an HDFS without Kerberos, where `user` says who we are.
+        first: Which of a name service's NameNodes to try first.
+        patient: Whether the library itself sits out an outage. Only it can repeat a change
+            safely, but it is slow to report anything.
+    """
+
+    route: Route
+    login: Login | None
+    user: str | None
+    timeout: float
+    first: int
+    patient: bool
+
+
+def client_conf(recipe: Recipe) -> dict[str, str]:
+    """Return the Hadoop settings for a client."""
+    namenodes = max(len(recipe.route.namenodes), 2)
+    pause_ms = 500 if recipe.patient else 20
+    attempts = namenodes + (int(recipe.timeout * 1000 / pause_ms) if recipe.patient else 0)
+    # Short enough to leave time for another replica when a DataNode is silent.
+    conf = {"dfs.client.socket-timeout": str(max(int(recipe.timeout * 1000 / 3), 1000))}
+    if recipe.login:
+        # Secure DataNodes insist on SASL, except on privileged ports, where this is ignored.
+        conf["dfs.data.transfer.protection"] = "authentication"
+    return {
+        **conf,
+        **recipe.route.starting_at(recipe.first),
+        AUTHENTICATION: "kerberos" if recipe.login else "simple",
+        "dfs.client.failover.max.attempts": str(attempts),
+        "dfs.client.failover.sleep.base.millis": str(pause_ms),
+        "dfs.client.failover.sleep.max.millis": str(pause_ms),
+    }
+
+
+def new_client(recipe: Recipe) -> Client:
+    """Make a client. It connects at its first call."""
+    login = recipe.login or Login()
+    return Client(
+        recipe.route.url,
+        client_conf(recipe),
+        # The route already holds what the files say.
+        config_dir=os.devnull,
+        kerberos_principal=login.principal if login.keytab or login.cache else None,
+        kerberos_keytab=login.keytab,
+        kerberos_cache=login.cache,
+    )
+
+
+_clients: dict[Recipe, Client] = {}
+_lock = threading.Lock()
+
+
+def shared_client(recipe: Recipe) -> Client:
+    with _lock:
+        client = _clients.pop(recipe, None) or new_client(recipe)
+        _clients[recipe] = client
+        if len(_clients) > _MOST:
+            del _clients[next(iter(_clients))]
+        return client
+
+
+def drop_client(recipe: Recipe) -> None:
+    with _lock:
+        _clients.pop(recipe, None)
+
+
+def keep_for_ever(inherited: object) -> None:
+    """Never free a native object that came over a fork: that would wait for absent threads."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(inherited))
+
+
+def _after_fork() -> None:
+    global _clients, _lock
+    keep_for_ever(_clients)
+    _clients, _lock = {}, threading.Lock()
+
+
+os.register_at_fork(after_in_child=_after_fork)

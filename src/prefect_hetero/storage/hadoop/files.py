@@ -1,0 +1,162 @@
+"""Open HDFS files."""
+
+import os
+import posixpath
+import secrets
+import weakref
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from fsspec.spec import AbstractBufferedFile
+from hdfs_native import Client, FileReader, FileWriter, WriteOptions
+
+from prefect_hetero.errors import HeteroError
+from prefect_hetero.storage.failures import cannot_use
+from prefect_hetero.storage.hadoop.clients import keep_for_ever
+
+if TYPE_CHECKING:
+    from prefect_hetero.storage.hadoop.filesystem import HDFSFileSystem
+
+# The most that one native call moves, so that a slow link is not taken for a silent one.
+_PIECE = 8 * 2**20
+# Small, as Parquet reads skip the columns that nobody asked for.
+_READ_AHEAD = 2**20
+
+_handles: "weakref.WeakSet[_Handle]" = weakref.WeakSet()
+
+
+class _Handle:
+    """Holds a native file, and loses it in a forked child, where using it would hang."""
+
+    def __init__(self) -> None:
+        self.file: Any = None
+        _handles.add(self)
+
+
+def _after_fork() -> None:
+    for handle in _handles:
+        keep_for_ever(handle.file)
+        handle.file = None
+
+
+os.register_at_fork(after_in_child=_after_fork)
+
+
+class Reader(AbstractBufferedFile):
+    """A seekable file whose reads survive an outage."""
+
+    def __init__(
+        self, fs: "HDFSFileSystem", path: str, block_size: int | None = None, **options: Any
+    ) -> None:
+        self._handle = _Handle()
+        self._version: tuple[int, int] | None = None
+        self.fs, self.path = fs, path
+        size = len(fs.connection.ask(path, self._native))
+        ahead = block_size or fs.settings.buffer_size or _READ_AHEAD
+        super().__init__(fs, path, "rb", ahead, size=size, **options)
+
+    def _native(self, client: Client) -> FileReader:
+        file: FileReader | None = self._handle.file
+        if file is None:
+            file = client.read(self.path)
+            version = (len(file), client.get_file_info(self.path).modification_time)
+            if self._version not in (None, version):
+                raise HeteroError(
+                    f"{self.fs.unstrip_protocol(self.path)} changed while it was being read. "
+                    "Read it again once nothing writes to it."
+                )
+            self._version, self._handle.file = version, file
+        return file
+
+    def _fetch_range(self, start: int, end: int) -> bytes:
+        end = min(end, self.size)
+
+        def pieces(client: Client) -> Iterator[bytes]:
+            file = self._native(client)
+            # Should this fail or stall, the next attempt asks anew where the blocks are.
+            self._handle.file = None
+            for offset in range(start, end, _PIECE):
+                yield file.read_range(offset, min(_PIECE, end - offset))
+            self._handle.file = file
+
+        return b"".join(self.fs.connection.gather(self.path, pieces)) if start < end else b""
+
+    def close(self) -> None:
+        self._handle.file = None
+        super().close()
+
+
+class Writer(AbstractBufferedFile):
+    """A file that is whole on HDFS once `close` has returned."""
+
+    def __init__(
+        self,
+        fs: "HDFSFileSystem",
+        path: str,
+        mode: str,
+        block_size: int | None = None,
+        autocommit: bool = True,
+        replication: int | None = None,
+    ) -> None:
+        self._handle = _Handle()
+        if mode != "wb" and not autocommit:
+            raise NotImplementedError(f"Mode {mode!r} cannot be part of a transaction.")
+        self._target = path if autocommit else hidden_beside(path)
+        options = WriteOptions(
+            block_size=fs.settings.default_block_size,
+            replication=replication or fs.settings.replication,
+            overwrite=mode == "wb",
+            create_parent=True,
+        )
+        appending = mode == "ab" and fs.exists(path)
+        self._kept = fs.size(path) if appending else 0
+
+        def begin(client: Client) -> FileWriter:
+            return client.append(path) if appending else client.create(self._target, options)
+
+        self._handle.file = fs.connection.change(path, begin, writing=True)
+        buffer = block_size or fs.settings.buffer_size or _PIECE
+        super().__init__(fs, path, mode, buffer, autocommit)
+
+    def _upload_chunk(self, final: bool = False) -> bool:
+        if (file := self._handle.file) is None:
+            self.closed = True
+            raise HeteroError(
+                f"{self.path} was opened before a fork. Only the parent may write it."
+            )
+        connection, data = self.fs.connection, self.buffer.getvalue()
+        try:
+            for offset in range(0, len(data), _PIECE):
+                connection.carry_on(self.path, file.write, data[offset : offset + _PIECE])
+            if final:
+                connection.carry_on(self.path, file.close)
+                self._check_length(self._kept + self.loc)
+        except BaseException:
+            # Nothing may be added to a file of which a piece was lost.
+            self.closed = True
+            raise
+        return True
+
+    def _check_length(self, expected: int) -> None:
+        # hdfs-native does not report every failure of a DataNode.
+        if (found := self.fs.size(self._target)) != expected:
+            raise cannot_use(
+                self.fs.unstrip_protocol(self.path),
+                f"{expected} bytes were written, but it holds {found}. Check the DataNodes, and "
+                "write it again.",
+            )
+
+    def commit(self) -> None:
+        self.fs.mv(self._target, self.path)
+
+    def discard(self) -> None:
+        self.fs.rm_file(self._target)
+
+    def __del__(self) -> None:
+        if self._handle.file is not None:
+            super().__del__()
+
+
+def hidden_beside(path: str) -> str:
+    """Return a new name in the same folder, of the kind that readers skip."""
+    return posixpath.join(posixpath.dirname(path), f".{secrets.token_hex(8)}.tmp")

@@ -1,0 +1,262 @@
+"""The fsspec file system. It is not registered, so `hdfs://` keeps its meaning elsewhere."""
+
+import errno
+import hashlib
+import posixpath
+import shutil
+import time
+from contextlib import suppress
+from dataclasses import astuple
+from datetime import UTC, datetime
+from glob import has_magic
+from typing import TYPE_CHECKING, Any
+
+from fsspec import AbstractFileSystem
+from fsspec.utils import stringify_path
+from hdfs_native import FileStatus
+
+from prefect_hetero.errors import HeteroError
+from prefect_hetero.storage.failures import cannot_use
+from prefect_hetero.storage.hadoop.connection import Connection
+from prefect_hetero.storage.hadoop.files import Reader, Writer, hidden_beside
+from prefect_hetero.storage.hadoop.routes import plan_route
+from prefect_hetero.storage.hadoop.settings import Settings
+from prefect_hetero.storage.urls import protocol_of, split
+
+if TYPE_CHECKING:
+    from prefect_hetero.placement.shared import Shared
+
+
+class HDFSFileSystem(AbstractFileSystem):
+    """One HDFS, as one user sees it.
+
+    A failure to get in is a `HeteroError` and never an `OSError`, which fsspec's `find`, `glob`
+    and `isdir` would take for an empty folder.
+    """
+
+    protocol = ("hdfs", "viewfs")
+    root_marker = "/"
+    # Instances hold no connection, and fsspec's cache could not tell two keytabs apart.
+    cachable = False
+
+    def __init__(
+        self, settings: "Settings | Shared[Settings]", scheme: str = "hdfs", **configured: Any
+    ) -> None:
+        # `configured` is what the user has told fsspec about another library's `hdfs://`.
+        super().__init__()
+        self._settings, self._scheme = settings, scheme
+
+    @property
+    def settings(self) -> Settings:
+        return self._settings if isinstance(self._settings, Settings) else self._settings.get()
+
+    @property
+    def connection(self) -> Connection:
+        return Connection(self.settings, self._scheme)
+
+    @property
+    def _fs_token(self) -> str:
+        given = self._settings
+        identity = astuple(given) if isinstance(given, Settings) else given.__dask_tokenize__()
+        return hashlib.sha256(repr((self._scheme, identity)).encode()).hexdigest()
+
+    def _strip_protocol(self, path: Any) -> Any:
+        if isinstance(path, list):
+            return [self._strip_protocol(each) for each in path]
+        url = stringify_path(path)
+        address = split(url)
+        if protocol_of(url) not in ("file", *self.protocol) or address.host:
+            self._require_ours(url)
+        return posixpath.normpath("/" + address.path.lstrip("/"))
+
+    def _require_ours(self, url: str) -> None:
+        """Refuse another store's URL, whose path would otherwise be looked up in this one."""
+        _, host, port, path = split(url)
+        settings = self.settings
+        same_port = not port or port == str(settings.port)
+        if protocol_of(url) == self._scheme and host == settings.host and same_port:
+            return
+        ours = self.connection.route(path)
+        if protocol_of(url) in self.protocol and (not port or port.isdecimal()):
+            theirs = plan_route(protocol_of(url), host, int(port or 0), dict(ours.conf))
+            if theirs.url.lower() == ours.url.lower():
+                return
+        raise cannot_use(url, f"This file system is for {ours.url}. Use one for that address.")
+
+    def _parent(self, path: str) -> str:
+        return str(posixpath.dirname(self._strip_protocol(path)))
+
+    def unstrip_protocol(self, name: str) -> str:
+        host, port = self.settings.host or "", self.settings.port
+        address = f"{host}:{port}" if host and port else host
+        return f"{self._scheme}://{address}{self._strip_protocol(name)}"
+
+    def info(self, path: str, **kwargs: Any) -> dict[str, Any]:
+        path = self._strip_protocol(path)
+        try:
+            return _details(self.connection.ask(path, lambda client: client.get_file_info(path)))
+        except NotADirectoryError:
+            raise _missing(path) from None
+
+    def ls(self, path: str, detail: bool = True, **kwargs: Any) -> list[Any]:
+        path = self._strip_protocol(path)
+        listing = self.connection.gather(path, lambda client: client.list_status(path))
+        return [_details(status) if detail else status.path for status in listing]
+
+    def exists(self, path: str, **kwargs: Any) -> bool:
+        return self._type(path) is not None
+
+    def isfile(self, path: str) -> bool:
+        return self._type(path) == "file"
+
+    def _type(self, path: str) -> str | None:
+        try:
+            return str(self.info(path)["type"])
+        except FileNotFoundError:
+            return None
+
+    def modified(self, path: str) -> datetime:
+        return datetime.fromtimestamp(self.info(path)["mtime"], UTC)
+
+    def _open(
+        self,
+        path: str,
+        mode: str = "rb",
+        block_size: int | None = None,
+        autocommit: bool = True,
+        cache_options: dict[str, Any] | None = None,
+        cache_type: str = "readahead",
+        replication: int | None = None,
+        **kwargs: Any,
+    ) -> Reader | Writer:
+        if mode == "rb":
+            return Reader(
+                self, path, block_size, cache_type=cache_type, cache_options=cache_options
+            )
+        if mode in ("wb", "xb", "ab"):
+            return Writer(self, path, mode, block_size, autocommit, replication)
+        raise ValueError(f"HDFS files open in mode r, w, x or a, not {mode!r}.")
+
+    def cat_file(
+        self, path: str, start: int | None = None, end: int | None = None, **kwargs: Any
+    ) -> bytes:
+        with self.open(path, "rb", cache_type="none") as file:
+            start, end, _ = slice(start, end).indices(file.size)
+            file.seek(start)
+            return bytes(file.read(max(end - start, 0)))
+
+    def touch(self, path: str, truncate: bool = True, **kwargs: Any) -> None:
+        path = self._strip_protocol(path)
+        if truncate or not self.exists(path):
+            self.open(path, "wb").close()
+        else:
+            now = int(time.time() * 1000)
+            self.connection.change(path, lambda client: client.set_times(path, now, now))
+
+    def chmod(self, path: str, mode: int) -> None:
+        path = self._strip_protocol(path)
+        self.connection.change(path, lambda client: client.set_permission(path, mode))
+
+    def mkdir(self, path: str, create_parents: bool = True, **kwargs: Any) -> None:
+        path = self._strip_protocol(path)
+        if self.exists(path):
+            raise FileExistsError(errno.EEXIST, "File exists", path)
+        self.connection.change(path, lambda client: client.mkdirs(path, 0o755, create_parents))
+
+    def makedirs(self, path: str, exist_ok: bool = False) -> None:
+        try:
+            self.mkdir(path)
+        except FileExistsError:
+            if not (exist_ok and self.isdir(path)):
+                raise
+
+    def mv(self, path1: Any, path2: Any, *args: Any, **kwargs: Any) -> None:
+        """Rename in one step, replacing a file or an empty folder.
+
+        Files that are moved to a folder go into it.
+        """
+        if isinstance(path1, list) and isinstance(path2, list):
+            for source, target in zip(path1, path2, strict=True):
+                self._rename(self._strip_protocol(source), self._strip_protocol(target))
+            return
+        target = self._strip_protocol(path2)
+        sources = self._expand(path1)
+        into = (
+            sources != [self._strip_protocol(path1)]
+            or stringify_path(path2).endswith("/")
+            or (self.isdir(target) and self.isfile(path1))
+        )
+        for source in sources:
+            name = posixpath.basename(source)
+            self._rename(source, posixpath.join(target, name) if into else target)
+
+    def _rename(self, source: str, target: str) -> None:
+        if source != target:
+            self.info(source)
+            self.makedirs(self._parent(target), exist_ok=True)
+            self.connection.change(target, lambda client: client.rename(source, target, True))
+
+    def cp_file(self, path1: str, path2: str, **kwargs: Any) -> None:
+        if self.isdir(path1):
+            self.makedirs(path2, exist_ok=True)
+            return
+        target = self._strip_protocol(path2)
+        partial = hidden_beside(target)
+        with self.open(path1, "rb") as source:
+            try:
+                with self.open(partial, "wb") as copy:
+                    shutil.copyfileobj(source, copy, copy.blocksize)
+                self._rename(partial, target)
+            except BaseException:
+                with suppress(OSError, HeteroError):
+                    self.rm_file(partial)
+                raise
+
+    def rm(self, path: Any, recursive: bool = False, maxdepth: int | None = None) -> None:
+        if maxdepth is not None:
+            super().rm(path, recursive, maxdepth)
+            return
+        # In reverse, a folder comes after what it holds.
+        for each in sorted(set(self._expand(path)), reverse=True):
+            self._delete(each, recursive)
+
+    def rm_file(self, path: str) -> None:
+        self._delete(self._strip_protocol(path), recursive=False)
+
+    def rmdir(self, path: str) -> None:
+        if self.isfile(path):
+            raise NotADirectoryError(errno.ENOTDIR, "Not a directory", path)
+        self.rm_file(path)
+
+    def _delete(self, path: str, recursive: bool) -> None:
+        if not self.connection.change(path, lambda client: client.delete(path, recursive)):
+            self.info(path)
+            raise cannot_use(self.unstrip_protocol(path), "HDFS refused to delete it.")
+
+    def _expand(self, paths: Any) -> list[str]:
+        """Expand patterns. A name that exists is never one: `a[1]` must not delete `a1`."""
+        found: list[str] = []
+        for path in self._strip_protocol(paths if isinstance(paths, list) else [paths]):
+            matches = self.glob(path) if has_magic(path) and not self.exists(path) else [path]
+            if not matches:
+                raise _missing(path)
+            found += matches
+        return found
+
+
+def _missing(path: str) -> FileNotFoundError:
+    return FileNotFoundError(errno.ENOENT, "No such file or directory", path)
+
+
+def _details(status: FileStatus) -> dict[str, Any]:
+    return {
+        "name": status.path,
+        "size": status.length,
+        "type": "directory" if status.isdir else "file",
+        "mtime": status.modification_time / 1000,
+        "owner": status.owner,
+        "group": status.group,
+        "permission": status.permission,
+        "replication": status.replication,
+        "block_size": status.blocksize,
+    }

@@ -1,0 +1,119 @@
+"""Questions to the system's Kerberos library, the one that hdfs-native logs in with.
+
+hdfs-native needs the principal of a ticket cache, and cannot say why a keytab failed. The Python
+bindings of this library have no Linux wheels, hence ctypes.
+"""
+
+import ctypes
+import functools
+import os
+import sys
+from contextlib import ExitStack
+from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_uint32, c_void_p
+from typing import NamedTuple
+
+from prefect_hetero.errors import HeteroError
+
+_INITIATE = 1
+_MECHANISM_CODE = 2
+_CREDENTIALS_EXPIRED = 11 << 16
+# More than any build's `krb5_creds`, whose fields we never read.
+_CREDS_SIZE = 1024
+
+
+class KerberosError(Exception):
+    """The library's own words for a failure."""
+
+
+class Ticket(NamedTuple):
+    principal: str
+    seconds_left: int
+
+
+class _Buffer(ctypes.Structure):
+    _fields_ = (("length", c_size_t), ("value", c_void_p))
+
+
+class _StoreEntry(ctypes.Structure):
+    _fields_ = (("key", c_char_p), ("value", c_char_p))
+
+
+class _Store(ctypes.Structure):
+    _fields_ = (("count", c_uint32), ("entries", POINTER(_StoreEntry)))
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    name = "libgssapi_krb5.dylib" if sys.platform == "darwin" else "libgssapi_krb5.so.2"
+    try:
+        library = ctypes.CDLL(name)
+    except OSError:
+        raise HeteroError(
+            f"Kerberos needs {name}, which is not installed. Install libgssapi-krb5-2 (Debian), "
+            "krb5-libs (Red Hat) or krb5 (conda, Homebrew)."
+        ) from None
+    library.krb5_get_error_message.restype = c_void_p
+    return library
+
+
+def ticket_in(cache: str | None) -> Ticket:
+    """Return whose ticket a cache holds. None means the process's default cache."""
+    gss = _library()
+    minor, lifetime, credential, name = c_uint32(), c_uint32(), c_void_p(), c_void_p()
+    store = None
+    if cache:
+        store = byref(_Store(1, ctypes.pointer(_StoreEntry(b"ccache", os.fsencode(cache)))))
+
+    def check(major: int) -> None:
+        if major == _CREDENTIALS_EXPIRED:
+            raise KerberosError("Ticket expired")
+        if major:
+            said = _Buffer()
+            gss.gss_display_status(
+                byref(c_uint32()), minor, _MECHANISM_CODE, None, byref(c_uint32()), byref(said)
+            )
+            raise KerberosError(_take(said))
+
+    with ExitStack() as cleanup:
+        cleanup.callback(gss.gss_release_cred, byref(c_uint32()), byref(credential))
+        cleanup.callback(gss.gss_release_name, byref(c_uint32()), byref(name))
+        # With every mechanism allowed, SPNEGO's vague complaint would replace Kerberos's own.
+        kerberos = c_void_p.in_dll(gss, "gss_mech_set_krb5")
+        wanted = (None, 0, kerberos, _INITIATE, store)
+        check(gss.gss_acquire_cred_from(byref(minor), *wanted, byref(credential), None, None))
+        check(
+            gss.gss_inquire_cred(byref(minor), credential, byref(name), byref(lifetime), None, None)
+        )
+        text = _Buffer()
+        check(gss.gss_display_name(byref(minor), name, byref(text), None))
+        return Ticket(_take(text), lifetime.value)
+
+
+def _take(buffer: _Buffer) -> str:
+    text = ctypes.string_at(buffer.value, buffer.length) if buffer.value else b""
+    _library().gss_release_buffer(byref(c_uint32()), byref(buffer))
+    return text.decode(errors="replace").rstrip("\0")
+
+
+def try_keytab(keytab: str, principal: str) -> None:
+    """Ask the KDC for a ticket, and throw it away."""
+    krb5 = _library()
+    context, table, client = c_void_p(), c_void_p(), c_void_p()
+    creds = ctypes.create_string_buffer(_CREDS_SIZE)
+
+    def check(code: int) -> None:
+        if code:
+            message = c_void_p(krb5.krb5_get_error_message(context, c_int(code)))
+            said = ctypes.string_at(message).decode(errors="replace")
+            krb5.krb5_free_error_message(context, message)
+            raise KerberosError(said)
+
+    with ExitStack() as cleanup:
+        check(krb5.krb5_init_context(byref(context)))
+        cleanup.callback(krb5.krb5_free_context, context)
+        check(krb5.krb5_parse_name(context, principal.encode(), byref(client)))
+        cleanup.callback(krb5.krb5_free_principal, context, client)
+        check(krb5.krb5_kt_resolve(context, os.fsencode(keytab), byref(table)))
+        cleanup.callback(krb5.krb5_kt_close, context, table)
+        check(krb5.krb5_get_init_creds_keytab(context, creds, client, table, 0, None, None))
+        krb5.krb5_free_cred_contents(context, creds)
