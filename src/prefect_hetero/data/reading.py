@@ -1,50 +1,156 @@
 """The task that reads files as a lazy Dask dataframe."""
 
 import os
-from typing import Any
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, BinaryIO, Literal
 
 import dask.dataframe as dd
 import pandas as pd
 from prefect import task
 from prefect.cache_policies import NO_CACHE
 
+from prefect_hetero.data import options as parsing
+from prefect_hetero.data.backends import gpu_pool_has_cudf
+from prefect_hetero.data.expressions import Plan, frame_of
+from prefect_hetero.data.filters import parse_filters
+from prefect_hetero.data.formats.detection import parse_format
+from prefect_hetero.data.logs import logger
+from prefect_hetero.data.planning import Request, plan_read
 from prefect_hetero.errors import HeteroError
+from prefect_hetero.placement.pinning import pin
+from prefect_hetero.placement.pools import GPU_POOL
 from prefect_hetero.placement.scope import current_scope
-from prefect_hetero.storage.stores import Store, is_local
+from prefect_hetero.storage.stores import Store, is_local, redact
 
-
-def _read(url: str, store: Store, options: dict[str, Any], columns: Any = None) -> pd.DataFrame:
-    fs, path = store.open(url)
-    with fs.open(path) as file:
-        if file.read(4) == b"PAR1":
-            return pd.read_parquet(file, columns=columns)
-        file.seek(0)
-        line = file.readline().decode()
-        file.seek(0)
-        sep = options.get("sep") or ("\t" if "\t" in line else ",")
-        frame = pd.read_csv(file, sep=sep, header=None if line[0].isdigit() else 0)
-    frame = frame.rename(columns=str)
-    return frame if columns is None else frame[columns]
+_Path = str | os.PathLike[str]
 
 
 @task(tags=["cpu"], cache_policy=NO_CACHE, persist_result=False)
 def read_data(
-    path: Any,
+    path: _Path | Sequence[_Path],
     *,
     storage: Any = None,
-    storage_options: Any = None,
-    columns: Any = None,
-    **options: Any,
-) -> Any:
-    """Read Parquet or CSV files as a lazy Dask dataframe."""
-    store, scope, urls = Store(storage, storage_options), current_scope(), []
-    for url in map(os.fspath, path if isinstance(path, list) else [path]):
-        url = os.path.join(scope.folder if scope else os.getcwd(), url) if is_local(url) else url
-        fs, inner = store.open(url)
-        found = fs.find(inner) if fs.isdir(inner) else fs.glob(inner)
-        urls += [fs.unstrip_protocol(name) for name in sorted(found)]
-    if not urls:
-        raise HeteroError(f"No file matches {path}.")
-    meta = _read(urls[0], store, options).iloc[:0]
-    frame = dd.from_map(_read, urls, args=[store, options], meta=meta, enforce_metadata=False)
-    return frame if columns is None else frame[columns]
+    storage_options: Mapping[str, Any] | None = None,
+    format: str | None = None,
+    columns: Sequence[str] | None = None,
+    node_local: bool = False,
+    filters: Sequence[Any] | None = None,
+    files_per_partition: int | None = None,
+    blocksize: int | str | None = None,
+    add_filename: bool | str = False,
+    dtypes: Mapping[str, Any] | None = None,
+    strict: bool = False,
+    reader: Callable[[BinaryIO], pd.DataFrame] | None = None,
+    header: bool | int | None = None,
+    names: Sequence[str] | None = None,
+    sep: str | None = None,
+    encoding: str | None = None,
+    decimal: str | None = None,
+    thousands: str | None = None,
+    na_values: Sequence[str] = (),
+    skip_footer: int | None = None,
+    backend: Literal["pandas", "cudf"] = "pandas",
+) -> dd.DataFrame:
+    """Read Parquet, CSV, TSV, JSON or JSON Lines as a lazy Dask dataframe.
+
+    Args:
+        path: A file, folder, pattern or URL, or a list of them. A relative path means the flow's
+            folder.
+        storage: An `HDFS` Block, or a credentials Block of prefect-aws or prefect-gcp.
+        storage_options: Options for fsspec.
+        format: Found from each file if not given. Pickles are read only with "pickle".
+        columns: The columns to read, in this order.
+        node_local: Each host lists and reads its own files. A relative path then means the
+            worker's folder.
+        filters: Conditions such as `[("fare", ">", 0)]`, or a list of such lists for "or".
+        files_per_partition: How many whole files make a partition.
+        blocksize: The most uncompressed data in a partition, such as "128MB".
+        add_filename: Add each row's file as the column "filename", or as the one named here.
+        dtypes: pandas types by column.
+        strict: Fail if a file lacks a column or is empty, instead of warning.
+        reader: A function from an open binary file to a pandas frame, for other formats.
+        header: Whether delimited text has one, or how many lines lie above it. Found if not given.
+        names: Names for all the columns of delimited text, in place of any header.
+        sep: The character between fields. Found if not given.
+        encoding: Of text that is not UTF-8 and has no byte-order mark.
+        decimal: "." or ",".
+        thousands: The mark between groups of digits.
+        na_values: Further cells that mean "missing".
+        skip_footer: How many lines to drop from the end of each delimited file.
+        backend: "cudf" reads on the GPU pool.
+    """
+    parsing.check_count("files_per_partition", files_per_partition, least=1)
+    if files_per_partition and blocksize is not None:
+        raise HeteroError("Give `files_per_partition` or `blocksize`, not both.")
+    if backend not in ("pandas", "cudf"):
+        raise parsing.refusal("backend", "'pandas' or 'cudf'", backend)
+    options = parsing.Options(
+        format=parse_format(format),
+        blocksize=parsing.parse_blocksize(blocksize),
+        filters=parse_filters(filters),
+        dtypes=parsing.parse_dtypes(dtypes),
+        reader=reader,
+        header=header,
+        names=None if names is None else parsing.parse_names("names", names),
+        sep=parsing.parse_separator(sep),
+        encoding=encoding,
+        decimal=decimal,
+        thousands=thousands,
+        na_values=parsing.parse_names("na_values", na_values) if na_values else (),
+        skip_footer=skip_footer,
+    )
+    request = Request(
+        urls=_parse_paths(path, node_local),
+        columns=None if columns is None else parsing.parse_names("columns", columns),
+        node_local=node_local,
+        files_per_partition=files_per_partition,
+        filename=parsing.parse_filename_column(add_filename),
+        strict=strict,
+    )
+    store = Store(storage, storage_options)
+    on_card = backend == "cudf" and gpu_pool_has_cudf("backend='cudf'")
+    plan, warnings = plan_read(request, store, options)
+    for warning in warnings:
+        logger().warning("%s", warning)
+    logger().info("%s", _summary(plan))
+
+    # A shard is read where it lies, which may be a host with no card.
+    plan = replace(plan, recipe=replace(plan.recipe, on_card=on_card and not plan.labels))
+    frame: dd.DataFrame = frame_of(plan, on_card)
+    if backend == "cudf" and (scope := current_scope()):
+        return pin(frame, scope.using(GPU_POOL).label)
+    return frame
+
+
+def _parse_paths(path: Any, node_local: bool) -> list[str]:
+    paths = list(path) if isinstance(path, list | tuple) else [path]
+    if not paths or not all(isinstance(one, str | os.PathLike) and one for one in paths):
+        raise HeteroError(
+            "`path` must be a file, folder, pattern or URL, or a list of them, but is "
+            f"{redact(repr(path))}."
+        )
+    urls = [os.fspath(one) for one in paths]
+    if node_local and (remote := [url for url in urls if not is_local(url)]):
+        raise HeteroError(
+            f"node_local=True needs paths on the workers' disks, but {redact(remote[0])} is the "
+            "same from every host. Leave `node_local` out."
+        )
+    return urls
+
+
+def _summary(plan: Plan) -> str:
+    pieces = [piece for partition in plan.partitions for piece in partition]
+    sources = {piece.source for piece in pieces}
+    rows = sum(span.rows for piece in pieces for span in piece.spans)
+    hosts = Counter(source.host for source in sources if source.host)
+    return (
+        f"Found {'at most ' * bool(plan.recipe.options.filters)}{_count(rows, 'row')} in "
+        f"{_count(len(sources), 'file')}, to read as {_count(len(plan.partitions), 'partition')}."
+        + "".join(f" {host} has {_count(n, 'file')}." for host, n in sorted(hosts.items()))
+    )
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"

@@ -1,23 +1,236 @@
 """The task that writes a frame to files."""
 
 import os
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
 
+import dask
+import dask.dataframe as dd
+import numpy as np
+import pyarrow as pa
 from prefect import task
 from prefect.cache_policies import NO_CACHE
 
+from prefect_hetero.data import hive
+from prefect_hetero.data.backends import as_dask
+from prefect_hetero.data.encoding import (
+    Encoding,
+    choose_encoding,
+    join_files,
+    names_a_file,
+    to_table,
+    write_table,
+)
+from prefect_hetero.data.formats.detection import FORMATS, split_extension
+from prefect_hetero.data.listing import absolute
+from prefect_hetero.data.logs import logger
+from prefect_hetero.data.options import parse_filename_column, parse_names, refusal
+from prefect_hetero.data.publishing import Publication, Stage
+from prefect_hetero.data.schema import check_known
+from prefect_hetero.errors import HeteroError
 from prefect_hetero.placement.scope import current_scope
+from prefect_hetero.storage.failures import on_this_worker
+from prefect_hetero.storage.stores import Store, is_local, redact
+
+_PIECES = ".pieces"
 
 
 @task(tags=["cpu"], cache_policy=NO_CACHE, persist_result=False)
 def write_data(
-    frame: Any, path: Any, *, format: str | None = None, overwrite: bool = False, **options: Any
+    frame: dd.DataFrame,
+    path: str | os.PathLike[str],
+    *,
+    storage: Any = None,
+    storage_options: Mapping[str, Any] | None = None,
+    format: str | None = None,
+    overwrite: bool = False,
+    compression: str | None = None,
+    partition_on: str | Sequence[str] = (),
+    by_filename: bool | str = False,
+    keep_filename: bool = False,
+    escape_formulas: bool = False,
 ) -> str:
-    """Write a frame as Parquet or CSV, and return the path written."""
+    """Write a frame as Parquet, CSV, TSV or JSON Lines, and return where it now is.
+
+    Args:
+        frame: A Dask or pandas dataframe. A named index is written as a column.
+        path: A folder, or one file if it ends in `.parquet`, `.csv`, `.jsonl.gz` or the like.
+        storage: An `HDFS` Block, or a credentials Block of prefect-aws or prefect-gcp.
+        storage_options: Options for fsspec.
+        format: Taken from the path's ending if not given, and else Parquet.
+        overwrite: Replace what is at the path, once the new output is whole.
+        compression: "gzip" for text. Parquet takes its own codecs, and defaults to "snappy".
+        partition_on: Columns whose values name folders, as in `year=2024/`.
+        by_filename: Write one file for each input file, as named in the column "filename" or
+            in the one given here. `read_data(add_filename=True)` makes that column.
+        keep_filename: With `by_filename`, also write that column.
+        escape_formulas: In CSV and TSV, put an apostrophe before text that a spreadsheet would run.
+    """
+    if not isinstance(path, str | os.PathLike) or not os.fspath(path):
+        raise refusal("path", "a folder, a file or a URL", path)
+    given, frame = os.fspath(path), as_dask(frame, "write_data")
+    frame = frame.to_frame() if frame.ndim == 1 else frame
+    empty = to_table(frame._meta)
+    keys = parse_names("partition_on", partition_on) if partition_on else ()
+    filename = parse_filename_column(by_filename)
+    _check_columns(empty.column_names, keys, filename, keep_filename)
+    encoding = choose_encoding(given.rstrip("/"), format, compression, escape_formulas)
+    is_file = names_a_file(given) and not keys and not filename
+    url = _target(given)
+
+    store = Store(storage, storage_options)
+    with Publication(url, store, is_file=is_file, overwrite=overwrite) as output:
+        job = _Job(
+            output.stage, encoding, keys, filename, keep_filename, is_file, frame.npartitions
+        )
+        save = dask.delayed(job.save, name="write_data", pure=False, traverse=False)
+        saved = dask.compute(*(save(part, i) for i, part in enumerate(frame.to_delayed())))
+        pieces = [piece for some in saved for piece in some]
+        if not pieces:
+            names = [f"part-00000{encoding.suffix}"]
+            with output.stage.open(names[0], "wb") as file:
+                write_table(file, empty.drop_columns(job.unwritten(())), encoding, header=True)
+        elif job.joins:
+            files = _name_outputs(pieces, encoding.suffix)
+            join = [partial(job.join, name, parts) for name, parts in files.items()]
+            names = list(dask.compute(*(dask.delayed(one, pure=False)() for one in join)))
+        else:
+            names = [piece.name for piece in pieces]
+        output.publish(names)
+    rows = sum(piece.rows for piece in pieces)
+    logger().info("Wrote %s rows in %s file(s) to %s.", f"{rows:,}", len(names), redact(url))
+    return redact(url)
+
+
+class _Piece(NamedTuple):
+    """The rows that one partition has for one folder and one input file."""
+
+    name: str
+    folder: str
+    origin: str
+    rows: int
+    schema: pa.Schema | None
+
+
+@dataclass(frozen=True)
+class _Job:
+    stage: Stage
+    encoding: Encoding
+    keys: tuple[str, ...]
+    filename: str | None
+    keep_filename: bool
+    is_file: bool
+    partitions: int
+
+    @property
+    def joins(self) -> bool:
+        """Whether an output file may hold rows of several partitions."""
+        return bool(self.filename) or (self.is_file and self.partitions > 1)
+
+    def unwritten(self, keys: Sequence[str]) -> list[str]:
+        return [*keys, *([self.filename] if self.filename and not self.keep_filename else [])]
+
+    def save(self, partition: Any, number: int) -> list[_Piece]:
+        """Write one partition. Names depend on its number alone, so a second run replaces them."""
+        pieces = []
+        digits = max(5, len(str(self.partitions)))
+        for i, (values, table) in enumerate(self._split(to_table(partition))):
+            folder = "".join(f"{hive.folder_for(key, values[key])}/" for key in self.keys)
+            name = f"{folder}part-{number:0{digits}}{self.encoding.suffix}"
+            name = f"{_PIECES}/{number}-{i}" if self.joins else name
+            table = table.drop_columns(self.unwritten(self.keys))
+            with self.stage.open(name, "wb") as file:
+                write_table(file, table, self.encoding, header=not self.joins)
+            origin = values[self.filename] if self.filename else "part"
+            if not origin:
+                raise HeteroError(f"Some rows have no {self.filename!r}, and so no file to go to.")
+            schema = table.schema if self.joins else None
+            pieces.append(_Piece(name, folder, str(origin), len(table), schema))
+        return pieces
+
+    def join(self, name: str, pieces: Sequence[_Piece]) -> str:
+        def contents() -> Iterator[Any]:
+            for piece in pieces:
+                with self.stage.open(piece.name, "rb") as content:
+                    yield content
+
+        with self.stage.open(name, "wb") as file:
+            join_files(file, contents(), [piece.schema for piece in pieces], self.encoding)
+        return name
+
+    def _split(self, table: pa.Table) -> Iterator[tuple[dict[str, Any], pa.Table]]:
+        by = [*self.keys, *filter(None, [self.filename])]
+        if not by or not len(table):
+            yield from [({}, table)] if len(table) else []
+            return
+        numbered = table.select(by).append_column("", pa.array(np.arange(len(table))))
+        groups = (
+            numbered.unify_dictionaries().group_by(by, use_threads=False).aggregate([("", "list")])
+        )
+        for values, rows in zip(groups.select(by).to_pylist(), groups["_list"], strict=True):
+            yield values, table.take(rows.values)
+
+
+def _check_columns(
+    columns: list[str], keys: Sequence[str], filename: str | None, keep_filename: bool
+) -> None:
+    check_known("partition_on", keys, columns)
+    if filename and filename not in columns:
+        raise HeteroError(
+            f"`by_filename` needs the column {filename!r}, which the frame lacks. Read it with "
+            "add_filename=True."
+        )
+    if filename in keys:
+        raise HeteroError(f"{filename!r} cannot be in both `by_filename` and `partition_on`.")
+    if not set(columns) - set(keys) - {None if keep_filename else filename}:
+        raise HeteroError("No column is left to write in the files. Keep at least one.")
+
+
+def _target(path: str) -> str:
     scope = current_scope()
-    path = os.path.join(scope.folder if scope else os.getcwd(), path)
-    if format == "csv" or path.endswith(".csv"):
-        frame.to_csv(path, single_file=True, index=False)
-    else:
-        frame.to_parquet(path, write_index=False, overwrite=overwrite)
-    return str(path)
+    folder = scope.folder if scope else os.getcwd()
+    url = absolute(path, folder)
+    if not is_local(url):
+        return url
+    if url != absolute(path, "/elsewhere") and not os.path.isdir(folder):
+        raise HeteroError(
+            f"A relative path means the flow's folder, but {folder} cannot be seen"
+            f"{on_this_worker()}. Write to storage that the CPU workers share."
+        )
+    precious = (Path(one).resolve() for one in (folder, os.getcwd(), os.path.expanduser("~")))
+    if any(one.is_relative_to(Path(url).resolve()) for one in precious):
+        raise HeteroError(
+            f"{url} holds a working folder or the home folder, which output may never replace. "
+            "Write to a folder of its own."
+        )
+    return url
+
+
+def _name_outputs(pieces: Sequence[_Piece], suffix: str) -> dict[str, list[_Piece]]:
+    """Name each file after its input, with as much of the input's path as tells it from others."""
+    paths = {piece.origin: _steps(piece.origin) for piece in pieces}
+    shared = len(os.path.commonprefix([steps[:-1] for steps in paths.values()]))
+    stems = {origin: "/".join(steps[shared:]) for origin, steps in paths.items()}
+    short = {origin: _without_extension(stem) for origin, stem in stems.items()}
+    names = short if len(set(short.values())) == len(short) else stems
+    if len(set(names.values())) < len(names):
+        raise HeteroError("Two input files would get one output name. Write them apart.")
+    files: dict[str, list[_Piece]] = {}
+    for piece in pieces:
+        files.setdefault(f"{piece.folder}{names[piece.origin]}{suffix}", []).append(piece)
+    return files
+
+
+def _steps(origin: str) -> list[str]:
+    """Return a path's parts, changed so that none leads out of the output or hides a file."""
+    parts = origin.removesuffix("?***").replace(":", "/").split("/")
+    steps = [part for part in parts if part.strip(".")] or ["part"]
+    return [f"part{step}" if step[0] in "._" and not hive.is_key(step) else step for step in steps]
+
+
+def _without_extension(name: str) -> str:
+    stem, extension, _ = split_extension(name)
+    return stem if extension in FORMATS or not extension else name

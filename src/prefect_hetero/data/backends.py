@@ -1,0 +1,99 @@
+"""Tasks that move a frame between the pools, as cuDF or pandas."""
+
+import uuid
+from importlib.util import find_spec
+from typing import Any
+
+import dask.dataframe as dd
+import pandas as pd
+from prefect import task
+from prefect.cache_policies import NO_CACHE
+
+from prefect_hetero.clusters.cards import card
+from prefect_hetero.data.logs import logger
+from prefect_hetero.errors import HeteroError, PlacementError
+from prefect_hetero.placement.pinning import pin, unpin
+from prefect_hetero.placement.pools import CPU_POOL, GPU_POOL
+from prefect_hetero.placement.scope import current_scope
+from prefect_hetero.storage.failures import on_this_worker
+
+
+@task(tags=["gpu"], cache_policy=NO_CACHE, persist_result=False)
+def to_gpu(frame: dd.DataFrame) -> dd.DataFrame:
+    """Return a lazy cuDF-backed frame on the GPU pool. With no card there, it stays pandas."""
+    moved: dd.DataFrame = as_dask(frame, "to_gpu")
+    if _check_cudf("to_gpu", _has_cudf()):
+        moved = moved.to_backend("cudf")
+    elif unpin(moved)[1] is not None:
+        # A frame that is still pinned would go on belonging to the pool that it came from.
+        moved = moved.map_partitions(_same, meta=moved._meta, enforce_metadata=False)
+    return moved
+
+
+@task(tags=["gpu"], cache_policy=NO_CACHE, persist_result=False)
+def to_cpu(frame: dd.DataFrame) -> dd.DataFrame:
+    """Return a pandas-backed frame on the CPU pool. A cuDF frame is computed now."""
+    moved: dd.DataFrame = as_dask(frame, "to_cpu")
+    scope = current_scope()
+    if is_cudf(moved._meta):
+        # While it is lazy it holds cuDF metadata, which CPU workers may be unable to unpickle.
+        moved = moved.to_backend("pandas")
+        moved = scope.client.persist(moved) if scope else moved.persist()
+    if scope is None:
+        return moved
+    inner, label = unpin(moved)
+    if label and label.pool == CPU_POOL:
+        return moved
+    moved = pin(inner, label or scope.label)
+    moved = moved.map_partitions(_same, meta=moved._meta, enforce_metadata=False)
+    return pin(moved, scope.using(CPU_POOL).label)
+
+
+def as_dask(frame: Any, what: str) -> Any:
+    """Return a Dask dataframe, making one of a pandas or cuDF frame."""
+    if isinstance(frame, pd.DataFrame | pd.Series) or is_cudf(frame):
+        return dd.from_pandas(frame, npartitions=1, sort=False)
+    if not isinstance(frame, dd.DataFrame | dd.Series):
+        raise HeteroError(
+            f"{what} needs a Dask or pandas dataframe, but was given a {type(frame).__name__}. "
+            "Pass what `read_data`, or a task that returns a frame, gives."
+        )
+    return frame
+
+
+def is_cudf(frame: Any) -> bool:
+    return type(frame).__module__.startswith("cudf")
+
+
+def gpu_pool_has_cudf(what: str) -> bool:
+    """Ask a GPU worker whether it can hold cuDF frames."""
+    if (scope := current_scope()) is None:
+        return _check_cudf(what, _has_cudf())
+    with scope.using(GPU_POOL).entered():
+        answer = scope.client.submit(_has_cudf, key=f"find_card-{uuid.uuid4().hex}")
+    return _check_cudf(what, answer.result())
+
+
+def _has_cudf() -> bool:
+    if card() and not find_spec("dask_cudf"):
+        raise HeteroError(
+            f"There is a card{on_this_worker()}, but no dask-cudf. "
+            "Run `pip install 'prefect-hetero[gpu]'` there."
+        )
+    return card() is not None
+
+
+def _check_cudf(what: str, found: bool) -> bool:
+    if not found:
+        scope = current_scope()
+        if scope and scope.require_gpu:
+            raise PlacementError(
+                f"{what} needs a card, as `require_gpu` is set, but the GPU pool has none. Start "
+                "its workers on a host with an NVIDIA card."
+            )
+        logger().warning("The GPU pool has no card, so %s gives pandas and not cuDF.", what)
+    return found
+
+
+def _same(partition: Any) -> Any:
+    return partition

@@ -1,0 +1,185 @@
+"""Which type a column of text cells has, and its values in that type. No I/O."""
+
+import re
+from dataclasses import dataclass
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from prefect_hetero.data.options import Options
+from prefect_hetero.data.survey import TEXT, Facts, is_wide, shorten
+
+# These mean "missing" among numbers only. In a column of text, NA may be Namibia.
+MISSING = ("", "NA", "N/A", "n/a", "na", "#N/A", "<NA>", "\\N", "NaN", "nan", "-nan", "NAN")
+MISSING += ("null", "NULL", "Null", "None", "NaT")
+NUMBER = r"[+-]?((\d+\.?\d*|\.\d+)([eE][+-]?\d+)?|(?i:inf|infinity))"
+
+_SPACES = " \u00a0\u202f"
+_WITH_DECIMAL_COMMA = rf"[+-]?(\d+|\d{{1,3}}([.{_SPACES}]\d{{3}})+)(,\d+)?([eE][+-]?\d+)?"
+_NEVER_THOUSANDS = rf",(\d{{1,2}}|\d{{4,}})([eE]|$)|[.{_SPACES}]\d+,|^[+-]?(0|\d{{4,}}),"
+# Numbers as people write them: 1,234.5  12,5  (3)  3-  $4  5%  and with a typographic minus.
+_DRESSED = (
+    rf"\(?[-+\x{{2212}}]?[$€£¥]? ?(\d+|\d{{1,3}}([,.'{_SPACES}]\d{{3}})+)([.,]\d+)? ?[-%€]?\)?"
+)
+# Text is taken for a fault in a column of numbers if it is this rare, or begins this late.
+_RARE, _LATE = 0.1, 20
+
+
+@dataclass
+class Tally:
+    """What the cells of one column have been so far."""
+
+    values: int = 0
+    missing: int = 0
+    numbers: int = 0
+    dressed: int = 0
+    booleans: int = 0
+    comma_numbers: int = 0
+    sure_comma: bool = False
+    fractions: bool = False
+    leading_zeros: bool = False
+    huge: bool = False
+    wide: bool = False
+    first_text: str = ""
+    first_text_row: int = 0
+    numbers_before_text: int = 0
+
+    def add(self, cells: pa.ChunkedArray, options: Options) -> None:
+        rows_before = self.values + self.missing
+        cells = without_missing(cells)
+        self.missing += cells.null_count
+        if cells.null_count == len(cells):
+            return
+        self.values += len(cells) - cells.null_count
+        plain = plain_numbers(cells, options)
+        if _all_numbers(plain):
+            self._add_numbers(plain.drop_null())
+            return
+        is_number = _matches(plain, NUMBER)
+        if not self.first_text and (at := pc.index(is_number, False).as_py()) >= 0:
+            self.first_text, self.first_text_row = cells[at].as_py(), rows_before + at + 1
+            self.numbers_before_text = self.numbers + _count(is_number[:at])
+        self._add_numbers(plain.filter(is_number))
+        self.booleans += _count(_matches(cells, "(?i:true|false)"))
+        self.dressed += _count(_matches(cells.filter(pc.invert(is_number)), _DRESSED))
+        if with_comma := _count(_matches(cells, _WITH_DECIMAL_COMMA)):
+            self.comma_numbers += with_comma - _count(pc.and_(is_number, _matches(cells, r"-?\d+")))
+            self.sure_comma |= _count(pc.match_substring_regex(cells, _NEVER_THOUSANDS)) > 0
+
+    def _add_numbers(self, numbers: pa.ChunkedArray) -> None:
+        self.numbers += len(numbers)
+        if self.fractions or not len(numbers):
+            return
+        digits = pc.ascii_ltrim(numbers, "+-")
+        if not pc.all(pc.ascii_is_decimal(digits)).as_py():
+            self.fractions = True
+            return
+        lengths = pc.binary_length(digits)
+        padded = pc.and_(pc.starts_with(numbers, "0"), pc.greater(lengths, 1))
+        self.leading_zeros |= _count(padded) > 0
+        if pc.max(lengths).as_py() > 15:
+            try:
+                self.wide |= is_wide(*pc.min_max(_integers(numbers, pa.int64())).as_py().values())
+            except pa.ArrowInvalid:
+                self.huge = True
+
+    @property
+    def has_decimal_commas(self) -> bool:
+        """Whether a comma in these cells can only be a decimal mark."""
+        return self.sure_comma and self.comma_numbers * 2 > self.values - self.numbers
+
+    def facts(self, name: str) -> Facts:
+        facts = Facts(name, TEXT, nulls=self.missing > 0)
+        texts = self.values - self.numbers
+        if not self.values:
+            return facts._replace(type=pa.null(), empty=True)
+        if self.booleans == self.values:
+            return facts._replace(type=pa.bool_())
+        if not texts and self.fractions:
+            return facts._replace(type=pa.float64())
+        if not texts and (self.leading_zeros or self.huge):
+            return facts._replace(digits=True)
+        if not texts:
+            return facts._replace(type=pa.int64(), wide=self.wide)
+        found = f"holds {shorten(self.first_text)} in row {self.first_text_row}"
+        if self.dressed == texts:
+            problem = (
+                f"{found}, which is not a plain number. Say how numbers are written with "
+                "`decimal` or `thousands`, or save them without formatting"
+            )
+        elif not self.leading_zeros and (
+            texts <= _RARE * self.values
+            or texts == 1 < self.numbers
+            or self.numbers_before_text >= _LATE
+        ):
+            problem = (
+                f"{found}, among numbers. Correct the file, or list the value in `na_values` if "
+                "it means missing"
+            )
+        else:
+            return facts
+        return facts._replace(type=pa.float64(), problem=problem)
+
+
+def without_missing(cells: pa.ChunkedArray) -> pa.ChunkedArray:
+    return blank_out(cells, MISSING)
+
+
+def blank_out(cells: pa.ChunkedArray, values: tuple[str, ...]) -> pa.ChunkedArray:
+    found = pc.is_in(cells, pa.array(values, cells.type))
+    return pc.if_else(found, pa.scalar(None, cells.type), cells) if _count(found) else cells
+
+
+def plain_numbers(cells: pa.ChunkedArray, options: Options) -> pa.ChunkedArray:
+    """Rewrite the numbers that follow the file's conventions, and spoil those that break them."""
+    comma = options.decimal == ","
+    marks = (options.thousands or "." + " ") if comma else options.thousands
+    if marks:
+        mark = f"[{marks.replace(' ', _SPACES)}]"
+        grouped = _matches(cells, rf"[+-]?[1-9]\d{{0,2}}({mark}\d{{3}})+([.,]\d+)?")
+        cells = pc.if_else(grouped, pc.replace_substring_regex(cells, mark, ""), cells)
+    if comma:
+        cells = pc.replace_substring(pc.replace_substring(cells, ".", "?"), ",", ".")
+    return cells
+
+
+def parse_cells(cells: pa.ChunkedArray, type: pa.DataType, options: Options) -> pa.ChunkedArray:
+    """Convert text to a type, or raise ArrowInvalid."""
+    cells = without_missing(cells)
+    if pa.types.is_integer(type):
+        numbers = plain_numbers(cells, options)
+        return _integers(pc.replace_substring_regex(numbers, r"\.0*$", ""), type)
+    if pa.types.is_floating(type) or pa.types.is_decimal(type):
+        return plain_numbers(cells, options).cast(type)
+    return cells.cast(type)
+
+
+def looks_numeric(cell: str) -> bool:
+    """Say whether one cell is a number under any convention.
+
+    >>> looks_numeric("1.234,5"), looks_numeric("2e3"), looks_numeric("x1")
+    (True, True, False)
+    """
+    return bool(re.fullmatch(rf"{NUMBER}|[+-]?\d+([,.{_SPACES}]\d+)+", cell))
+
+
+def _integers(cells: pa.ChunkedArray, type: pa.DataType) -> pa.ChunkedArray:
+    return pc.ascii_ltrim(cells, "+").cast(type)
+
+
+def _all_numbers(cells: pa.ChunkedArray) -> bool:
+    # A cast is much faster than a pattern when it succeeds, and much slower when it fails.
+    try:
+        cells[:32].cast(pa.float64())
+        cells.cast(pa.float64())
+    except pa.ArrowInvalid:
+        return False
+    return True
+
+
+def _matches(cells: pa.ChunkedArray, pattern: str) -> pa.ChunkedArray:
+    return pc.match_substring_regex(cells, f"^({pattern})$")
+
+
+def _count(mask: pa.ChunkedArray) -> int:
+    return int(pc.sum(mask).as_py() or 0)

@@ -1,0 +1,129 @@
+"""From one file's table to the frame's columns, with no value changed unseen. No I/O."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+from dask.dataframe.utils import clear_known_categories
+
+from prefect_hetero.data.cells import parse_cells
+from prefect_hetero.data.options import Options
+from prefect_hetero.data.schema import Column
+from prefect_hetero.data.survey import TEXT, Unreadable, is_bytes, is_text, shorten
+
+
+def conform(
+    table: pa.Table, columns: Sequence[Column], constants: Mapping[str, Any], options: Options
+) -> pa.Table:
+    """Return exactly these columns. Those that the table lacks are constant, or else missing."""
+    if not columns:
+        return table.select([])
+    present = dict(zip(table.column_names, table.columns, strict=True))
+    arrays = []
+    for column in columns:
+        if column.name in present:
+            arrays.append(_convert(present[column.name], column, options))
+        else:
+            one = pa.chunked_array([[constants.get(column.name)]], TEXT)
+            one = _convert(one, column, Options()) if len(table) else one[:0].cast(column.type)
+            arrays.append(one.take(np.zeros(len(table), np.int32)))
+    return pa.Table.from_arrays(arrays, [column.name for column in columns])
+
+
+def to_pandas(table: pa.Table, columns: Sequence[Column]) -> pd.DataFrame:
+    if not columns:
+        return pd.DataFrame(index=pd.RangeIndex(len(table)), columns=pd.Index([], dtype=str))
+    special = {c.name: c.dtype for c in columns if not isinstance(c.dtype, np.dtype | None)}
+    usual = table.drop_columns(list(special)) if special else table
+    frame = usual.to_pandas(date_as_object=False, use_threads=False, ignore_metadata=True)
+    if not special:
+        return frame
+    parts = {name: _as_dtype(table[name], dtype) for name, dtype in special.items()}
+    return pd.DataFrame(
+        {c.name: parts[c.name] if c.name in parts else frame[c.name] for c in columns}, copy=False
+    )
+
+
+def empty_table(columns: Sequence[Column]) -> pa.Table:
+    return pa.schema([(column.name, column.type) for column in columns]).empty_table()
+
+
+def empty_frame(columns: Sequence[Column]) -> pd.DataFrame:
+    """Return the frame's metadata, as Dask wants it."""
+    frame = to_pandas(empty_table(columns), columns)
+    unknown = [c.name for c in columns if pa.types.is_dictionary(c.type)]
+    return clear_known_categories(frame, cols=unknown, index=False) if unknown else frame
+
+
+def _as_dtype(values: pa.ChunkedArray, dtype: Any) -> Any:
+    if isinstance(dtype, pd.CategoricalDtype):
+        return values.to_pandas().astype(dtype)
+    return pd.Series(dtype.__from_arrow__(values), copy=False)
+
+
+def _convert(values: pa.ChunkedArray, column: Column, options: Options) -> pa.ChunkedArray:
+    if values.type != column.type:
+        try:
+            values = _cast(values, column, options)
+        except pa.ArrowException:
+            value = _first_misfit(values, column, options)
+            remedy = "'bytes'" if isinstance(value, bytes) else "'str'"
+            raise Unreadable(
+                f"The column {column.name!r} holds {shorten(value)}, which cannot be read as "
+                f"{column.dtype or column.type}. Correct the file, or declare a type that fits, "
+                f"as in dtypes={{{column.name!r}: {remedy}}}."
+            ) from None
+    if column.dtype is not None:
+        _check_declared(values, column)
+    return values
+
+
+def _check_declared(values: pa.ChunkedArray, column: Column) -> None:
+    if values.null_count and isinstance(column.dtype, np.dtype) and column.dtype.kind in "iub":
+        raise Unreadable(
+            f"The column {column.name!r} has missing values, which {column.dtype} cannot hold. "
+            "Declare it in `dtypes` as 'Int64', 'boolean' or 'float64'."
+        )
+    if isinstance(column.dtype, pd.CategoricalDtype):
+        known = pc.is_in(values, pa.array(column.dtype.categories))
+        if len(others := values.filter(pc.invert(known)).drop_null()):
+            raise Unreadable(
+                f"The column {column.name!r} holds {shorten(others[0].as_py())}, which is not "
+                "among its categories in `dtypes`. Add it, or declare plain 'category'."
+            )
+
+
+def _cast(values: pa.ChunkedArray, column: Column, options: Options) -> pa.ChunkedArray:
+    type = column.type
+    if values.null_count == len(values):
+        return pa.chunked_array([pa.nulls(len(values), type)])
+    if pa.types.is_dictionary(values.type):
+        if pa.types.is_dictionary(type):
+            return values.cast(type)
+        values = values.cast(values.type.value_type)
+    if pa.types.is_dictionary(type):
+        return values.cast(type.value_type).dictionary_encode()
+    if is_text(values.type) and not (is_text(type) or is_bytes(type)):
+        return parse_cells(values, type, options)
+    if pa.types.is_floating(type) and pa.types.is_decimal(values.type):
+        # Arrow's direct cast can miss the nearest float.
+        return values.cast(TEXT).cast(type)
+    if pa.types.is_floating(values.type) and not pa.types.is_floating(type):
+        values = pc.if_else(pc.is_nan(values), pa.scalar(None, values.type), values)
+    # Whoever declares a float type accepts its rounding.
+    rounding = column.dtype is not None and pa.types.is_floating(type)
+    return values.cast(type, safe=not rounding)
+
+
+def _first_misfit(values: pa.ChunkedArray, column: Column, options: Options) -> Any:
+    while len(values) > 1:
+        half = len(values) // 2
+        try:
+            _cast(values[:half], column, options)
+            values = values[half:]
+        except pa.ArrowException:
+            values = values[:half]
+    return values[0].as_py()

@@ -1,0 +1,1 @@
+"""The file formats. Each module has `survey`, which looks at a file, and `read`."""

@@ -1,0 +1,185 @@
+"""From a file, folder or pattern to the data files that it stands for."""
+
+import os
+import posixpath
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from typing import Any
+
+from fsspec import AbstractFileSystem
+from fsspec.utils import glob_translate
+
+from prefect_hetero.data.formats.detection import FORMATS, split_extension
+from prefect_hetero.data.hive import is_key, keys_of
+from prefect_hetero.data.options import Options
+from prefect_hetero.data.sources import Source
+from prefect_hetero.data.survey import show_some
+from prefect_hetero.errors import HeteroError
+from prefect_hetero.placement.shared import Shared
+from prefect_hetero.storage.stores import Store, explained, is_local, redact
+from prefect_hetero.storage.urls import WEB, protocol_of
+
+# Lies in a folder while `write_data` replaces its files one by one.
+INCOMPLETE = "_INCOMPLETE"
+
+_MAGIC = re.compile(r"[*?\[]")
+_LITTER = re.compile(
+    r"(?is).*(\.crc|\.tmp|\._COPYING_|\.inprogress|_\$folder\$|~)|~\$.*|thumbs\.db|desktop\.ini"
+    r"|lost\+found"
+)
+_COMPANION = re.compile(
+    r"(?is)(readme|licen[cs]e)(\.\w+)?|.*\.(md|rst|pdf|html|png|jpg|py|ipynb|sh|log|ya?ml|md5|sha\d+)"
+)
+
+
+@dataclass
+class Listing:
+    sources: list[Source] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+def absolute(url: str, folder: str) -> str:
+    """Return a local path in full, and any other URL as it is.
+
+    >>> absolute("file://a/../b.csv", "/flows"), absolute("s3://b/k", "/flows")
+    ('/flows/b.csv', 's3://b/k')
+    """
+    if not is_local(url):
+        return url
+    path = re.sub(r"(?i)^(file|local):(//(localhost(?=/))?|(?=/))", "", url)
+    return os.path.normpath(os.path.join(folder, os.path.expanduser(path)))
+
+
+def list_files(url: str, store: Store, options: Options) -> Listing:
+    """List what an absolute path or a URL stands for, which may be nothing."""
+    fs, path = store.open(url)
+    with explained(url):
+        if protocol_of(url) in WEB:
+            return _list_web(fs, url, options)
+        url, path = re.sub(r"(?<=[^:/])/+$", "", url), path.rstrip("/") or "/"
+        root, pattern = _split_pattern(fs, path)
+        try:
+            info = fs.info(root)
+        except (FileNotFoundError, NotADirectoryError):
+            return Listing()
+        if info["type"] != "directory":
+            keys = keys_of(posixpath.dirname(path), "")
+            return Listing([] if pattern else [_source(url, info["size"], keys)])
+        sizes = _list_folder(fs, root, pattern, url)
+    names, notes = _choose(list(sizes), pattern, options, redact(url))
+    base = url.rsplit("/", len(pattern))[0].removesuffix("/")
+    return Listing([_source(f"{base}/{n}", sizes[n], keys_of(root, n)) for n in names], notes)
+
+
+def _source(url: str, size: int | None, keys: tuple[tuple[str, str | None], ...] = ()) -> Source:
+    shown = url if url.startswith("/") else redact(url)
+    return Source(shown, size or 0, keys, None if shown == url else Shared(url))
+
+
+def _list_web(fs: AbstractFileSystem, url: str, options: Options) -> Listing:
+    """A web server lists a folder, if at all, as a page of links."""
+    try:
+        if "?" in url or not (url.endswith("/") or "*" in url):
+            return Listing([_source(url, fs.info(url)["size"])])
+        root, pattern = _split_pattern(None, url.rstrip("/"))
+        links = fs.glob(url) if pattern else fs.find(url)
+    except FileNotFoundError as error:
+        # fsspec reports every failure of a request in this way.
+        if error.__cause__ and getattr(error.__cause__, "status", None) not in (404, 410):
+            raise
+        return Listing()
+    found = [link.removeprefix(f"{root}/") for link in links if not link.endswith("/")]
+    found = [name for name in found if not any(_is_hidden(p, pattern) for p in name.split("/"))]
+    names, notes = _choose(found, pattern, options, redact(url))
+    return Listing([_source(f"{root}/{name}", 0, keys_of(root, name)) for name in names], notes)
+
+
+def _split_pattern(fs: AbstractFileSystem | None, path: str) -> tuple[str, list[str]]:
+    """Return the folder to search and the pattern's parts. A name that exists is no pattern."""
+    parts = path.split("/")
+    for at, part in enumerate(parts):
+        if _MAGIC.search(part) and not (fs and fs.exists("/".join(parts[: at + 1]))):
+            return "/".join(parts[:at]) or "/", parts[at:]
+    return path, []
+
+
+def _list_folder(fs: AbstractFileSystem, root: str, pattern: list[str], url: str) -> dict[str, int]:
+    """Return the size of each file that matches, or lies in a folder that does."""
+    try:
+        matches = re.compile(glob_translate("/".join(pattern) or "**")).match
+    except ValueError as error:
+        raise HeteroError(f"{redact(url)} is not a valid pattern: {error}.") from None
+    # An object store lists a whole tree at once. Others hide the folders that they cannot open.
+    flat = type(fs).find is not AbstractFileSystem.find or fs.async_impl
+    flat = flat and "hdfs" not in fs.protocol
+    entries = fs.find(root, detail=True).values() if flat else _walk(fs, root, pattern, 0)
+    sizes = {}
+    for info in entries:
+        name = info["name"].removeprefix(root).lstrip("/")
+        parts = name.split("/")
+        folder_fits = _may_hold(parts[:-1], pattern)
+        if parts[-1] == INCOMPLETE and folder_fits:
+            raise HeteroError(
+                f"{redact(url)} is being written, or its last write failed: it holds {name}. "
+                "Write it again with overwrite=True."
+            )
+        if not parts[-1] or not folder_fits or _is_hidden(parts[-1], pattern, folder=False):
+            continue
+        if any(matches("/".join(parts[:end])) for end in range(len(parts), 0, -1)):
+            sizes[name] = info["size"]
+    return sizes
+
+
+def _walk(
+    fs: AbstractFileSystem, folder: str, pattern: Sequence[str], depth: int
+) -> Iterator[dict[str, Any]]:
+    for info in fs.ls(folder, detail=True):
+        if info.get("islink") and os.path.isdir(info["name"]):
+            # A link to a folder above would never end.
+            inside = os.path.join(os.path.realpath(folder), "")
+            if inside.startswith(os.path.join(os.path.realpath(info["name"]), "")):
+                continue
+        elif info["type"] != "directory":
+            yield info
+            continue
+        if _may_hold(info["name"].rstrip("/").split("/")[-depth - 1 :], pattern):
+            yield from _walk(fs, info["name"], pattern, depth + 1)
+
+
+def _may_hold(folders: Sequence[str], pattern: Sequence[str]) -> bool:
+    fixed = pattern[: pattern.index("**")] if "**" in pattern else pattern
+    return all(map(fnmatchcase, folders, fixed)) and not any(
+        _is_hidden(folder, pattern) for folder in folders
+    )
+
+
+def _is_hidden(name: str, pattern: Sequence[str], folder: bool = True) -> bool:
+    if name.startswith((".", "_")) and not (folder and name[0] == "_" and is_key(name)):
+        return not any(part[:1] == name[0] and fnmatchcase(name, part) for part in pattern)
+    return bool(_LITTER.fullmatch(name)) and not (folder and is_key(name))
+
+
+def _choose(
+    names: list[str], pattern: Sequence[str], options: Options, shown: str
+) -> tuple[list[str], list[str]]:
+    """Leave out the files that merely lie beside the data, and put the rest in order."""
+    formats = {name: FORMATS.get(split_extension(name)[1]) for name in names}
+    if not pattern or not split_extension(pattern[-1])[1].isalnum():
+        formats = {n: f for n, f in formats.items() if not _COMPANION.fullmatch(n.split("/")[-1])}
+    if options.format in formats.values() and options.format:
+        formats = {n: f for n, f in formats.items() if f in (None, options.format)}
+    examples = {format: name for name, format in formats.items() if format}
+    if len(examples) > 1 and not options.reader:
+        raise HeteroError(
+            f"{shown} holds files of several formats, such as {show_some(examples.values())}. "
+            "Choose one with `format`, or with a pattern such as *.parquet."
+        )
+    skipped = sorted(set(names) - set(formats))
+    notes = [f"{shown}: Skipped {show_some(skipped)}, as not data."] if skipped else []
+    return sorted(formats, key=_natural_order), notes
+
+
+def _natural_order(name: str) -> list[Any]:
+    return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"([0-9]+)", name))]

@@ -1,0 +1,203 @@
+"""From paths to the plan of a read: list, survey, unify, divide."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby
+
+import pyarrow as pa
+
+from prefect_hetero.data import hive
+from prefect_hetero.data.conversion import empty_table
+from prefect_hetero.data.expressions import Plan
+from prefect_hetero.data.filters import apply_filters, filtered_columns
+from prefect_hetero.data.listing import Listing, absolute, list_files
+from prefect_hetero.data.loading import Recipe
+from prefect_hetero.data.options import Options
+from prefect_hetero.data.partitions import Partition, group_bytes, group_files
+from prefect_hetero.data.schema import Column, check_known, unify
+from prefect_hetero.data.shards import find_shards, label_for
+from prefect_hetero.data.sources import Source
+from prefect_hetero.data.survey import TEXT, Facts, show_some
+from prefect_hetero.data.surveying import Surveyed, count_threads, survey_files
+from prefect_hetero.errors import HeteroError
+from prefect_hetero.placement.labels import Label
+from prefect_hetero.placement.scope import current_scope
+from prefect_hetero.storage.failures import on_this_worker
+from prefect_hetero.storage.stores import Store, is_local, redact
+
+
+@dataclass(frozen=True)
+class Request:
+    """The arguments of `read_data` that bear on the files as a whole."""
+
+    urls: Sequence[str]
+    columns: Sequence[str] | None = None
+    node_local: bool = False
+    files_per_partition: int | None = None
+    filename: str | None = None
+    strict: bool = False
+
+
+def plan_read(request: Request, store: Store, options: Options) -> tuple[Plan, list[str]]:
+    """Return the plan, and the warnings for the log."""
+    scope = current_scope()
+    places: dict[Source, Label] = {}
+    if request.node_local and scope:
+        listing, places = find_shards(request.urls, options, scope)
+    else:
+        listing = _list(request.urls, store, options, scope.folder if scope else os.getcwd())
+    keys = hive.key_facts(listing.sources)
+    # If the filters rule out every file, one still has to show the columns.
+    sources = hive.prune(listing.sources, keys, options) or listing.sources[:1]
+    files = survey_files(sources, store, options, places)
+    warnings = list(listing.notes)
+    if found := next((file for file in files if file.survey.decimal_comma), None):
+        options = replace(options, decimal_comma_found=True)
+        files = survey_files(sources, store, options, places)
+        warnings.append(f"{found.source.name}: Read commas as decimal marks, as in 1.234,5.")
+    warnings += _gather_notes(files, request.strict)
+    files = [file for file in files if file.survey.columns]
+
+    recipe = _recipe(request, store, options, _unify(files, keys, options))
+    warnings += _check_columns(recipe, request)
+    partitions, labels = _divide(files, request, options, places)
+    return Plan(recipe, tuple(partitions) or ((),), tuple(labels)), warnings
+
+
+def _list(urls: Sequence[str], store: Store, options: Options, folder: str) -> Listing:
+    sources: dict[str, Source] = {}
+    notes = []
+    for url in urls:
+        listing = list_files(absolute(url, folder), store, options)
+        if not listing.sources:
+            raise _nothing_matches(url, folder)
+        for source in listing.sources:
+            sources.setdefault(source.secret.get() if source.secret else source.url, source)
+        notes += listing.notes
+    return Listing(list(sources.values()), notes)
+
+
+def _nothing_matches(url: str, folder: str) -> HeteroError:
+    full, where = absolute(url, folder), on_this_worker()
+    remedy = "Check the path."
+    if is_local(url) and where:
+        if not os.path.isabs(url) and not os.path.isdir(folder):
+            remedy = (
+                f"A relative path means the flow's folder, and that worker cannot see {folder}."
+            )
+        remedy += " The data has to be where CPU workers can see it, or else pass node_local=True."
+    if is_local(url) and os.path.isdir(full):
+        return HeteroError(f"The folder {full} holds no data files{where}. {remedy}")
+    return HeteroError(f"No file matches {redact(full)}{where}. {remedy}")
+
+
+def _gather_notes(files: Sequence[Surveyed], strict: bool) -> list[str]:
+    """Say each thing once, however many files it is true of."""
+    empty = [file.source.name for file in files if not file.survey.columns]
+    if len(empty) == len(files) or (empty and strict):
+        raise HeteroError(f"{empty[0]} is empty: it has no columns. Write it again, or remove it.")
+    about = {"Skipped, as empty.": empty} if empty else {}
+    for file in files:
+        for note in file.survey.notes:
+            about.setdefault(note, []).append(file.source.name)
+    return [
+        f"{names[0]}{f' and {len(names) - 1} more' * (len(names) > 1)}: {note}"
+        for note, names in about.items()
+    ]
+
+
+def _unify(
+    files: Sequence[Surveyed], keys: dict[str, Facts], options: Options
+) -> dict[str, Column]:
+    _check_positions(files)
+    combined: dict[tuple[int, tuple[str, ...]], tuple[Facts, ...]] = {}
+    described = []
+    for file in files:
+        own, in_path = file.survey.columns, tuple(name for name, _ in file.source.keys)
+        if (kind := (id(own), in_path)) not in combined:
+            names = {facts.name for facts in own}
+            combined[kind] = own + tuple(keys[name] for name in in_path if name not in names)
+        described.append((file.source.name, combined[kind]))
+    columns = unify(described, options.dtypes)
+    return {n: replace(c, bookkeeping=True) if n in keys else c for n, c in columns.items()}
+
+
+def _check_positions(files: Sequence[Surveyed]) -> None:
+    """Columns with no names cannot be matched by name, so their files must all be alike."""
+    first = next((file for file in files if file.survey.positional), None)
+    for file in files if first else ():
+        assert first
+        if not file.survey.positional:
+            own = [facts.name for facts in file.survey.columns]
+            if own != [facts.name for facts in first.survey.columns]:
+                raise HeteroError(
+                    f"{file.source.name} has a header, but {first.source.name} has none. Pass "
+                    "`names` for the columns of both, or say which is true with `header`."
+                )
+        shorter, longer = sorted((first.survey.columns, file.survey.columns), key=len)
+        if not all(facts.optional and facts.empty for facts in longer[len(shorter) :]):
+            raise HeteroError(
+                f"{first.source.name} has {len(first.survey.columns)} columns and "
+                f"{file.source.name} has {len(file.survey.columns)}. With no header they cannot "
+                "be matched. Add headers, or read them apart."
+            )
+
+
+def _recipe(request: Request, store: Store, options: Options, columns: dict[str, Column]) -> Recipe:
+    if name := request.filename:
+        if name in columns:
+            raise HeteroError(
+                f"The data has a column {name!r} already. Give the new one another name, as in "
+                "add_filename='source'."
+            )
+        columns[name] = Column(name, pa.dictionary(pa.int32(), TEXT), bookkeeping=True)
+    check_known("columns", request.columns or (), list(columns))
+    check_known("dtypes", options.dtypes, list(columns))
+    check_known("filters", filtered_columns(options.filters), list(columns))
+    wanted = dict.fromkeys([*(request.columns or columns), *filter(None, [name])])
+    return Recipe(store, options, tuple(columns.values()), filename=name).select(list(wanted))
+
+
+def _check_columns(recipe: Recipe, request: Request) -> list[str]:
+    """Raise for what is sure to fail, and warn of what may."""
+    used = recipe.columns + recipe.extra
+    (recipe if request.columns or request.strict else recipe.select([])).check_conflicts()
+    apply_filters(empty_table(used), recipe.options.filters)
+    gaps: dict[str, list[str]] = {}
+    for column in used:
+        if column.gap:
+            gaps.setdefault(column.gap, []).append(column.name)
+    found = [
+        f"The column{'s' * (len(names) > 1)} {show_some(names, 30)} "
+        f"{'are' if len(names) > 1 else 'is'} missing from {files}."
+        for files, names in gaps.items()
+    ]
+    if found and request.strict:
+        raise HeteroError(f"{found[0]} Choose others in `columns`, or drop `strict` to get nulls.")
+    conflicts = [column.name for column in used if column.conflict]
+    return [f"{gap} Those rows get nulls." for gap in found] + [
+        f"Using {show_some(conflicts)} will fail. {column.conflict}"
+        for column in used
+        if [column.name] == conflicts[:1]
+    ]
+
+
+def _divide(
+    files: Sequence[Surveyed], request: Request, options: Options, places: dict[Source, Label]
+) -> tuple[list[Partition], list[Label]]:
+    """Return the partitions, and for node-local files their labels. None spans two hosts."""
+    scope = current_scope()
+    partitions, labels = [], []
+    for _, grouped in groupby(files, lambda f: places[f.source].pool if places else None):
+        group = list(grouped)
+        place = places.get(group[0].source)
+        if request.files_per_partition:
+            made = group_files(group, request.files_per_partition)
+        else:
+            threads = count_threads(scope, place or scope.label) if scope else 2
+            made = group_bytes(group, options.blocksize, threads)
+        partitions += made
+        if place:
+            labels += [label_for(place, [piece.source for piece in one]) for one in made]
+    return partitions, labels

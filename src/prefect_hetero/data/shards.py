@@ -1,0 +1,137 @@
+"""Node-local files: each host lists its own, and each file is given to one place that sees it."""
+
+import os
+import socket
+from collections import Counter
+from collections.abc import Hashable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+import psutil
+
+from prefect_hetero.data.listing import Listing, absolute, list_files
+from prefect_hetero.data.options import Options
+from prefect_hetero.data.sources import Source
+from prefect_hetero.data.survey import show_some
+from prefect_hetero.data.surveying import run_jobs
+from prefect_hetero.errors import HeteroError
+from prefect_hetero.placement.labels import Label
+from prefect_hetero.placement.pools import CPU_POOL, GPU_POOL
+from prefect_hetero.placement.scope import Scope
+from prefect_hetero.storage.stores import Store
+
+_NETWORK_FILE_SYSTEMS = ("nfs", "nfs4", "lustre", "gpfs", "beegfs", "ceph", "cifs", "smb3")
+
+
+@dataclass(frozen=True)
+class Site:
+    """The workers that share a host and a working folder, and the files that they see."""
+
+    host: str
+    label: Label
+    has_cpu: bool
+    files: Mapping[Hashable, Source]
+
+
+def find_shards(
+    urls: Sequence[str], options: Options, scope: Scope
+) -> tuple[Listing, dict[Source, Label]]:
+    """Return every host's files, and the label under which each can be read."""
+    # CPU workers come last, so that they stand for a site that has any.
+    workers = sorted(scope.workers(), key=lambda worker: worker.pool == "cpu")
+    speakers = list({tuple(w.site): w for w in workers if w.site}.values())
+    speakers.sort(key=lambda worker: (_host(worker.address), tuple(worker.site)))
+    labels = [
+        replace(
+            scope.label,
+            pool={**worker.site, **(CPU_POOL if worker.pool == "cpu" else GPU_POOL)},
+            what=f"The listing of the shards of host {_host(worker.address)}",
+        )
+        for worker in speakers
+    ]
+    job = partial(_list_here, urls, options)
+    answers = run_jobs(scope, "list_shards", [(label, job) for label in labels])
+    sites = [
+        Site(_host(worker.address), label, worker.pool == "cpu", files)
+        for worker, label, (files, _, _) in zip(speakers, labels, answers, strict=True)
+    ]
+    if unmatched := [url for url in urls if not any(url in found for _, found, _ in answers)]:
+        raise HeteroError(
+            f"No host has a file that matches {unmatched[0]}. Asked: "
+            f"{show_some(dict.fromkeys(site.host for site in sites))}. With node_local=True, a "
+            "relative path means each worker's own folder."
+        )
+    places = {}
+    for site, source in assign(sites):
+        shard = replace(source, host=site.host)
+        # Containers can share an address, and still have different files under one name.
+        while shard in places:
+            shard = replace(shard, host=f"{shard.host}'")
+        places[shard] = label_for(site.label, [shard])
+    notes = list(dict.fromkeys(note for _, _, notes in answers for note in notes))
+    return Listing(list(places), notes), places
+
+
+def assign(sites: Sequence[Site]) -> list[tuple[Site, Source]]:
+    """Give each file to one site that sees it: one with CPU workers first, then the least loaded."""
+    seen_by: dict[Hashable, list[int]] = {}
+    for i, site in enumerate(sites):
+        for identity in site.files:
+            seen_by.setdefault(identity, []).append(i)
+    load: Counter[int] = Counter()
+    chosen = []
+    for identity, able in seen_by.items():
+        best = min(able, key=lambda i: (not sites[i].has_cpu, load[i]))
+        load[best] += sites[best].files[identity].size + 1
+        chosen.append((best, sites[best].files[identity]))
+    return [(sites[i], source) for i, source in sorted(chosen, key=lambda pair: pair[0])]
+
+
+def label_for(label: Label, shards: Sequence[Source]) -> Label:
+    """Name the shards, for the error that tells of their host's loss."""
+    more = f" and {len(shards) - 5} more" if len(shards) > 5 else ""
+    names = ", ".join(repr(shard.url) for shard in shards[:5])
+    return replace(label, what=f"The shard {names}{more} of host {shards[0].host}")
+
+
+def _host(address: str) -> str:
+    return address.partition("://")[2].rpartition(":")[0] or address
+
+
+def _list_here(
+    urls: Sequence[str], options: Options
+) -> tuple[dict[Hashable, Source], set[str], list[str]]:
+    """Return this worker's files by identity, the paths that matched, and notes."""
+    listings = {url: list_files(absolute(url, os.getcwd()), Store(), options) for url in urls}
+    sources = {s.url: s for listing in listings.values() for s in listing.sources}
+    machine, mounts = _machine(), _network_mounts()
+    files: dict[Hashable, Source] = {}
+    links: Counter[Hashable] = Counter()
+    for source in sources.values():
+        stat = os.stat(source.url)
+        disk = mounts.get(stat.st_dev) or (machine, stat.st_dev)
+        identity = disk, stat.st_ino, stat.st_size
+        # Two names for one file at one site are two shards, as they are in any other read.
+        links[identity] += 1
+        files[identity, links[identity]] = source
+    matched = {url for url, listing in listings.items() if listing.sources}
+    return files, matched, [note for listing in listings.values() for note in listing.notes]
+
+
+def _machine() -> str:
+    """Name the running kernel, within which a device and an inode are one file."""
+    with suppress(OSError):
+        return Path("/proc/sys/kernel/random/boot_id").read_text()
+    return f"{socket.gethostname()} {psutil.boot_time()}"
+
+
+def _network_mounts() -> dict[int, str]:
+    """Name the server of each network mount, whose files are the same on every host."""
+    mounts = {}
+    for mount in psutil.disk_partitions(all=True):
+        if mount.fstype in _NETWORK_FILE_SYSTEMS:
+            with suppress(OSError):
+                mounts[os.stat(mount.mountpoint).st_dev] = mount.device.partition(":/")[0]
+    return mounts

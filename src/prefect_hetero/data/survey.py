@@ -1,0 +1,127 @@
+"""What a look at one file tells us, whatever its format. No I/O."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+TEXT = pa.large_string()
+# float64 holds every whole number up to this one.
+EXACT = 2**53
+
+
+class Unreadable(Exception):
+    """A file is not what it should be. Whoever opened it adds its name."""
+
+
+class Facts(NamedTuple):
+    """What one file, or part of one, holds in one column.
+
+    Attributes:
+        empty: It has no values, so its type says little.
+        nulls: Some values are missing.
+        wide: It may hold whole numbers that float64 would change.
+        digits: It is text only because of leading zeros or length, so it may meet whole numbers.
+        problem: Why it has no one type.
+        index: It is the saved index of a pandas frame.
+        optional: It has no name, and is dropped if no file has values in it.
+    """
+
+    name: str
+    type: pa.DataType
+    empty: bool = False
+    nulls: bool = False
+    wide: bool = False
+    digits: bool = False
+    problem: str = ""
+    index: bool = False
+    optional: bool = False
+
+
+class Span(NamedTuple):
+    """A part of a file that can be read alone. The format says what `start` and `stop` count."""
+
+    start: int
+    stop: int
+    rows: int
+    size: int
+
+
+@dataclass(frozen=True)
+class Survey:
+    """One file's columns and parts.
+
+    Attributes:
+        layout: What the format's `read` needs to know of this file.
+        notes: What was skipped or assumed, for the log.
+        positional: The columns have no names, so files can be matched by position alone.
+        decimal_comma: The file should be surveyed again with `decimal=","`.
+    """
+
+    columns: tuple[Facts, ...]
+    spans: tuple[Span, ...]
+    layout: Any = None
+    notes: tuple[str, ...] = ()
+    positional: bool = False
+    decimal_comma: bool = False
+
+
+def describe(name: str, values: pa.ChunkedArray) -> Facts:
+    """Return the facts of a column that already has a type."""
+    empty = values.null_count == len(values)
+    wide = False
+    if pa.types.is_integer(values.type) and not empty:
+        wide = is_wide(*pc.min_max(values).as_py().values())
+    return Facts(name, values.type, empty=empty, nulls=values.null_count > 0, wide=wide)
+
+
+def is_wide(low: int, high: int) -> bool:
+    return max(-low, high) > EXACT
+
+
+def is_text(type: pa.DataType) -> bool:
+    return type in (pa.string(), TEXT, pa.string_view())
+
+
+def is_bytes(type: pa.DataType) -> bool:
+    return type in (pa.binary(), pa.large_binary(), pa.binary_view())
+
+
+def check_distinct(names: Iterable[str], remedy: str) -> None:
+    if twice := [name for name, count in Counter(names).items() if count > 1]:
+        raise Unreadable(f"More than one column is named {twice[0]!r}. {remedy}")
+
+
+def join_spans(spans: Iterable[Span]) -> tuple[Span, ...]:
+    """Merge the spans that touch.
+
+    >>> join_spans([Span(0, 2, 10, 1), Span(2, 3, 5, 1)])
+    (Span(start=0, stop=3, rows=15, size=2),)
+    """
+    joined: list[Span] = []
+    for span in spans:
+        if joined and joined[-1].stop == span.start:
+            last = joined.pop()
+            span = Span(last.start, span.stop, last.rows + span.rows, last.size + span.size)
+        joined.append(span)
+    return tuple(joined)
+
+
+def shorten(value: object) -> str:
+    """Quote a value from a file for a message."""
+    text = repr(value)
+    return text if len(text) <= 60 else f"{text[:57]}..."
+
+
+def show_some(names: Iterable[str], most: int = 8) -> str:
+    """List names in a message.
+
+    >>> show_some("abc", most=2)
+    "'a', 'b' and 1 more"
+    """
+    names = list(names)
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(map(shorten, names[:most])) + more
