@@ -1,9 +1,11 @@
 """Credential Blocks, as the options of the file systems that they open."""
 
 import hashlib
+import json
 import threading
 import time
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from prefect_hetero.errors import HeteroError
@@ -109,12 +111,17 @@ def _gcp(block: Any) -> Credentials:
     if block.service_account_info:
         token = block.service_account_info.get_secret_value()
     elif block.service_account_file:
-        token = str(block.service_account_file)
+        # Read where the Block was checked: gcsfs would take a missing file's path for a token.
+        token = json.loads(Path(block.service_account_file).read_text())
     return Credentials("gcs", _present(token=token, project=block.project))
 
 
-_CONVERTERS = {"HDFS": _hdfs, "AwsCredentials": _aws, "MinIOCredentials": _minio}
-_CONVERTERS["GcpCredentials"] = _gcp
+_CONVERTERS = {
+    "HDFS": _hdfs,
+    "AwsCredentials": _aws,
+    "MinIOCredentials": _minio,
+    "GcpCredentials": _gcp,
+}
 
 
 def _present(**values: Any) -> dict[str, Any]:

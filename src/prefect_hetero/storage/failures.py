@@ -1,8 +1,9 @@
 """Clear errors for stores that refuse us or cannot be reached."""
 
 import sys
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.storage.urls import is_local, redact
@@ -30,12 +31,18 @@ _BAD_KEYS = {"InvalidAccessKeyId", "SignatureDoesNotMatch", "ExpiredToken", "Inv
 
 def on_this_worker() -> str:
     """Return " on worker NAME (ADDRESS)", or nothing outside a Dask worker."""
-    if distributed := sys.modules.get("distributed"):
-        with suppress(ValueError):
-            worker = distributed.get_worker()
-            address = "" if worker.name == worker.address else f" ({worker.address})"
-            return f" on worker {worker.name}{address}"
-    return ""
+    if not (distributed := sys.modules.get("distributed")):
+        return ""
+    try:
+        worker = distributed.get_worker()
+    except ValueError:
+        # The threads of PyArrow and fsspec run no task, but their process has its one worker.
+        running = [w for w in distributed.Worker._instances if w.status.name == "running"]
+        if len(running) != 1 or threading.current_thread() is threading.main_thread():
+            return ""
+        [worker] = running
+    address = "" if worker.name == worker.address else f" ({worker.address})"
+    return f" on worker {worker.name}{address}"
 
 
 def cannot_use(url: str, reason: str) -> HeteroError:

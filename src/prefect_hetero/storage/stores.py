@@ -108,10 +108,13 @@ def _open_other(
         options = _merge(credentials.options, options)
         if credentials.role:
             options = assume_role(options, credentials.role)
+    if protocol in WEB:
+        from prefect_hetero.storage.web import WebFileSystem
+
+        return WebFileSystem(**options), url
     if protocol in KINDS:
         # Workers outlive runs, and a remembered listing would hide the files written since.
         options = {"use_listings_cache": False, **options}
-    if protocol in KINDS or protocol in WEB:
         # Not `url_to_fs`, which would take a `::` in a name for a chain of URLs.
         filesystem = fsspec.filesystem(protocol, **options)
         return filesystem, filesystem._strip_protocol(url)

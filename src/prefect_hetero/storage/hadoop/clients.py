@@ -3,6 +3,7 @@
 import ctypes
 import os
 import threading
+import time
 from dataclasses import dataclass
 
 from hdfs_native import Client
@@ -12,6 +13,8 @@ from prefect_hetero.storage.hadoop.routes import AUTHENTICATION, Route
 
 # Each client has threads of its own, and a long-lived worker may meet many identities.
 _MOST = 16
+# hdfs-native keeps idle DataNode sockets for 3 s, in one pool for the whole process.
+_POOL_SECONDS = 3.2
 
 
 @dataclass(frozen=True)
@@ -69,6 +72,7 @@ def new_client(recipe: Recipe) -> Client:
 
 _clients: dict[Recipe, Client] = {}
 _lock = threading.Lock()
+_inherited_until = 0.0
 
 
 def shared_client(recipe: Recipe) -> Client:
@@ -90,8 +94,16 @@ def keep_for_ever(inherited: object) -> None:
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(inherited))
 
 
+def outlast_inherited_sockets() -> None:
+    """Wait, just after a fork: on a shared socket, each process could get the other's data."""
+    if (left := _inherited_until - time.monotonic()) > 0:
+        time.sleep(left)
+
+
 def _after_fork() -> None:
-    global _clients, _lock
+    global _clients, _inherited_until, _lock
+    if _clients:
+        _inherited_until = time.monotonic() + _POOL_SECONDS
     keep_for_ever(_clients)
     _clients, _lock = {}, threading.Lock()
 

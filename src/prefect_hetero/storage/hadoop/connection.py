@@ -4,14 +4,20 @@ import time
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
-from typing import TypeVar, TypeVarTuple
+from typing import TypeVar
 
 from hdfs_native import Client
 
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.storage.failures import cannot_use
 from prefect_hetero.storage.hadoop import diagnosis
-from prefect_hetero.storage.hadoop.clients import Recipe, drop_client, new_client, shared_client
+from prefect_hetero.storage.hadoop.clients import (
+    Recipe,
+    drop_client,
+    new_client,
+    outlast_inherited_sockets,
+    shared_client,
+)
 from prefect_hetero.storage.hadoop.deadline import Stalled, collect, within
 from prefect_hetero.storage.hadoop.diagnosis import PASSING, Kind
 from prefect_hetero.storage.hadoop.gssapi import KerberosError, try_keytab
@@ -21,7 +27,6 @@ from prefect_hetero.storage.hadoop.routes import Route, find_route
 from prefect_hetero.storage.hadoop.settings import Settings
 
 T = TypeVar("T")
-Args = TypeVarTuple("Args")
 
 _PROBE_SECONDS = 2.0
 
@@ -49,6 +54,7 @@ class Connection:
 
     def gather(self, path: str, produce: Callable[[Client], Iterable[T]]) -> list[T]:
         """Like `ask`, for a call whose answer comes in pieces."""
+        outlast_inherited_sockets()
         limit = self.settings.timeout_seconds
         deadline = None
         pause = 0.05
@@ -83,22 +89,20 @@ class Connection:
         recipe = self._recipe(path, patient=True)
         # An open file renews its lease out of turn, and so could connect as the wrong user.
         source = new_client if writing and not recipe.login else shared_client
-        deadline = time.monotonic() + recipe.timeout
-        while True:
-            try:
-                return self._attempt(recipe, source, lambda c: [action(c)], recipe.timeout)[0]
-            except Exception as error:
-                if isinstance(error, Stalled):
-                    drop_client(recipe)
-                # A NameNode that is not ready has done nothing, so asking again is safe.
-                if diagnosis.classify(error) is not Kind.NOT_READY or time.monotonic() > deadline:
-                    raise self._explain(recipe, path, error) from None
-            time.sleep(0.25)
+        try:
+            return _once_ready(
+                lambda: self._attempt(recipe, source, lambda c: [action(c)], recipe.timeout)[0],
+                recipe.timeout,
+            )
+        except Exception as error:
+            if isinstance(error, Stalled):
+                drop_client(recipe)
+            raise self._explain(recipe, path, error) from None
 
-    def carry_on(self, path: str, step: Callable[[*Args], T], *args: *Args) -> T:
+    def carry_on(self, path: str, step: Callable[[], object]) -> None:
         """Make a call on a file that is open for writing."""
         try:
-            return within(self.settings.timeout_seconds, step, *args)
+            within(self.settings.timeout_seconds, step)
         except Exception as error:
             raise self._explain(self._recipe(path, patient=True), path, error) from None
 
@@ -153,6 +157,18 @@ class Connection:
                 reason = diagnosis.advice_on_namenodes(found, recipe.timeout)
         reason = reason or diagnosis.advice(kind, error, recipe.timeout)
         return cannot_use(recipe.route.url + path, reason)
+
+
+def _once_ready(call: Callable[[], T], seconds: float) -> T:
+    """Repeat a call while the NameNode says that it is not ready, and so has done nothing."""
+    deadline = time.monotonic() + seconds
+    while True:
+        try:
+            return call()
+        except Exception as error:
+            if diagnosis.classify(error) is not Kind.NOT_READY or time.monotonic() >= deadline:
+                raise
+        time.sleep(0.25)
 
 
 def _ping(client: Client) -> None:

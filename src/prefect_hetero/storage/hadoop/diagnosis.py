@@ -78,12 +78,12 @@ def advice(kind: Kind, error: Exception, waited: float) -> str:
         return f"The Kerberos login failed ({words}). Check the principal, and krb5.conf."
     if kind is Kind.NOT_READY:
         return (
-            f"No NameNode became ready in {waited:g} s ({words}). Check that one is active and "
-            "out of safe mode, or raise `timeout_seconds`."
+            f"No NameNode is ready ({words}). Check that one is active and out of safe mode, or "
+            f"raise `timeout_seconds` from {waited:g}."
         )
     if kind in PASSING:
         return (
-            f"The NameNode answers, but the call did not succeed in {waited:g} s ({words}). "
+            f"The NameNode answers, but the call did not succeed ({words}). "
             "Check that the DataNodes and the KDC are up, and that this machine can reach them."
         )
     return f"HDFS failed ({words})."

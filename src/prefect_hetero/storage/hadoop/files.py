@@ -5,6 +5,7 @@ import posixpath
 import secrets
 import weakref
 from collections.abc import Iterator
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from fsspec.spec import AbstractBufferedFile
@@ -127,7 +128,7 @@ class Writer(AbstractBufferedFile):
         connection, data = self.fs.connection, self.buffer.getvalue()
         try:
             for offset in range(0, len(data), _PIECE):
-                connection.carry_on(self.path, file.write, data[offset : offset + _PIECE])
+                connection.carry_on(self.path, partial(file.write, data[offset : offset + _PIECE]))
             if final:
                 connection.carry_on(self.path, file.close)
                 self._check_length(self._kept + self.loc)
