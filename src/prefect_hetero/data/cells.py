@@ -15,11 +15,12 @@ MISSING += ("null", "NULL", "Null", "None", "NaT")
 NUMBER = r"[+-]?((\d+\.?\d*|\.\d+)([eE][+-]?\d+)?|(?i:inf|infinity))"
 
 _SPACES = " \u00a0\u202f"
-_WITH_DECIMAL_COMMA = rf"[+-]?(\d+|\d{{1,3}}([.{_SPACES}]\d{{3}})+)(,\d+)?([eE][+-]?\d+)?"
+_WITH_DECIMAL_COMMA = rf"[+-]?((\d+|\d{{1,3}}([.{_SPACES}]\d{{3}})+)(,\d+)?|,\d+)([eE][+-]?\d+)?"
 _NEVER_THOUSANDS = rf",(\d{{1,2}}|\d{{4,}})([eE]|$)|[.{_SPACES}]\d+,|^[+-]?(0|\d{{4,}}),"
 # Numbers as people write them: 1,234.5  12,5  (3)  3-  $4  5%  and with a typographic minus.
 _DRESSED = (
-    rf"\(?[-+\x{{2212}}]?[$€£¥]? ?(\d+|\d{{1,3}}([,.'{_SPACES}]\d{{3}})+)([.,]\d+)? ?[-%€]?\)?"
+    r"\(?[-+\x{2212}]?[$€£¥]? ?-?"
+    rf"((\d+|\d{{1,3}}([,.'{_SPACES}]\d{{3}})+)([.,]\d+)?|[.,]\d+)([eE][+-]?\d+)? ?[-%€]?\)?"
 )
 # Text is taken for a fault in a column of numbers if it is this rare, or begins this late.
 _RARE, _LATE = 0.1, 20

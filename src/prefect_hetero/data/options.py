@@ -32,6 +32,8 @@ class Options:
     thousands: str | None = None
     na_values: tuple[str, ...] = ()
     skip_footer: int | None = None
+    # A JSON file is known to hold one record a line, even if it has but one.
+    lines: bool = False
     # Set once any semicolon-separated file has shown them, for all such files.
     decimal_comma_found: bool = False
 

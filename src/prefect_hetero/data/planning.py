@@ -1,6 +1,7 @@
 """From paths to the plan of a read: list, survey, unify, divide."""
 
 import os
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
@@ -111,6 +112,7 @@ def _unify(
     files: Sequence[Surveyed], keys: dict[str, Facts], options: Options
 ) -> dict[str, Column]:
     _check_positions(files)
+    _check_related(files)
     combined: dict[tuple[int, tuple[str, ...]], tuple[Facts, ...]] = {}
     described = []
     for file in files:
@@ -121,6 +123,18 @@ def _unify(
         described.append((file.source.name, combined[kind]))
     columns = unify(described, options.dtypes)
     return {n: replace(c, bookkeeping=True) if n in keys else c for n, c in columns.items()}
+
+
+def _check_related(files: Sequence[Surveyed]) -> None:
+    kinds = {id(file.survey.columns): file for file in files}.values()
+    names = {file.source.name: {facts.name for facts in file.survey.columns} for file in kinds}
+    counts = Counter(name for own in set(map(frozenset, names.values())) for name in own)
+    for file, own in names.items():
+        if len(own) < len(counts) and all(counts[name] == 1 for name in own):
+            raise HeteroError(
+                f"{file} has the columns {show_some(sorted(own))}, and none in common with the "
+                "other files. Read it apart, or pass `names` if the files have no header."
+            )
 
 
 def _check_positions(files: Sequence[Surveyed]) -> None:

@@ -15,7 +15,7 @@ from prefect_hetero.data import options as parsing
 from prefect_hetero.data.backends import gpu_pool_has_cudf
 from prefect_hetero.data.expressions import Plan, frame_of
 from prefect_hetero.data.filters import parse_filters
-from prefect_hetero.data.formats.detection import parse_format
+from prefect_hetero.data.formats.detection import is_json_lines, parse_format
 from prefect_hetero.data.logs import logger
 from prefect_hetero.data.planning import Request, plan_read
 from prefect_hetero.errors import HeteroError
@@ -88,6 +88,7 @@ def read_data(
         raise parsing.refusal("backend", "'pandas' or 'cudf'", backend)
     options = parsing.Options(
         format=parse_format(format),
+        lines=is_json_lines(f"x.{format}"),
         blocksize=parsing.parse_blocksize(blocksize),
         filters=parse_filters(filters),
         dtypes=parsing.parse_dtypes(dtypes),

@@ -127,7 +127,7 @@ def _infer(found: Sequence[tuple[str, Facts]], gaps: bool) -> Column:
 
 
 def _with_digits(found: Sequence[tuple[str, Facts]]) -> list[tuple[str, pa.DataType]]:
-    """Codes such as 01234 turn whole numbers into text, unless fractions show them to be numbers."""
+    """Codes such as 01234 make whole numbers text, unless fractions show them to be numbers."""
     fractions = any(pa.types.is_floating(facts.type) for _, facts in found)
     target = pa.float64() if fractions else TEXT
     return [

@@ -75,7 +75,7 @@ def find_shards(
 
 
 def assign(sites: Sequence[Site]) -> list[tuple[Site, Source]]:
-    """Give each file to one site that sees it: one with CPU workers first, then the least loaded."""
+    """Give each file to a site that sees it: by choice one with CPU workers, then the idlest."""
     seen_by: dict[Hashable, list[int]] = {}
     for i, site in enumerate(sites):
         for identity in site.files:

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from prefect_hetero.data.formats import delimited, frames, jsonfiles, parquet
-from prefect_hetero.data.formats.detection import detect
+from prefect_hetero.data.formats.detection import detect, is_json_lines
 from prefect_hetero.data.options import Options
 from prefect_hetero.data.sources import Source, opened
 from prefect_hetero.data.survey import Survey
@@ -79,10 +79,12 @@ def run_jobs(scope: Scope, name: str, jobs: Sequence[tuple[Label, Callable[[], T
 
 def _survey_batch(sources: Sequence[Source], store: Store, options: Options) -> list[Surveyed]:
     def one(source: Source) -> Surveyed:
+        name = source.url.removesuffix("?***")
+        own = replace(options, lines=True) if is_json_lines(name) else options
         with opened(source, store) as file:
             format = "reader" if options.reader else options.format
-            format = format or detect(file, source.url.removesuffix("?***"))
-            return Surveyed(source, format, READERS[format].survey(file, options))
+            format = format or detect(file, name)
+            return Surveyed(source, format, READERS[format].survey(file, own))
 
     # Only the task's own thread can fetch credentials, which the first file does for the rest.
     first, rest = one(sources[0]), sources[1:]

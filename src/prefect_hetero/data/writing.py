@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -212,7 +213,8 @@ def _target(path: str) -> str:
 def _name_outputs(pieces: Sequence[_Piece], suffix: str) -> dict[str, list[_Piece]]:
     """Name each file after its input, with as much of the input's path as tells it from others."""
     paths = {piece.origin: _steps(piece.origin) for piece in pieces}
-    shared = len(os.path.commonprefix([steps[:-1] for steps in paths.values()]))
+    levels = zip(*(steps[:-1] for steps in paths.values()), strict=False)
+    shared = len(list(takewhile(lambda level: len(set(level)) == 1, levels)))
     stems = {origin: "/".join(steps[shared:]) for origin, steps in paths.items()}
     short = {origin: _without_extension(stem) for origin, stem in stems.items()}
     names = short if len(set(short.values())) == len(short) else stems

@@ -53,6 +53,10 @@ def split_extension(name: str) -> tuple[str, str, str]:
     return stem, extension[1:].lower(), last
 
 
+def is_json_lines(name: str) -> bool:
+    return split_extension(name)[1] in ("jsonl", "ndjson")
+
+
 def detect(file: BinaryIO, name: str) -> str:
     """Go by the content, and by the name where the content could be either."""
     named = FORMATS.get(split_extension(name)[1])

@@ -62,6 +62,9 @@ def parse_rows(text: str, sep: str) -> Iterator[Row]:
 def sniff(head: str, whole: bool, options: Options) -> tuple[Dialect, int, list[str]]:
     """Return the dialect, how many lines come before the data, and notes for the log."""
     above = 0 if isinstance(options.header, bool) else options.header or 0
+    # Excel's way to name the separator.
+    hint = re.match(r'"?sep=(.)"?[,;\t]*[\r\n]', head)
+    above = max(above, bool(hint))
 
     def sample(sep: str) -> list[Row]:
         rows = list(islice(parse_rows(head, sep), above + _SAMPLE_ROWS))
@@ -71,21 +74,28 @@ def sniff(head: str, whole: bool, options: Options) -> tuple[Dialect, int, list[
             return rows[: -options.skip_footer]
         return rows
 
-    sep = options.sep or _choose_separator({sep: sample(sep) for sep in (*_SEPARATORS, " ")})
+    sep = options.sep or (hint[1] if hint and hint[1] in _SEPARATORS else None)
+    sep = sep or _choose_separator({sep: sample(sep) for sep in (*_SEPARATORS, " ")})
     if not (rows := sample(sep)):
         raise Unreadable("It has no header and no rows.")
     title = 0 if type(options.header) is int else _count_title_rows(rows, options.header)
     notes = [f"Skipped the title above line {rows[title].line}."] if title else []
     first, *below = rows[title:]
-    if options.header is None:
+    if options.header is None and options.names:
+        same = [cell.lower() for cell in first.cells] == [name.lower() for name in options.names]
+        has_header = same or _names_over_values(first, below) > sum(map(_is_value, first.cells))
+    elif options.header is None:
         raw = io.StringIO(head, newline="").readlines()
         has_header = _is_header(first, below, [raw[row.line - 1] for row in (first, *below[:1])])
     else:
         has_header = options.header is not False
     if not has_header:
         names = _given_names(options, len(first.cells), [first, *below])
-        return Dialect(sep, names, spare=len(names) - len(options.names or names)), above, notes
+        spare = len(names) - len(options.names or names)
+        return Dialect(sep, names, spare=spare), first.line - 1, notes
 
+    if options.header is None and not options.names:
+        _check_no_title(first, below)
     _check_single_header(below, options)
     width = _usual_width(below) if below else len(first.cells)
     header = _fit_header(first.cells, width, below)
@@ -131,11 +141,13 @@ def _count_title_rows(rows: Sequence[Row], header: bool | int | None) -> int:
         if any(one.filled > max(2, row.filled / 2) or one.filled >= row.filled for one in title):
             continue
         used = sum(any(column) for column in _columns(row, below))
-        if row.filled < used - 1 or any(map(_is_value, row.cells)):
+        if row.filled < used - 1:
             continue
-        narrow = all(len(one.cells) < len(row.cells) for one in title)
+        wordy = not any(map(_is_value, row.cells))
         apart = title[-1].last_line + 1 < row.line
-        if _names_over_values(row, below) or (narrow and apart):
+        if wordy and (apart or _names_over_values(row, below)):
+            return at
+        if apart and len(row.cells) > 2 and not _is_value(title[0].cells[0]) and header is None:
             return at
     return 0
 
@@ -189,6 +201,15 @@ def _is_header(top: Row, below: Sequence[Row], raw: Sequence[str]) -> bool:
     raise Unreadable(
         f"Line {top.line} could be a header or data: {shorten(top.cells)}. {_SAY_HEADER}"
     )
+
+
+def _check_no_title(top: Row, below: Sequence[Row]) -> None:
+    used = [name for name, column in zip(top.cells, _columns(top, below), strict=True) if column]
+    if used and used[0] and used.count("") * 2 >= len(used):
+        raise Unreadable(
+            f"Line {top.line} names too few of the columns: {shorten(top.cells)}. If it is a "
+            f"title, pass header={below[0].line - 1}. If not: {_SAY_HEADER}"
+        )
 
 
 def _check_single_header(rows: Sequence[Row], options: Options) -> None:

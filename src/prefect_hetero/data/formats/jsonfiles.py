@@ -32,7 +32,7 @@ Notes = dict[str, dict[str, Any]]
 
 def survey(file: BinaryIO, options: Options) -> Survey:
     text = Text(file, options.encoding)
-    lines = _is_lines(text)
+    lines = _is_lines(text, options.lines)
     size = min(options.blocksize or BLOCK, BLOCK)
     found: dict[str, list[Facts]] = defaultdict(list)
     spans, start, line = [], text.first, 0
@@ -61,14 +61,14 @@ def _blocks(text: Text, start: int, stop: int | None, size: int, lines: bool) ->
         yield b"".join(text.chunks(start, stop, BLOCK))
 
 
-def _is_lines(text: Text) -> bool:
+def _is_lines(text: Text, expected: bool) -> bool:
     """Say whether the first line is a whole object, with more to follow."""
-    block, is_last = next(text.blocks(text.first, None, 2**16, lambda data: data.rfind(b"\n") + 1))
-    first, *rest = block.lstrip().replace(b"\r", b"\n").split(b"\n", 1)
+    head, _ = text.head(2**16)
+    first, _, rest = head.lstrip().replace("\r", "\n").partition("\n")
     try:
-        return isinstance(json.loads(first), dict) and (not is_last or any(map(bytes.strip, rest)))
+        return isinstance(json.loads(first), dict) and (expected or bool(rest.strip()))
     except ValueError:
-        return not first
+        return not first or (expected and not first.startswith("["))
 
 
 def _merge(parts: Sequence[Facts], gaps: bool) -> Facts:

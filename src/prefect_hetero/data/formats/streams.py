@@ -14,6 +14,7 @@ from prefect_hetero.data.survey import Unreadable
 BLOCK = 16 * 2**20
 # A record that outgrows this is taken for a quote that was never closed.
 _LONGEST_RECORD = 256 * 2**20
+_HEAD_LINES = 40
 _BUFFER = 4 * 2**20
 _CODECS = {
     b"\x1f\x8b": "gzip",
@@ -105,6 +106,8 @@ class Text:
         """Return the first text, and whether that is all of it."""
         chunks = self.chunks(self.first, None, size)
         data = next(chunks, b"") + next(chunks, b"")
+        while count_lines(data) < _HEAD_LINES and len(data) < BLOCK and (more := next(chunks, b"")):
+            data += more
         if data.count(b"\0") > len(data) / 4:
             raise Unreadable(
                 "It is not text, or is UTF-16 with no byte-order mark. Pass `format`, or "
@@ -115,7 +118,7 @@ class Text:
     def blocks(
         self, start: int, stop: int | None, size: int, cut: Callable[[bytes], int]
     ) -> Iterator[tuple[bytes, bool]]:
-        """Yield whole records, and whether they are the last. `cut` says where the last one ends."""
+        """Yield whole records, and whether they are the last. `cut` finds where they end."""
         chunks = self.chunks(start, stop, size)
         pending, ahead = next(chunks, b""), next(chunks, b"")
         for chunk in chunks:

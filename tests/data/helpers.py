@@ -1,0 +1,35 @@
+"""Reading in this process, which needs no cluster."""
+
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from prefect_hetero import read_data
+
+
+def read(path, **options):
+    """Return the rows, having checked that each partition has the types that the frame promised."""
+    frame = read_data.fn(path, **options)
+    parts = [part.compute(scheduler="sync") for part in frame.to_delayed()]
+    for part in parts:
+        assert part.dtypes.astype(str).to_dict() == frame.dtypes.astype(str).to_dict()
+        assert list(part.columns) == list(frame.columns)
+    return pd.concat(parts, ignore_index=True)
+
+
+def values(frame):
+    """Return lists by column, with None for whatever is missing."""
+    return {
+        name: [None if pd.isna(value) else value for value in frame[name].tolist()]
+        for name in frame
+    }
+
+
+def save(path, content):
+    """Write text or bytes as they are, and a dict of columns as Parquet."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if isinstance(content, dict):
+        pq.write_table(pa.table(content), path)
+    else:
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return path
