@@ -1,5 +1,6 @@
 import os
 import tempfile
+from contextlib import ExitStack
 
 # Prefect reads these when it is imported, and child processes inherit them.
 _HOME = tempfile.TemporaryDirectory(prefix="prefect-home-")
@@ -28,3 +29,31 @@ def prefect_api():
 
     with prefect_test_harness(server_startup_timeout=120):
         yield PREFECT_API_URL.value()
+
+
+@pytest.fixture(scope="session")
+def cluster(prefect_api, tmp_path_factory):
+    """One CPU worker and two GPU-pool workers, shared by the tests that leave them whole."""
+    from tests.clusters import ProcessCluster
+
+    with ProcessCluster(tmp_path_factory.mktemp("cluster"), cpu=1, gpu=2) as running:
+        yield running
+
+
+@pytest.fixture
+def start_cluster(prefect_api, tmp_path_factory):
+    """Start a cluster of the test's own, which it may break."""
+    from tests.clusters import ProcessCluster
+
+    with ExitStack() as stack:
+        yield lambda **options: stack.enter_context(
+            ProcessCluster(tmp_path_factory.mktemp("cluster"), **options)
+        )
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        from prefect_hetero.clusters.cards import card
+
+        if card() is None:
+            pytest.skip("this machine has no GPU")

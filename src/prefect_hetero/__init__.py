@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from prefect_hetero.models.model import Model
     from prefect_hetero.models.prediction import predict
     from prefect_hetero.models.training import train_xgboost
+    from prefect_hetero.report.current import placement_report
     from prefect_hetero.runner import HeteroTaskRunner
     from prefect_hetero.storage.hdfs import HDFS
 
@@ -29,6 +30,7 @@ __all__ = [
     "PlacementError",
     "RMMConfig",
     "make_dmatrix",
+    "placement_report",
     "predict",
     "read_data",
     "to_cpu",
@@ -46,6 +48,7 @@ _HOMES = {
     "Model": "models.model",
     "RMMConfig": "clusters.rmm",
     "make_dmatrix": "models.matrix",
+    "placement_report": "report.current",
     "predict": "models.prediction",
     "read_data": "data.reading",
     "to_cpu": "data.backends",

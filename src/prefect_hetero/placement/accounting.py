@@ -50,7 +50,7 @@ def note_memory(usage: Usage, ws: WorkerState) -> None:
 def sample_memory(scheduler: Scheduler, run: Run) -> None:
     """Long work would otherwise be measured only when it ends, and has freed its memory."""
     for key, attempts in run.attempts.items():
-        ts = None if attempts.finished else scheduler.tasks.get(key)
+        ts = None if attempts.finished or not attempts.count else scheduler.tasks.get(key)
         if ts and ts.processing_on and key in run.usage:
             note_memory(run.usage[key], ts.processing_on)
 

@@ -11,6 +11,7 @@ import time
 import weakref
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from contextvars import Context
 from typing import Any
 
 import dask
@@ -18,10 +19,11 @@ from dask.typing import Key
 from distributed import Client, Future, Worker, get_worker, threadpoolexecutor
 from distributed.client import _current_client
 from distributed.utils import SyncMethodMixin, thread_state
+from distributed.worker import _worker_cvar
 from distributed.worker_state_machine import SecedeEvent
 
 from prefect_hetero.placement.labels import APPLIED, SENT, Label
-from prefect_hetero.placement.scheduler import WANT
+from prefect_hetero.placement.scheduler import JOB, WANT
 from prefect_hetero.placement.scope import Scope, current_scope
 
 # The scopes of the Prefect tasks running in this process, by Dask key.
@@ -73,7 +75,14 @@ def free_slot() -> None:
         _seceded.add(key)
         worker = get_worker()
         event = SecedeEvent(key=key, compute_duration=0, stimulus_id=f"secede-{time.time()}")
-        worker.loop.add_callback(worker.handle_stimulus, event)
+        Context().run(worker.loop.add_callback, worker.handle_stimulus, event)
+
+
+def clean_context() -> Context:
+    """Return a context in which only `get_worker()` is known: nothing of another task's."""
+    context = Context()
+    context.run(_worker_cvar.set, get_worker())
+    return context
 
 
 def end_task(key: str) -> None:
@@ -95,11 +104,17 @@ def adopt(client: Client, keys: Iterable[Key]) -> dict[Key, Future[Any]]:
     return futures
 
 
-class ThreadPerTask(threadpoolexecutor.ThreadPoolExecutor):
+def send_job(client: Client, run: str, task: str, job: bytes) -> None:
+    """Leave a task's inputs with the scheduler, ahead of the task and without waiting."""
+    client._send_to_scheduler({"op": JOB, "run": run, "task": task, "job": job})
+
+
+class TaskThreadPoolExecutor(threadpoolexecutor.ThreadPoolExecutor):
     """Runs Prefect tasks outside the worker's own pool of threads.
 
     The worker still limits how many start. But freeing a slot needs no change to a thread pool,
-    so a task's own `secede()`, `rejoin()` or `worker_client()` keeps working.
+    so a task's own `secede()`, `rejoin()` or `worker_client()` keeps working. Dask knows a thread
+    pool by the name of its class.
     """
 
     def __init__(self) -> None:
@@ -121,6 +136,12 @@ def _this_worker() -> Worker | None:
         return get_worker()
     except ValueError:
         return None
+
+
+def this_task_is_cancelled() -> bool:
+    """Say whether the scheduler has withdrawn the Dask task that this thread runs."""
+    state = get_worker().state.tasks.get(thread_state.key)
+    return state is None or state.state == "cancelled"
 
 
 def _label_of_dask_task() -> Label | None:

@@ -60,10 +60,29 @@ class Progress:
     detail: str = ""
 
 
+@dataclass(frozen=True)
+class Notice:
+    """Something that the user should hear of, wherever in the cluster it came up.
+
+    Attributes:
+        logged: Whether a task has written it to the run's log already.
+    """
+
+    level: int
+    text: str
+    logged: bool = False
+
+
 @dataclass
 class Attempts:
-    """What must outlive a task's worker, for the task not to start from nothing or run twice."""
+    """What must outlive a task's worker, for the task not to start from nothing or run twice.
 
+    Attributes:
+        job: The task and its inputs. They may hold secrets, so they stay out of the task graph.
+        copy: The result, if it is small.
+    """
+
+    job: bytes = b""
     count: int = 0
     finished: bool = False
     copy: bytes | None = None
@@ -89,6 +108,7 @@ class Run:
     workers: dict[str, WorkerLog] = field(default_factory=dict)
     attempts: dict[str, Attempts] = field(default_factory=dict)
     progress: dict[str, Progress] = field(default_factory=dict)
+    notices: list[Notice] = field(default_factory=list)
     copied: int = 0
 
     def resolve(self, need: Resources) -> Resources:
@@ -99,7 +119,7 @@ class Run:
 
     def finish(self, task: str, copy: bytes | None) -> None:
         attempts = self.attempts.setdefault(task, Attempts())
-        attempts.finished = True
+        attempts.finished, attempts.job = True, b""
         attempts.notes.clear()
         if copy is not None and self.copied + len(copy) <= COPIES_PER_RUN:
             attempts.copy = copy
@@ -121,6 +141,7 @@ class Status:
     progress: dict[str, Progress]
     waiting: dict[str, str]
     frozen: list[str]
+    notices: list[Notice]
 
 
 def merge_spans(spans: list[tuple[float, float]], gap: float = 0) -> list[tuple[float, float]]:

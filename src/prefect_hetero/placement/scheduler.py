@@ -4,6 +4,7 @@ import asyncio
 import pickle
 import time
 from collections.abc import Collection
+from dataclasses import replace
 from typing import Any
 
 from dask.typing import Key
@@ -17,10 +18,19 @@ from prefect_hetero.placement.admission import Lease
 from prefect_hetero.placement.calls import HANDLER
 from prefect_hetero.placement.dispatch import Dispatcher
 from prefect_hetero.placement.pools import Resources, WorkerInfo
-from prefect_hetero.placement.records import Attempts, Progress, Run, Status, Usage, WorkerLog
+from prefect_hetero.placement.records import (
+    Attempts,
+    Notice,
+    Progress,
+    Run,
+    Status,
+    Usage,
+    WorkerLog,
+)
 from prefect_hetero.placement.restrictions import label_of
 
 WANT = "prefect-hetero-want"
+JOB = "prefect-hetero-job"
 RUN_ENDED = "prefect_hetero_run_ended"
 # The annotation that gives a Prefect task's name and tags.
 DESCRIPTION = "hetero-task"
@@ -47,6 +57,7 @@ class Coordinator(SchedulerPlugin):
         self._dispatch_due = False
         scheduler.handlers[HANDLER] = self._answer
         scheduler.stream_handlers[WANT] = self._want
+        scheduler.stream_handlers[JOB] = self._take_job
         self._reviews = PeriodicCallback(self._review, _REVIEW_MS)
         self._reviews.start()
 
@@ -116,6 +127,9 @@ class Coordinator(SchedulerPlugin):
         leases = self._dispatcher.leases
         for name in [name for name, lease in leases.items() if lease.run == client]:
             del leases[name]
+        # A run's own worker plugins carry its name. It cannot remove them if it was killed.
+        for name in [name for name in scheduler.worker_plugins if name.endswith(client)]:
+            scheduler.loop.add_callback(scheduler.unregister_worker_plugin, None, name)
         message = {"op": RUN_ENDED, "run": client}
         scheduler.loop.add_callback(scheduler.broadcast, msg=message, on_error="ignore")
 
@@ -144,7 +158,7 @@ class Coordinator(SchedulerPlugin):
         """Count an attempt at a task, and return what is known of the earlier ones."""
         attempts = self._run(run).attempts.setdefault(task, Attempts())
         attempts.count += 1
-        return Attempts(attempts.count, attempts.finished, attempts.copy)
+        return replace(attempts, notes={})
 
     def keep(self, run: str, task: str, keys: Collection[Key]) -> list[Key]:
         """Keep these keys for as long as the task's result lives. Return those not yet known."""
@@ -183,13 +197,17 @@ class Coordinator(SchedulerPlugin):
         else:
             self._run(run).progress[task] = progress
 
-    def get_progress(self, run: str, task: str) -> Progress | None:
-        return self._run(run).progress.get(task)
+    def put_notice(self, run: str, notice: Notice) -> bool:
+        """Pass a notice on to the flow, unless it has been. Return whether it is new."""
+        notices = self._run(run).notices
+        if is_new := notice not in notices:
+            notices.append(notice)
+        return is_new
 
     def patience(self, run: str) -> float:
         return self._run(run).patience
 
-    def status(self, run: str) -> Status:
+    def status(self, run: str, notices_seen: int) -> Status:
         record = self._run(run)
         frozen = [
             str(ws.name)
@@ -200,11 +218,12 @@ class Coordinator(SchedulerPlugin):
                 for ts in (*ws.processing, *ws.has_what)
             )
         ]
-        return Status(dict(record.progress), self._dispatcher.waiting(record), frozen)
+        waiting = self._dispatcher.waiting(record)
+        return Status(dict(record.progress), waiting, frozen, record.notices[notices_seen:])
 
-    def usage(self, run: str) -> tuple[dict[str, Usage], dict[str, WorkerLog]]:
+    def history(self, run: str) -> tuple[list[Usage], dict[str, WorkerLog], list[Notice]]:
         record = self._run(run)
-        return record.usage, record.workers
+        return list(record.usage.values()), record.workers, record.notices
 
     def _run(self, run: str) -> Run:
         if run not in self._runs:
@@ -217,6 +236,10 @@ class Coordinator(SchedulerPlugin):
             return pickle.dumps((True, getattr(self, method)(run, *args, **kwargs)))
         except HeteroError as error:
             return pickle.dumps((False, error))
+
+    def _take_job(self, run: str, task: str, job: bytes, client: str) -> None:
+        if run in self._runs:
+            self._runs[run].attempts[task] = Attempts(job=job)
 
     def _want(self, keys: Collection[Key], client: str) -> None:
         """Have a client want existing keys. It hears of those that are gone, and does not wait."""

@@ -2,13 +2,14 @@
 
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from distributed import Client, Future, get_client
+from distributed.utils import thread_state
 
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.placement.calls import call_scheduler
@@ -31,6 +32,7 @@ class Scope:
     Attributes:
         folder: The working folder of the flow's process, which relative paths refer to.
         require_gpu: Whether a GPU worker that has no card is an error.
+        tag_resources: The cluster's own placement tags.
         lineage: The Dask keys of this task and of the tasks that submitted it.
         flow_client: The client to use in the flow's process. On a worker it is the worker's own.
         cancelled: Set once nobody waits for this task any more.
@@ -40,6 +42,7 @@ class Scope:
     label: Label
     folder: str
     require_gpu: bool = False
+    tag_resources: Mapping[str, Resources] = field(default_factory=dict)
     lineage: tuple[str, ...] = ()
     flow_client: Client | None = None
     cancelled: threading.Event = field(default_factory=threading.Event)
@@ -89,12 +92,15 @@ _scope: ContextVar[Scope | None] = ContextVar("hetero_scope", default=None)
 
 def current_scope() -> Scope | None:
     """Return the running task's scope, or None outside a `HeteroTaskRunner`'s tasks."""
-    return _scope.get()
+    scope = _scope.get()
+    # Dask lets a context leak into the tasks that a worker starts when another one secedes.
+    key = getattr(thread_state, "key", None)
+    return None if scope and key and key not in scope.lineage[-1:] else scope
 
 
 def require_scope(what: str) -> Scope:
     """Return the running task's scope, for work that cannot do without a cluster."""
-    if (scope := _scope.get()) is None:
+    if (scope := current_scope()) is None:
         raise HeteroError(
             f"{what} needs a cluster, but it was not called in a flow that has one. "
             "Give the flow `task_runner=HeteroTaskRunner()`."

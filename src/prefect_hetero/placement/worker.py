@@ -6,6 +6,7 @@ import os
 import pickle
 import socket
 from collections.abc import Callable
+from importlib import import_module
 from typing import Any
 
 from dask.typing import Key
@@ -36,8 +37,10 @@ class PoolMember(WorkerPlugin):
     idempotent = True
 
     async def setup(self, worker: Worker) -> None:
+        # Here, and once: threads that import Prefect or pandas side by side can see half a module.
+        import_module("prefect_hetero.execution.remote")
         confinement.install()
-        worker.executors.setdefault(EXECUTOR, confinement.ThreadPerTask())
+        worker.executors.setdefault(EXECUTOR, confinement.TaskThreadPoolExecutor())
         worker.handlers[RUN_ENDED] = _end_run
 
         place = f"{socket.gethostname()} {worker.ip} {os.getcwd()}"

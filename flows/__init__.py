@@ -1,0 +1,1 @@
+"""Worked flows."""

@@ -1,0 +1,113 @@
+"""The command line's grammar."""
+
+import argparse
+import json
+from importlib.metadata import version
+from typing import Any
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="prefect-hetero",
+        description="Read on CPU workers and train on GPU workers, as Prefect flows on Dask.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="version", version=version("prefect-hetero"))
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, purpose: str) -> argparse.ArgumentParser:
+        added = commands.add_parser(name, help=purpose, description=purpose, allow_abbrev=False)
+        added.add_argument(
+            "-v", "--verbose", action="store_true", help="show all logs and tracebacks"
+        )
+        return added
+
+    _train(command("train", "train an XGBoost model, and save it with a report"))
+    _predict(command("predict", "score rows with a saved model"))
+    _cluster(command("doctor", "show a cluster's workers, and what does not match"))
+    return parser
+
+
+def _train(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("data", nargs="+", metavar="DATA", help="a file, folder, glob or URL of rows to train on")
+    add("--label", required=True, metavar="COL", help="the column to predict")
+    add("--out", required=True, metavar="DIR", help="the folder or URL for the model and report")
+    add("--valid", nargs="+", metavar="DATA", help="rows to score after each round")
+    add("--rounds", type=_count, default=100, metavar="N", help="boosting rounds (default: 100)")
+    _repeated(parser, "--param", "K=V", "a parameter of XGBoost", _pair)
+    add(
+        "--early-stopping",
+        type=_count,
+        metavar="N",
+        help="stop after N rounds with no better score",
+    )
+    _repeated(parser, "--feature", "COL", "a column to predict from (default: all others)")
+    _repeated(parser, "--exclude", "COL", "a column that is not a feature")
+    add("--weight", metavar="COL", help="the column of row weights")
+    add("--resume", action="store_true", help="go on from an interrupted run's checkpoint in DIR")
+    _cluster(parser)
+    _reading(parser)
+
+
+def _predict(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", metavar="MODEL_DIR", help="the folder or URL that `train` wrote")
+    add("data", nargs="+", metavar="DATA", help="a file, folder, glob or URL of rows to score")
+    add("--out", required=True, metavar="PATH", help="where to write; its ending picks the format")
+    _repeated(parser, "--keep", "COL", "a column to copy beside the prediction")
+    add("--overwrite", action="store_true", help="replace earlier output, once the new is whole")
+    _cluster(parser)
+    _reading(parser)
+
+
+def _cluster(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--cluster",
+        metavar="ADDRESS|BLOCK",
+        help="a Dask scheduler, or a cluster Block's type-slug/name (default: this machine)",
+    )
+
+
+def _reading(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("reading")
+    add = group.add_argument
+    add("--storage", metavar="BLOCK", help="type-slug/name of an HDFS or credentials Block")
+    _repeated(group, "--storage-option", "K=V", "an option of the store, as fsspec takes it", _pair)
+    add("--format", help="parquet, csv, json, jsonl or pickle (default: found from the content)")
+    add("--sep", help="the separator of a text file (default: found from the content)")
+    add("--encoding", help="the encoding of a text file (default: found from the content)")
+    add("--header", action=argparse.BooleanOptionalAction, help="whether the first row holds names")
+    _repeated(group, "--dtype", "COL=TYPE", "a column's type, such as float64 or string", _pair)
+    add("--node-local", action="store_true", help="each host reads its own files under DATA")
+
+
+def _repeated(parser: Any, flag: str, metavar: str, purpose: str, kind: Any = str) -> None:
+    text = f"{purpose}; may be repeated"
+    parser.add_argument(flag, action="append", default=[], type=kind, metavar=metavar, help=text)
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"needs a whole number of at least 1, not {text!r}")
+    return int(text)
+
+
+def _pair(text: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not (name.strip() and equals and value):
+        # The text is not repeated, as it may be a secret.
+        raise argparse.ArgumentTypeError("needs a name and a value, joined by '=' with no spaces")
+    return name.strip(), value
+
+
+def typed(text: str) -> Any:
+    """Read a number, boolean, list or object as one; all else is text.
+
+    >>> typed("0.1"), typed("True"), typed("binary:logistic"), typed("007")
+    (0.1, True, 'binary:logistic', '007')
+    """
+    try:
+        return json.loads(text.lower() if text.lower() in ("true", "false") else text)
+    except ValueError:
+        return text

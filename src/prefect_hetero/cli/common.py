@@ -1,0 +1,77 @@
+"""What the commands share."""
+
+import argparse
+import logging
+import os
+import sys
+from typing import Any
+
+from prefect.blocks.fields import SecretDict
+
+from prefect_hetero.cli.arguments import typed
+from prefect_hetero.clusters.base import ClusterBlock, is_block_name
+from prefect_hetero.clusters.existing import ExistingCluster
+from prefect_hetero.errors import HeteroError
+from prefect_hetero.execution.monitor import news
+from prefect_hetero.report.placement import PlacementReport, TaskRow
+from prefect_hetero.storage.stores import is_local
+
+# These look like numbers now and then, but are always text.
+_TEXT_OPTIONS = ("key", "secret", "token", "user", "username", "password")
+
+
+def cluster_of(arguments: argparse.Namespace) -> ClusterBlock | str | None:
+    given: str | None = arguments.cluster
+    if given is None or is_block_name(given):
+        return given
+    if given.endswith(".json"):
+        return ExistingCluster(scheduler_file=given, wait_seconds=20)
+    if ":" not in given:
+        raise HeteroError(
+            f"--cluster needs an address such as tcp://head:8786, or a Block's name such as "
+            f"hetero-existing-cluster/prod, but is {given!r}."
+        )
+    return ExistingCluster(address=given, wait_seconds=20)
+
+
+def flow_options(arguments: argparse.Namespace, paths: list[str]) -> dict[str, Any]:
+    """Return the parameters that both ready flows take, once the data is known to be there."""
+    if arguments.cluster is None:
+        # A mistyped path need not wait for a cluster to start.
+        for path in paths:
+            plain = is_local(path) and "://" not in path and not set(path) & set("*?[")
+            if plain and not os.path.exists(os.path.expanduser(path)):
+                raise HeteroError(f"There is no file or folder {path!r} (in {os.getcwd()}).")
+    secrets = {k: v if k in _TEXT_OPTIONS else typed(v) for k, v in arguments.storage_option}
+    reading = {
+        "format": arguments.format,
+        "sep": arguments.sep and arguments.sep.replace("\\t", "\t"),
+        "encoding": arguments.encoding,
+        "header": arguments.header,
+        "dtypes": dict(arguments.dtype) or None,
+        "node_local": arguments.node_local or None,
+    }
+    return {
+        "cluster": cluster_of(arguments),
+        "storage": arguments.storage,
+        "storage_options": SecretDict(secrets) if secrets else None,
+        "read_options": {name: value for name, value in reading.items() if value is not None},
+    }
+
+
+def listen(arguments: argparse.Namespace) -> None:
+    """Print what the run has to say. With --verbose, the full log says it already."""
+    if not arguments.verbose:
+        news.setLevel(logging.INFO)
+        news.addHandler(_Printer())
+
+
+def placement_table(report: dict[str, Any]) -> str:
+    return str(PlacementReport([TaskRow(**row) for row in report["placement"]["tasks"]], [], []))
+
+
+class _Printer(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "Warning: " if record.levelno >= logging.WARNING else ""
+        # The stream is looked up each time, as progress bars replace it while they show.
+        print(prefix + record.getMessage(), file=sys.stderr)

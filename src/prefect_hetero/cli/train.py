@@ -1,0 +1,55 @@
+"""`prefect-hetero train`."""
+
+import argparse
+from typing import Any
+
+from prefect_hetero.cli.arguments import typed
+from prefect_hetero.cli.common import flow_options, listen, placement_table
+from prefect_hetero.errors import HeteroError
+from prefect_hetero.flows import train_flow
+from prefect_hetero.models.parameters import check_parameters
+
+
+def run(arguments: argparse.Namespace) -> None:
+    params = _parameters(arguments.param)
+    check_parameters(params)
+    options = flow_options(arguments, arguments.data + (arguments.valid or []))
+    listen(arguments)
+    report = train_flow(
+        data=arguments.data,
+        label=arguments.label,
+        out=arguments.out,
+        valid=arguments.valid,
+        rounds=arguments.rounds,
+        params=params,
+        early_stopping_rounds=arguments.early_stopping,
+        features=arguments.feature,
+        exclude=arguments.exclude,
+        weight=arguments.weight,
+        resume=arguments.resume,
+        **options,
+    )
+    print(f"\n{placement_table(report)}\n")
+    device = {"cuda": " on GPU", "cpu": " on CPU"}.get(report["device"], "")
+    best = f" (best: {report['best_iteration'] + 1})" if arguments.early_stopping else ""
+    print(f"Trained {report['rounds']} rounds{best} on {report['rows']:,} rows{device}.")
+    for name, metrics in report["metrics"].items():
+        print(f"{name}: " + ", ".join(f"{m} {float(value):.4f}" for m, value in metrics.items()))
+    print(f"Saved the model in {report['model']}")
+
+
+def _parameters(pairs: list[tuple[str, str]]) -> dict[str, Any]:
+    params: dict[str, Any] = {}
+    for name, text in pairs:
+        value = typed(text)
+        if name == "eval_metric":
+            metrics = value if isinstance(value, list) else text.split(",")
+            value = params.get(name, []) + metrics
+        elif params.get(name, value) != value:
+            raise HeteroError(
+                f"--param {name} is given as {params[name]} and as {value}. Keep one."
+            )
+        elif isinstance(value, list) and name.endswith("_constraints"):
+            value = text.replace("[", "(").replace("]", ")") if name[0] == "m" else text
+        params[name] = value
+    return params

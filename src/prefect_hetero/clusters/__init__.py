@@ -1,0 +1,1 @@
+"""Cluster Blocks, and the GPU settings of their workers."""

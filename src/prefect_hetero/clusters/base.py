@@ -1,0 +1,114 @@
+"""What all cluster Blocks share."""
+
+import re
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import Any
+
+from prefect.blocks.core import Block
+from prefect.utilities.dispatch import get_registry_for_type
+from pydantic import Field, field_validator
+
+from prefect_hetero.clusters.rmm import RMMConfig
+from prefect_hetero.clusters.strict import StrictBlock
+from prefect_hetero.errors import HeteroError
+from prefect_hetero.placement.tags import check_resources
+
+
+@dataclass(frozen=True)
+class Target:
+    """A running cluster, as a run needs to know it.
+
+    Attributes:
+        cluster: A scheduler's address, or a Dask cluster object.
+        expect: How many workers of each pool to wait for before any work starts.
+        fixed: Whether no other workers can ever join.
+        local: Whether the workers share this process's files and Python path.
+        rmm_applied: Whether the workers were started with the Block's RMM settings.
+        warnings: What the run's log should say about how the cluster was set up.
+    """
+
+    cluster: Any
+    client_options: dict[str, Any] = field(default_factory=dict)
+    expect: dict[str, int] = field(default_factory=dict)
+    fixed: bool = False
+    local: bool = False
+    rmm_applied: bool = False
+    warnings: tuple[str, ...] = ()
+
+
+class ClusterSettings(StrictBlock):
+    """How a run uses its cluster, wherever that cluster comes from."""
+
+    rmm: RMMConfig | None = Field(
+        default=None, title="RMM", description="How the GPU workers allocate device memory."
+    )
+    tag_resources: dict[str, dict[str, float]] = Field(
+        default_factory=dict,
+        title="Tag Resources",
+        description="Your own placement tags, and the Dask resources that each stands for, as in "
+        '{"big-memory": {"MEMORY": 64e9}}.',
+    )
+    wait_seconds: float = Field(
+        default=60,
+        ge=0,
+        allow_inf_nan=False,
+        title="Wait (Seconds)",
+        description="How long to wait for the scheduler, or for a worker that can take a task, "
+        "before failing. Time spent queueing for a busy worker does not count.",
+    )
+    silence_seconds: float = Field(
+        default=180,
+        gt=0,
+        allow_inf_nan=False,
+        title="Silence (Seconds)",
+        description="How long a worker that holds the run's work may miss its heartbeats before "
+        "it counts as frozen, and the run fails.",
+    )
+    require_gpu: bool = Field(
+        default=False,
+        title="Require a GPU",
+        description="Fail if a GPU worker has no card. Otherwise it works on its CPU, "
+        "with a warning.",
+    )
+
+    @field_validator("tag_resources")
+    @classmethod
+    def _check_tags(cls, mapped: dict[str, dict[str, float]]) -> dict[str, dict[str, float]]:
+        for resources in mapped.values():
+            check_resources(resources)
+        return mapped
+
+
+class ClusterBlock(ClusterSettings):
+    """A Block that can give a run its cluster."""
+
+    def _open(self) -> AbstractContextManager[Target]:
+        """Start or find the cluster. Leaving the context removes what entering it created."""
+        raise TypeError(f"{type(self).__name__} does not say how to reach a cluster.")
+
+
+def is_block_name(value: object) -> bool:
+    """Say whether a value is meant as a cluster Block's "type-slug/name"."""
+    if not isinstance(value, str) or not re.fullmatch(r"[\w-]+/[^/]+", value):
+        return False
+    slug = value.partition("/")[0]
+    kind = (get_registry_for_type(Block) or {}).get(slug)
+    return slug.startswith("hetero-") or (kind is not None and issubclass(kind, ClusterBlock))
+
+
+def load_cluster(name: str) -> ClusterBlock:
+    """Load a cluster Block by its "type-slug/name"."""
+    try:
+        block = Block.load(name, _sync=True)  # type: ignore[call-arg]
+    except ValueError as error:
+        raise HeteroError(
+            f"The cluster Block {name!r} could not be loaded: {error}. Name one as "
+            "'hetero-existing-cluster/NAME'; `prefect block ls` lists those that are saved."
+        ) from None
+    if not isinstance(block, ClusterBlock):
+        raise HeteroError(
+            f"{name!r} is a {type(block).__name__}, but a cluster Block is needed, "
+            "such as 'hetero-existing-cluster/NAME' or 'hetero-local-cluster/NAME'."
+        )
+    return block

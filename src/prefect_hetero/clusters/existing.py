@@ -1,0 +1,122 @@
+"""The Block for a cluster that somebody else runs."""
+
+import json
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import Field, model_validator
+
+from prefect_hetero.clusters.base import ClusterBlock, Target
+from prefect_hetero.errors import HeteroError
+
+
+class ExistingCluster(ClusterBlock):
+    """A Dask cluster that is already running. Runs connect to it, and never close or clear it.
+
+    Example:
+        ```python
+        from prefect_hetero import ExistingCluster
+        cluster = ExistingCluster.load("BLOCK_NAME")
+        ```
+    """
+
+    _block_type_name = "Hetero Existing Cluster"
+    _block_type_slug = "hetero-existing-cluster"
+
+    address: str | None = Field(
+        default=None,
+        title="Scheduler Address",
+        description="Such as tcp://head:8786 or tls://head:8786. Give this or a scheduler file.",
+    )
+    scheduler_file: str | None = Field(
+        default=None,
+        title="Scheduler File",
+        description="The file that `dask scheduler --scheduler-file` writes. It may appear late.",
+    )
+    tls_ca_file: str | None = Field(
+        default=None,
+        title="TLS CA File",
+        description="Path, where the flow runs, of the cluster's certificate authority.",
+    )
+    tls_cert_file: str | None = Field(
+        default=None,
+        title="TLS Certificate File",
+        description="Path of the client's certificate.",
+    )
+    tls_key_file: str | None = Field(
+        default=None,
+        title="TLS Key File",
+        description="Path of the client's key, unless the certificate's file holds it too.",
+    )
+    cpu_workers: int = Field(
+        default=0,
+        ge=0,
+        title="CPU Workers to Wait For",
+        description="No work starts until this many have joined.",
+    )
+    gpu_workers: int = Field(
+        default=0,
+        ge=0,
+        title="GPU Workers to Wait For",
+        description="No work starts until this many have joined.",
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _paths_are_text(cls, values: Any) -> Any:
+        if not isinstance(values, dict):
+            return values
+        return {key: str(v) if isinstance(v, Path) else v for key, v in values.items()}
+
+    @model_validator(mode="after")
+    def _names_one_scheduler(self) -> Self:
+        if bool(self.address) == bool(self.scheduler_file):
+            raise ValueError("Give either address or scheduler_file, and not both.")
+        uses_tls = self.tls_ca_file or self.tls_cert_file or self.tls_key_file
+        if uses_tls and not (self.tls_ca_file and self.tls_cert_file):
+            raise ValueError("TLS needs both tls_ca_file and tls_cert_file.")
+        if uses_tls and self.address and not self.address.startswith(("tls://", "wss://")):
+            raise ValueError(f"With TLS files, the address must begin with tls://: {self.address}")
+        return self
+
+    @contextmanager
+    def _open(self) -> Iterator[Target]:
+        yield Target(
+            self.address or self._address_from_file(),
+            client_options={"timeout": max(self.wait_seconds, 2), **self._security()},
+            expect={"cpu": self.cpu_workers, "gpu": self.gpu_workers},
+        )
+
+    def _address_from_file(self) -> str:
+        # Dask's own client would wait for this file for ever.
+        path = Path(str(self.scheduler_file)).expanduser()
+        deadline = time.monotonic() + self.wait_seconds
+        while True:
+            with suppress(OSError, ValueError, KeyError, TypeError):
+                return str(json.loads(path.read_text())["address"])
+            if time.monotonic() >= deadline:
+                state = "holds no address" if path.exists() else "does not exist"
+                raise HeteroError(
+                    f"The scheduler file {path} {state}, after {self.wait_seconds:g} s. Start "
+                    "`dask scheduler` with that --scheduler-file, or raise wait_seconds."
+                )
+            time.sleep(0.1)
+
+    def _security(self) -> dict[str, Any]:
+        from distributed import Security
+
+        if not self.tls_ca_file:
+            return {}
+        files = {
+            "tls_ca_file": self.tls_ca_file,
+            "tls_client_cert": self.tls_cert_file,
+            "tls_client_key": self.tls_key_file,
+        }
+        paths = {name: Path(path).expanduser() for name, path in files.items() if path}
+        if missing := [str(path) for path in paths.values() if not path.is_file()]:
+            raise HeteroError(f"The TLS file {missing[0]} does not exist where the flow runs.")
+        options = {name: str(path) for name, path in paths.items()}
+        return {"security": Security(**options, require_encryption=True)}

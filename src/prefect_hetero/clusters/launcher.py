@@ -1,0 +1,70 @@
+"""A process that runs a local cluster's workers, and ends when its standard input closes.
+
+Being a process of its own, it keeps CUDA out of the flow's, needs no `__main__` guard in the
+user's script, and takes the workers with it even when the flow is killed.
+"""
+
+import asyncio
+import logging
+import os
+import pickle
+import sys
+import threading
+from typing import Any, BinaryIO
+
+_CLOSE_SECONDS = 3
+
+
+async def _serve(address: str, nannies: list[Any], cuda_worker: Any, verdict: BinaryIO) -> None:
+    from distributed import Nanny
+
+    loop, orphaned = asyncio.get_running_loop(), asyncio.Event()
+
+    def watch_parent() -> None:
+        os.read(sys.stdin.fileno(), 1)
+        loop.call_soon_threadsafe(orphaned.set)
+
+    threading.Thread(target=watch_parent, daemon=True).start()
+    workers: list[Any] = []
+
+    async def start() -> None:
+        quiet = {"silence_logs": logging.ERROR}
+        try:
+            workers.extend(Nanny(address, **quiet | options) for options in nannies)
+            if cuda_worker:
+                from dask_cuda import CUDAWorker
+
+                workers.append(CUDAWorker(address, **quiet | cuda_worker))
+            await asyncio.gather(*workers)
+        except Exception as error:
+            verdict.write(_explain(error).encode(errors="replace"))
+        else:
+            verdict.write(b"ready")
+        verdict.close()
+
+    starting = asyncio.create_task(start())
+    await orphaned.wait()
+    starting.cancel()
+    await asyncio.gather(
+        *(w.close(timeout=_CLOSE_SECONDS) for w in workers), return_exceptions=True
+    )
+
+
+def _explain(error: BaseException) -> str:
+    """Dask wraps a worker's own error in several of its own that say nothing."""
+    while error.__cause__ and str(error).endswith("failed to start."):
+        error = error.__cause__
+    return f"{type(error).__name__}: {error}"
+
+
+def main() -> None:
+    import distributed  # noqa: F401  Importing it resets its loggers.
+
+    # A failure to start goes to the parent, and would otherwise be printed several times over.
+    logging.getLogger("distributed").setLevel(logging.CRITICAL)
+    address, nannies, cuda_worker = pickle.load(sys.stdin.buffer)
+    asyncio.run(_serve(address, nannies, cuda_worker, os.fdopen(int(sys.argv[1]), "wb")))
+
+
+if __name__ == "__main__":
+    main()

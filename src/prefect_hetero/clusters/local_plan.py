@@ -1,0 +1,97 @@
+"""Which workers a local cluster gets on a given machine. No I/O."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from prefect_hetero.clusters.cards import Card
+from prefect_hetero.clusters.local import LocalMixedCluster
+from prefect_hetero.clusters.rmm import check_fits, dask_cuda_options, starvation_warning
+from prefect_hetero.errors import HeteroError
+from prefect_hetero.placement.pools import GPU, show_resources
+
+_LOOPBACK = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "dashboard": False}
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The arguments of each `Nanny`, and of the `CUDAWorker` that serves `devices`."""
+
+    nannies: list[dict[str, Any]]
+    cuda_worker: dict[str, Any]
+    devices: list[str]
+    counts: dict[str, int]
+    warnings: tuple[str, ...]
+
+
+def plan_workers(block: LocalMixedCluster, cores: int, memory: int, cards: list[Card]) -> Plan:
+    gpus = (len(cards) or 1) if block.gpu_workers is None else block.gpu_workers
+    cpus = max(cores // block.cpu_threads, 1) if block.cpu_workers is None else block.cpu_workers
+    _check_cards(block, gpus, cards)
+    cards = cards[:gpus]
+
+    # A limit is no reservation, and the pools are seldom full at once: each may use the machine.
+    cpu = {
+        **_LOOPBACK,
+        "nthreads": block.cpu_threads,
+        "memory_limit": block.cpu_memory_limit or memory // max(cpus, 1),
+        "resources": block.cpu_resources,
+    }
+    gpu: dict[str, Any] = {
+        **_LOOPBACK,
+        "nthreads": block.gpu_threads or (1 if cards else max(cores // max(gpus, 1), 1)),
+        "memory_limit": block.gpu_memory_limit or memory // max(gpus, 1),
+        "resources": {GPU: 1, **block.gpu_resources},
+    }
+    nannies = [_nanny(f"cpu-{i}", cpu | block.cpu_worker_options) for i in range(cpus)]
+    cuda_worker: dict[str, Any] = {}
+    if cards:
+        cuda_worker = gpu | _cuda_options(block) | block.gpu_worker_options
+        cuda_worker |= {"name": "gpu" if gpus > 1 else "gpu-0"}
+        if not isinstance(cuda_worker["resources"], str):
+            cuda_worker["resources"] = show_resources(cuda_worker["resources"])
+    else:
+        nannies += [_nanny(f"gpu-{i}", gpu | block.gpu_worker_options) for i in range(gpus)]
+
+    warnings = []
+    if block.rmm and gpus:
+        warnings.append(starvation_warning(block.rmm, min((c.memory for c in cards), default=0)))
+    if gpus and not cards and (unused := _cuda_options(block)):
+        warnings.append(f"This machine has no GPU, so {', '.join(unused)} will not be applied.")
+    counts = {"cpu": cpus, "gpu": gpus}
+    return Plan(nannies, cuda_worker, [c.id for c in cards], counts, tuple(filter(None, warnings)))
+
+
+def _check_cards(block: LocalMixedCluster, gpus: int, cards: list[Card]) -> None:
+    if block.require_gpu and not cards:
+        raise HeteroError(
+            "The cluster has require_gpu=True, but no GPU is visible on this machine. Check "
+            "`nvidia-smi` and CUDA_VISIBLE_DEVICES, or turn require_gpu off to use the CPU."
+        )
+    if block.visible_devices and len(cards) < len(block.visible_devices):
+        raise HeteroError(
+            f"visible_devices names {block.visible_devices}, but only {len(cards)} of them can be "
+            "found. `nvidia-smi -L` lists this machine's cards."
+        )
+    if cards and gpus > len(cards):
+        raise HeteroError(
+            f"gpu_workers is {gpus}, but {len(cards)} GPU(s) are visible, and each worker needs "
+            "one of its own. Lower it, or leave it empty."
+        )
+    if block.rmm:
+        for card in cards[:gpus]:
+            check_fits(block.rmm, card.memory)
+
+
+def _cuda_options(block: LocalMixedCluster) -> dict[str, Any]:
+    options = {
+        "device_memory_limit": block.device_memory_limit,
+        "enable_cudf_spill": block.enable_cudf_spill,
+        "enable_tcp_over_ucx": block.protocol == "ucx",
+        "enable_nvlink": block.enable_nvlink,
+    }
+    return dask_cuda_options(block.rmm) | {name: value for name, value in options.items() if value}
+
+
+def _nanny(name: str, options: dict[str, Any]) -> dict[str, Any]:
+    # A worker that is not there for the cards must never open a context on one.
+    return {**options, "name": name, "env": {"CUDA_VISIBLE_DEVICES": "", **options.get("env", {})}}

@@ -1,0 +1,50 @@
+"""Describes the process that runs it.
+
+This file is sent as source, so it works where prefect-hetero is missing or Python differs. It may
+import only what Dask itself needs.
+"""
+
+import os
+import platform
+import socket
+from importlib import metadata
+from typing import Any
+
+import psutil
+
+
+def describe(packages: list[str]) -> dict[str, Any]:
+    node = {"host": socket.gethostname(), "versions": versions(packages), "card": None}
+    node["interfaces"] = {
+        name: address.address
+        for name, addresses in psutil.net_if_addrs().items()
+        for address in addresses
+        if address.family == socket.AF_INET
+    }
+    try:
+        return node | {"card": _card()}
+    except Exception as error:
+        return node | {"card_error": str(error)}
+
+
+def versions(packages: list[str]) -> dict[str, str | None]:
+    found = {name: _version(name) for name in packages}
+    return found | {"python": platform.python_version()}
+
+
+def _version(name: str) -> str | None:
+    # GPU builds carry their CUDA version in their name.
+    for suffix in ("", "-cpu", "-cu13", "-cu12", "-cuda13x", "-cuda12x"):
+        try:
+            return metadata.version(name + suffix)
+        except metadata.PackageNotFoundError:
+            continue
+    return None
+
+
+def _card() -> dict[str, Any] | None:
+    if os.environ.get("CUDA_VISIBLE_DEVICES") == "" or not _version("prefect-hetero"):
+        return None
+    from prefect_hetero.clusters.cards import visible_cards
+
+    return next((vars(card) for card in visible_cards()), None)

@@ -1,0 +1,129 @@
+"""The Block that says how GPU workers allocate device memory."""
+
+from typing import Any, Self
+
+from pydantic import Field, model_validator
+
+from prefect_hetero.clusters.sizes import Size, in_bytes, parse_size
+from prefect_hetero.clusters.strict import StrictBlock
+from prefect_hetero.errors import HeteroError
+
+# XGBoost's wheels do not use RMM, so they get only what the pool leaves.
+_LARGEST_SAFE_SHARE = 0.5
+
+
+class RMMConfig(StrictBlock):
+    """How each GPU worker allocates device memory, through the RAPIDS Memory Manager.
+
+    Example:
+        ```python
+        from prefect_hetero import RMMConfig
+        rmm = RMMConfig.load("BLOCK_NAME")
+        ```
+    """
+
+    _block_type_name = "Hetero RMM Config"
+    _block_type_slug = "hetero-rmm"
+
+    pool_size: Size = Field(
+        default=None,
+        title="Pool Size",
+        description="Memory that each GPU worker reserves when it starts: a size such as 10GB, "
+        "or a fraction of the card such as 0.3. XGBoost can use only what the pool leaves.",
+    )
+    maximum_pool_size: Size = Field(
+        default=None,
+        title="Maximum Pool Size",
+        description="How far the pool, or the asynchronous allocator, may grow. "
+        "Leave empty to allow the whole card.",
+    )
+    async_alloc: bool = Field(
+        default=False,
+        title="Asynchronous Allocator",
+        description="Use CUDA's own pool, which hands memory back when others need it, "
+        "in place of a fixed pool.",
+    )
+    managed_memory: bool = Field(
+        default=False,
+        title="Managed Memory",
+        description="Let CUDA page to host memory when the card is full. Slow under pressure.",
+    )
+    release_threshold: Size = Field(
+        default=None,
+        title="Release Threshold",
+        description="Unused memory that the asynchronous allocator may keep.",
+    )
+
+    @model_validator(mode="after")
+    def _refuse_what_would_be_ignored(self) -> Self:
+        if self.async_alloc and self.managed_memory:
+            raise ValueError("async_alloc and managed_memory exclude each other. Turn one off.")
+        if self.async_alloc and self.pool_size is not None:
+            raise ValueError(
+                "async_alloc sizes its own pool. Remove pool_size, and use release_threshold "
+                "for the memory to keep."
+            )
+        if self.release_threshold is not None and not self.async_alloc:
+            raise ValueError("release_threshold needs async_alloc. Turn it on, or remove this.")
+        if self.maximum_pool_size is None:
+            return self
+        if self.pool_size is None and not self.async_alloc:
+            raise ValueError(
+                "maximum_pool_size alone limits nothing. Add pool_size or async_alloc."
+            )
+        if self.pool_size is not None:
+            start, limit = parse_size(self.pool_size), parse_size(self.maximum_pool_size)
+            if type(start) is type(limit) and start > limit:
+                raise ValueError(_starts_above_limit(self))
+        return self
+
+
+def dask_cuda_options(rmm: RMMConfig | None) -> dict[str, Any]:
+    """Return the settings that are not at their default, by dask-cuda's names."""
+    if rmm is None:
+        return {}
+    options = {
+        "rmm_pool_size": rmm.pool_size,
+        "rmm_maximum_pool_size": rmm.maximum_pool_size,
+        "rmm_async": rmm.async_alloc,
+        "rmm_managed_memory": rmm.managed_memory,
+        "rmm_release_threshold": rmm.release_threshold,
+    }
+    return {name: value for name, value in options.items() if value}
+
+
+def check_fits(rmm: RMMConfig, card_memory: int) -> None:
+    """Raise unless the pool can be made on a card of this size."""
+    from dask.utils import format_bytes
+
+    if rmm.pool_size is None or not card_memory:
+        return
+    pool = in_bytes(rmm.pool_size, card_memory)
+    if pool > card_memory and not rmm.managed_memory:
+        raise HeteroError(
+            f"The RMM pool_size is {rmm.pool_size} ({format_bytes(pool)}), but the card has "
+            f"{format_bytes(card_memory)}. Lower it, or give it as a fraction such as 0.3."
+        )
+    if rmm.maximum_pool_size is not None and pool > in_bytes(rmm.maximum_pool_size, card_memory):
+        raise HeteroError(_starts_above_limit(rmm))
+
+
+def starvation_warning(rmm: RMMConfig, card_memory: int) -> str | None:
+    """Return a warning if the pool leaves XGBoost little. `card_memory` is 0 when unknown."""
+    if rmm.pool_size is None or rmm.managed_memory:
+        return None
+    size = parse_size(rmm.pool_size)
+    share = size if isinstance(size, float) else size / card_memory if card_memory else 0
+    if share <= _LARGEST_SAFE_SHARE:
+        return None
+    return (
+        f"The RMM pool takes {share:.0%} of the card. XGBoost allocates outside the pool, so it "
+        f"may starve: lower pool_size to {_LARGEST_SAFE_SHARE} or less, or use async_alloc."
+    )
+
+
+def _starts_above_limit(rmm: RMMConfig) -> str:
+    return (
+        f"pool_size ({rmm.pool_size}) must not exceed maximum_pool_size "
+        f"({rmm.maximum_pool_size}). Lower the first or raise the second."
+    )

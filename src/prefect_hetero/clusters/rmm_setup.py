@@ -1,0 +1,111 @@
+"""Applies an RMMConfig to the GPU workers of a cluster that we did not start."""
+
+import logging
+import pickle
+import weakref
+from typing import Any
+
+from distributed import Worker, WorkerPlugin
+
+from prefect_hetero.clusters.cards import card
+from prefect_hetero.clusters.rmm import RMMConfig, check_fits, dask_cuda_options, starvation_warning
+from prefect_hetero.clusters.sizes import in_bytes
+from prefect_hetero.errors import HeteroError
+from prefect_hetero.placement.calls import HANDLER
+from prefect_hetero.placement.pools import GPU
+from prefect_hetero.placement.records import Notice
+from prefect_hetero.placement.scheduler import Coordinator
+from prefect_hetero.placement.worker import dask_cuda_setup
+
+Options = dict[str, Any]
+
+# The arguments of dask-cuda's RMMSetup, by the names that its workers take.
+_SETUP_NAMES = {
+    "rmm_pool_size": "initial_pool_size",
+    "rmm_maximum_pool_size": "maximum_pool_size",
+    "rmm_async": "async_alloc",
+    "rmm_managed_memory": "managed_memory",
+    "rmm_release_threshold": "release_threshold",
+}
+_applied: weakref.WeakKeyDictionary[Worker, Options] = weakref.WeakKeyDictionary()
+
+
+def reason_to_leave(wanted: Options, current: Options, busy: bool, card_memory: int) -> str | None:
+    """Say why a worker must keep its allocator: "" if it is as wanted, None if we may change it."""
+    if current:
+        if _in_blocks(current, card_memory) == _in_blocks(wanted, card_memory):
+            return ""
+        settings = ", ".join(f"{name}={value}" for name, value in current.items())
+        return f"it is already set up otherwise ({settings}). Restart it to change that"
+    if busy:
+        return "it is running work or holding data. A later run will try again"
+    return None
+
+
+class RMMInstaller(WorkerPlugin):
+    """Registered for the length of one run, so that it reaches late joiners too."""
+
+    def __init__(self, run: str, rmm: RMMConfig) -> None:
+        self.name = f"prefect-hetero-rmm-{run}"
+        self._run, self._rmm = run, rmm
+
+    async def setup(self, worker: Worker) -> None:
+        if not (worker.state.total_resources.get(GPU) or dask_cuda_setup(worker)):
+            return
+        try:
+            notices = [Notice(logging.WARNING, text) for text in self._apply(worker) if text]
+        except Exception as error:
+            text = f"The GPU worker {worker.name} could not apply the RMM settings. {error}"
+            await self._send(worker, Notice(logging.ERROR, text))
+            raise HeteroError(text) from None
+        for notice in notices:
+            await self._send(worker, notice)
+
+    async def _send(self, worker: Worker, notice: Notice) -> None:
+        call = pickle.dumps((Coordinator.put_notice.__name__, self._run, (notice,), {}))
+        await getattr(worker.scheduler, HANDLER)(call=call)
+
+    def _apply(self, worker: Worker) -> list[str | None]:
+        gpu, wanted = card(), dask_cuda_options(self._rmm)
+        memory = gpu.memory if gpu else 0
+        busy = bool(worker.state.all_running_tasks or worker.data)
+        reason = reason_to_leave(wanted, _current(worker, bool(gpu)), busy, memory)
+        if reason is None and gpu is None:
+            reason = "it has no card"
+        if reason is None:
+            check_fits(self._rmm, memory)
+            _install(worker, wanted)
+        left = f"The RMM settings were not applied to the GPU worker {worker.name}: {reason}."
+        return [reason and left, starvation_warning(self._rmm, memory)]
+
+
+def _current(worker: Worker, has_card: bool) -> Options:
+    setup = dask_cuda_setup(worker)
+    given = {option: getattr(setup, name, None) for option, name in _SETUP_NAMES.items()}
+    current = _applied.get(worker) or {option: value for option, value in given.items() if value}
+    if has_card and not current:
+        import rmm
+
+        resource = rmm.mr.get_current_device_resource()
+        if not isinstance(resource, rmm.mr.CudaMemoryResource):
+            return {"memory resource": type(resource).__name__}
+    return current
+
+
+def _install(worker: Worker, options: Options) -> None:
+    from dask_cuda.plugins import RMMSetup
+
+    arguments = {"async_alloc": False, "managed_memory": False}
+    arguments |= {_SETUP_NAMES[option]: value for option, value in options.items()}
+    unset = dict.fromkeys([*_SETUP_NAMES.values(), "log_directory", "external_lib_list"])
+    RMMSetup(**unset | arguments, track_allocations=False).setup(worker)
+    _applied[worker] = options
+
+
+def _in_blocks(options: Options, card_memory: int) -> Options:
+    """dask-cuda rewrites sizes as bytes, rounded down to RMM's blocks."""
+    sizes = ("_size", "_threshold")
+    return {
+        name: in_bytes(value, card_memory or 2**40) // 256 if name.endswith(sizes) else value
+        for name, value in options.items()
+    }

@@ -1,0 +1,51 @@
+"""Sizes of GPU memory, as dask-cuda reads them. No I/O."""
+
+import math
+from typing import Annotated
+
+from pydantic import BeforeValidator
+
+_SMALLEST = 256
+
+
+def parse_size(size: str | float) -> int | float:
+    """Return a number of bytes as an int, or a fraction of the card as a float.
+
+    >>> parse_size("10GB"), parse_size("0.5"), parse_size(1.0), parse_size(2e9)
+    (10000000000, 0.5, 1.0, 2000000000)
+    """
+    from dask.utils import parse_bytes
+
+    hint = "Give a size such as '10GB', or a fraction of the card such as 0.5 (1.0 is all of it)."
+    try:
+        number = float(size)
+    except ValueError:
+        try:
+            number = parse_bytes(size) if any(c.isdigit() for c in str(size)) else math.nan
+        except ValueError:
+            number = math.nan
+    else:
+        if 0 < number <= 1 and not (isinstance(size, int) or size == "1"):
+            return number
+    if not math.isfinite(number):
+        raise ValueError(f"{size!r} is not a size. {hint}")
+    if number < _SMALLEST:
+        raise ValueError(f"{size!r} means {number:g} bytes, which dask-cuda would ignore. {hint}")
+    return int(number)
+
+
+def in_bytes(size: str | float, card_memory: int) -> int:
+    parsed = parse_size(size)
+    return parsed if isinstance(parsed, int) else int(parsed * card_memory)
+
+
+def _checked(size: object) -> object:
+    if size is None or size == "":
+        return None
+    if isinstance(size, bool) or not isinstance(size, str | int | float):
+        raise ValueError(f"{size!r} is not a size. Give one such as '10GB', or a fraction.")
+    parse_size(size)
+    return size
+
+
+Size = Annotated[str | int | float | None, BeforeValidator(_checked)]

@@ -1,0 +1,22 @@
+"""A Block that refuses a mistyped field, which Prefect's would keep and ignore."""
+
+import difflib
+from typing import Self
+
+from prefect.blocks.core import Block
+from pydantic import model_validator
+
+
+class StrictBlock(Block):
+    """The base of our Blocks."""
+
+    @model_validator(mode="after")
+    def _refuse_unknown_fields(self) -> Self:
+        fields = type(self).model_fields
+        for name in self.model_extra or ():
+            # Prefect adds names of its own when it saves and loads.
+            if not name.startswith(("_", "$")) and name != "block_type_slug":
+                close = difflib.get_close_matches(name, fields, n=1)
+                hint = f"Did you mean {close[0]!r}?" if close else f"It has {', '.join(fields)}."
+                raise ValueError(f"{type(self).__name__} has no field {name!r}. {hint}")
+        return self

@@ -1,0 +1,1 @@
+"""Runs Prefect tasks on Dask workers, and brings their states back."""

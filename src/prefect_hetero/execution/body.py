@@ -1,0 +1,148 @@
+"""What happens around a task's own function, inside Prefect's engine."""
+
+import asyncio
+import copy
+import ctypes
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import GeneratorType
+from typing import Any
+
+from distributed import get_worker
+from prefect import State, Task, states
+from prefect.transactions import get_transaction
+
+from prefect_hetero.clusters.cards import card
+from prefect_hetero.clusters.stand_in import stand_in
+from prefect_hetero.errors import HeteroError
+from prefect_hetero.execution.parcels import Parcel, pack
+from prefect_hetero.placement import confinement
+from prefect_hetero.placement.pools import GPU_MARKER
+from prefect_hetero.placement.scope import Cancelled, Scope
+from prefect_hetero.placement.telling import run_logger
+
+# How long a cancelled task has to end by itself, before an exception is raised inside it.
+_GRACE_SECONDS = 1.5
+
+
+class Body:
+    """One task's function on this worker.
+
+    Attributes:
+        packed: The last result, and its pickle.
+    """
+
+    def __init__(self, scope: Scope, attempt: int) -> None:
+        self._scope, self._attempt = scope, attempt
+        self._interrupt: Callable[[], object] | None = None
+        self._lock = threading.Lock()
+        self.packed: tuple[Any, Parcel] | None = None
+
+    def around(self, task: Task[Any, Any]) -> Task[Any, Any]:
+        """Return a copy of the task that runs its function through this object."""
+
+        @functools.wraps(task.fn)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            thread = threading.get_ident()
+            try:
+                with self._running(task, lambda: _raise_in(thread)):
+                    return self._packed(task.fn(*args, **kwargs))
+            except BaseException as error:
+                return self._cancelled_or_raise(error)
+
+        @functools.wraps(task.fn)
+        async def call_async(*args: Any, **kwargs: Any) -> Any:
+            loop, coroutine = asyncio.get_running_loop(), asyncio.current_task()
+            assert coroutine is not None
+            try:
+                with self._running(task, lambda: loop.call_soon_threadsafe(coroutine.cancel)):
+                    return self._packed(await task.fn(*args, **kwargs))
+            except BaseException as error:
+                return self._cancelled_or_raise(error)
+
+        wrapped = copy.copy(task)
+        wrapped.fn = call_async if task.isasync else call
+        return wrapped
+
+    def cancel(self) -> None:
+        """Stop the task's Dask work now, and the task itself soon. Does not block."""
+        self._scope.cancelled.set()
+        confinement.release(self._scope.futures)
+        _later(_GRACE_SECONDS, self._insist)
+
+    def _insist(self) -> None:
+        with self._lock:
+            if self._interrupt:
+                self._interrupt()
+
+    @contextmanager
+    def _running(self, task: Task[Any, Any], interrupt: Callable[[], object]) -> Iterator[None]:
+        self._scope.check_cancelled()
+        self._introduce()
+        inherited = set(self._scope.futures)
+
+        def release_own() -> None:
+            confinement.release(set(self._scope.futures) - inherited)
+
+        # Prefect's timeout cannot fire in a thread that waits for Dask. Ending the wait lets it.
+        alarm = _later(task.timeout_seconds + 0.05, release_own) if task.timeout_seconds else None
+        self._interrupt = interrupt
+        try:
+            yield
+        except BaseException:
+            release_own()
+            raise
+        finally:
+            with self._lock:
+                self._interrupt = None
+            if alarm:
+                alarm.cancel()
+
+    def _introduce(self) -> None:
+        worker = get_worker()
+        pool = "GPU" if GPU_MARKER in worker.state.total_resources else "CPU"
+        run_logger().info("Running on the %s worker %s.", pool, worker.name)
+        if self._attempt > 1:
+            run_logger().warning(
+                "This task is starting again (attempt %d), as its worker was lost.", self._attempt
+            )
+        if GPU_MARKER in self._scope.label.pool and card() is None:
+            stand_in(self._scope, str(worker.name))
+
+    def _packed(self, result: Any) -> Any:
+        """Pickle the result while a failure to do so can still fail the task run."""
+        if isinstance(result, GeneratorType):
+            result = list(result)
+        if isinstance(result, State):
+            return result
+        try:
+            parcel = pack(result, self._scope.label)
+        except (TypeError, AttributeError, ValueError, RuntimeError) as error:
+            raise HeteroError(
+                f"A task's result must be pickled to leave its worker, but this "
+                f"{type(result).__name__} cannot be: {error}. Return plain data or a Dask "
+                "collection, and no client, lock or open file."
+            ) from error
+        if parcel.keys and (transaction := get_transaction()):
+            # It points into the cluster's memory, which will be gone before a cache is read.
+            transaction.write_on_commit = False
+        self.packed = (result, parcel)
+        return result
+
+    def _cancelled_or_raise(self, error: BaseException) -> State[Any]:
+        if not self._scope.cancelled.is_set():
+            raise error
+        return states.Cancelled(message="The flow run no longer waits for this task.")
+
+
+def _later(seconds: float, action: Callable[[], None]) -> threading.Timer:
+    timer = threading.Timer(seconds, action)
+    timer.daemon = True
+    timer.start()
+    return timer
+
+
+def _raise_in(thread: int) -> None:
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(Cancelled))

@@ -1,0 +1,203 @@
+"""A run's link to its cluster."""
+
+import logging
+import os
+import sys
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+from distributed import Client
+from prefect_dask.client import PrefectDaskClient
+
+from prefect_hetero.clusters.base import ClusterSettings, Target
+from prefect_hetero.clusters.rmm import dask_cuda_options
+from prefect_hetero.clusters.rmm_setup import RMMInstaller
+from prefect_hetero.errors import HeteroError, PlacementError
+from prefect_hetero.execution.monitor import Monitor
+from prefect_hetero.placement import confinement, shared
+from prefect_hetero.placement.calls import SchedulerLost
+from prefect_hetero.placement.labels import Label
+from prefect_hetero.placement.pools import (
+    CPU_POOL,
+    GPU_POOL,
+    Resources,
+    WorkerInfo,
+    count_pools,
+    explain_no_worker,
+    fits,
+)
+from prefect_hetero.placement.records import Run
+from prefect_hetero.placement.scheduler import RUN_ENDED, Coordinator
+from prefect_hetero.placement.scope import Scope
+from prefect_hetero.placement.telling import run_logger, tell, warn
+from prefect_hetero.placement.worker import PoolMember
+
+_FLUSH_SECONDS = 25
+
+
+class Connection:
+    """What submitting tasks needs to know of the cluster.
+
+    Attributes:
+        shared_path: The folders from which workers can import what this process can.
+        on_failure: Called when the cluster can no longer finish the run's work.
+    """
+
+    def __init__(self, scope: Scope) -> None:
+        self.scope = scope
+        self.shared_path: tuple[str, ...] = ()
+        self.on_failure: list[Callable[[Exception], None]] = []
+        self.address: str = scope.client.scheduler.address
+        self._all_there_will_be: tuple[Run, list[WorkerInfo]] | None = None
+        self._failure: Exception | None = None
+
+    def refusal(self, what: str, need: Resources) -> str | None:
+        """Say why a task can never be placed, if that is certain already."""
+        if self._all_there_will_be is None:
+            return None
+        run, workers = self._all_there_will_be
+        if any(fits(run.resolve(need), worker.resources) for worker in workers):
+            return None
+        return explain_no_worker(what, need, workers, self.address, waited=0)
+
+    def check(self) -> None:
+        if self._failure:
+            raise self._failure
+
+    def is_lost(self) -> bool:
+        """Say whether the cluster is beyond use. All pending tasks have a state if it is."""
+        if self._failure is None and self.scope.client.status != "running":
+            self._failure = SchedulerLost(
+                f"The connection to the Dask scheduler at {self.address} was lost. "
+                "Check that it is running, then run the flow again."
+            )
+        if self._failure:
+            self.fail(self._failure)
+        return self._failure is not None
+
+    def fail(self, error: Exception) -> None:
+        self._failure = self._failure or error
+        for notify in list(self.on_failure):
+            notify(self._failure)
+
+
+@contextmanager
+def connect(target: Target, settings: ClusterSettings) -> Iterator[Connection]:
+    """Join a cluster for one run. Leaving releases all that the run holds there."""
+    confinement.install()
+    with ExitStack() as stack:
+        client = open_client(target)
+        stack.callback(_close, client)
+        scope = Scope(
+            Label(client.id),
+            os.getcwd(),
+            settings.require_gpu,
+            settings.tag_resources,
+            flow_client=client,
+        )
+        connection = Connection(scope)
+        _register(client, Coordinator(), "scheduler")
+        _register(client, PoolMember(), "workers")
+        workers = _wait_for_workers(scope, target.expect, settings.wait_seconds)
+        gpus_only = bool(workers) and all(worker.pool == "gpu" for worker in workers)
+        run = Run(settings.wait_seconds, settings.silence_seconds, gpus_only)
+        scope.ask(Coordinator.open_run, run)
+
+        confinement.flow_labels[client] = scope.label
+        shared.flow_clients[client.id] = client
+        stack.callback(shared.forget_shared, client.id)
+        stack.callback(shared.flow_clients.pop, client.id)
+        stack.callback(confinement.flow_labels.pop, client)
+        stack.callback(_flush_workers, connection)
+        if target.fixed:
+            connection._all_there_will_be = (run, workers)
+        if target.local:
+            connection.shared_path = tuple(sys.path)
+        if settings.rmm and dask_cuda_options(settings.rmm) and not target.rmm_applied:
+            client.register_plugin(RMMInstaller(client.id, settings.rmm))
+
+        run_logger().info(
+            "Using the Dask cluster at %s, with %s. Its dashboard is at %s",
+            connection.address,
+            count_pools(workers),
+            client.dashboard_link,
+        )
+        with scope.entered():
+            for warning in target.warnings:
+                warn(warning)
+            if gpus_only:
+                tell(
+                    "This cluster has only GPU workers, so they serve as both pools.",
+                    logging.WARNING,
+                )
+        stack.enter_context(Monitor(scope, settings, connection.fail))
+        yield connection
+
+
+def open_client(target: Target) -> Client:
+    options = {**target.client_options, "set_as_default": True}
+    try:
+        return PrefectDaskClient(target.cluster, **options)
+    except (OSError, RuntimeError, TypeError, ValueError) as error:
+        address = getattr(target.cluster, "scheduler_address", target.cluster)
+        reason = error.__cause__ or error
+        raise HeteroError(
+            f"Could not connect to a Dask scheduler at {address} ({reason}). Check the address "
+            "and any TLS files, and that `dask scheduler` is running there."
+        ) from None
+
+
+def _register(client: Client, plugin: Any, where: str) -> None:
+    try:
+        client.register_plugin(plugin)
+    except ImportError as error:
+        raise HeteroError(
+            f"prefect-hetero must be installed on the Dask {where} too, but: {error}. "
+            "`prefect-hetero doctor` shows what each of them has."
+        ) from None
+
+
+def _wait_for_workers(scope: Scope, expect: dict[str, int], seconds: float) -> list[WorkerInfo]:
+    deadline = time.monotonic() + seconds
+    while True:
+        # A worker counts once it has its marker.
+        workers = scope.workers(CPU_POOL) + scope.workers(GPU_POOL)
+        found = Counter(worker.pool for worker in workers)
+        short = next((pool for pool in ("cpu", "gpu") if found[pool] < expect.get(pool, 0)), None)
+        if short is None and len(workers) >= expect.get("any", 0):
+            return workers
+        if time.monotonic() >= deadline:
+            if short is None:
+                return workers
+            raise PlacementError(
+                explain_no_worker(
+                    f"The run, which waits for {expect[short]} of them,",
+                    CPU_POOL if short == "cpu" else GPU_POOL,
+                    workers,
+                    scope.client.scheduler.address,
+                    seconds,
+                )
+            )
+        time.sleep(0.1)
+
+
+def _flush_workers(connection: Connection) -> None:
+    """Have the workers send their last log lines, before a cluster of ours is closed."""
+    client = connection.scope.client
+    if not connection.is_lost():
+        message = {"op": RUN_ENDED, "run": client.id}
+        with suppress(OSError):
+            client.sync(
+                client.scheduler.broadcast,
+                msg=message,
+                on_error="ignore",
+                callback_timeout=_FLUSH_SECONDS,
+            )
+
+
+def _close(client: Client) -> None:
+    with suppress(OSError):
+        client.close(timeout=5)

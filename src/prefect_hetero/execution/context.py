@@ -1,0 +1,146 @@
+"""The flow's settings and run context: sent once for a run, and rebuilt once on each worker."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from distributed import get_worker
+from prefect import Flow, get_client
+from prefect.context import FlowRunContext, SettingsContext, SyncClientContext
+from prefect.logging.configuration import ensure_logging_setup
+from prefect.task_runners import TaskRunner
+
+from prefect_hetero.errors import HeteroError
+from prefect_hetero.execution import prefect_internals
+from prefect_hetero.execution.parcels import Parcel, pack
+from prefect_hetero.placement.scope import Scope
+from prefect_hetero.placement.worker import on_run_end
+
+_API_CHECK_SECONDS = 20
+_DRAIN_SECONDS = 10
+
+
+@dataclass(frozen=True)
+class RunContext:
+    """What every task of a flow run needs to know of it."""
+
+    settings: dict[str, Any] = field(repr=False)
+    flow: dict[str, Any] = field(repr=False)
+    parameters: Parcel
+    deployment: dict[str, Any] = field(repr=False)
+    runner: TaskRunner[Any]
+
+    @classmethod
+    def capture(cls, scope: Scope, runner: TaskRunner[Any], modules: Any) -> "RunContext":
+        """Read the current context. `runner` is what a task's own `.submit` calls will use."""
+        settings_context, run = SettingsContext.get(), FlowRunContext.get()
+        assert settings_context is not None
+        settings = settings_context.serialize()
+        # Without a URL, every worker would start a temporary server of its own.
+        api = run.client if run else get_client(sync_client=True)
+        settings["settings"].setdefault("api", {})["url"] = str(api.api_url).rstrip("/")
+        flow, parameters = {}, {}
+        if run:
+            flow = run.model_copy(update={"flow": None, "parameters": None}).serialize()
+            # The real flow would drag along everything that its function refers to.
+            flow["flow"] = run.flow and Flow(_elsewhere, run.flow.name, version=run.flow.version)
+            parameters = {
+                k: _portable(v, scope, modules) for k, v in (run.parameters or {}).items()
+            }
+        packed = pack(parameters, scope.label, modules=modules)
+        return cls(settings, flow, packed, prefect_internals.deployment_context(), runner)
+
+
+class _Rebuilt:
+    """A run's context as live objects, with one API client for all of its tasks on this worker."""
+
+    def __init__(self, context: RunContext, scope: Scope) -> None:
+        prefect_internals.prepare_worker()
+        self.settings = SettingsContext(**context.settings)
+        self.url = self.settings.settings.api.url
+        self.users, self.ended = 0, False
+        with self.settings.model_copy():
+            ensure_logging_setup()
+            _check_api(str(self.url))
+            self.api = SyncClientContext()
+            self.api.client.__enter__()
+            self.flow = None
+            if context.flow:
+                parameters = context.parameters.open(scope)
+                self.flow = FlowRunContext(
+                    **context.flow | {"parameters": parameters},
+                    client=self.api.client,
+                    task_runner=context.runner,
+                    detached=True,
+                )
+
+    def close(self, last_for_server: bool) -> None:
+        if last_for_server:
+            with self.settings.model_copy():
+                prefect_internals.drain(_DRAIN_SECONDS)
+        self.api.client.__exit__(None, None, None)
+
+
+_rebuilt: dict[tuple[str, int], _Rebuilt] = {}
+_lock = threading.RLock()
+
+
+@contextmanager
+def entered(context: RunContext, scope: Scope) -> Iterator[None]:
+    """Put this thread in the flow's context."""
+    run = scope.label.run
+    with _lock:
+        if (run, id(context)) not in _rebuilt:
+            _rebuilt[run, id(context)] = _Rebuilt(context, scope)
+            on_run_end[run] = lambda: _end(run)
+        live = _rebuilt[run, id(context)]
+        live.users += 1
+    try:
+        with ExitStack() as stack:
+            stack.enter_context(live.settings.model_copy())
+            stack.enter_context(prefect_internals.using_api_client(live.api))
+            if live.flow:
+                own = {"task_runner": context.runner.duplicate(), "run_results": {}}
+                stack.enter_context(live.flow.model_copy(update=own)).task_runner.__enter__()
+                stack.push(own["task_runner"].__exit__)  # type: ignore[attr-defined]
+            yield
+    finally:
+        with _lock:
+            live.users -= 1
+            if live.ended:
+                _end(run)
+
+
+def _end(run: str) -> None:
+    with _lock:
+        for name, live in list(_rebuilt.items()):
+            live.ended |= name[0] == run
+            if live.ended and not live.users:
+                del _rebuilt[name]
+                live.close(all(other.url != live.url for other in _rebuilt.values()))
+
+
+def _check_api(url: str) -> None:
+    with get_client(sync_client=True, httpx_settings={"timeout": _API_CHECK_SECONDS}) as client:
+        error = client.api_healthcheck()
+    if error:
+        raise HeteroError(
+            f"The Dask worker {get_worker().name} cannot reach the Prefect API at {url} "
+            f"({str(error) or type(error).__name__}). Workers report their own task states and "
+            "logs: set the flow's PREFECT_API_URL to an address that they can reach."
+        )
+
+
+def _portable(value: Any, scope: Scope, modules: Any) -> Any:
+    """A parameter that cannot be pickled matters only to a task that is given it."""
+    try:
+        pack(value, scope.label, modules=modules)
+    except Exception:
+        return f"<{type(value).__name__}>"
+    return value
+
+
+def _elsewhere() -> None:
+    """The flow's function runs in the flow's process."""

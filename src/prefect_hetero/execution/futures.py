@@ -1,0 +1,102 @@
+"""The future that `.submit` returns."""
+
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, TypeVar
+from uuid import UUID
+
+from distributed import Future
+from prefect import State
+from prefect.futures import PrefectFuture
+from prefect.states import Crashed
+from prefect_dask.task_runners import PrefectDaskFuture
+
+from prefect_hetero.execution.outcomes import Failure, Outcome
+from prefect_hetero.placement.scope import Scope
+
+R = TypeVar("R")
+
+
+class HeteroFuture(PrefectDaskFuture[R]):
+    """Always ends in a state, even when Dask loses, refuses or cancels the task.
+
+    Attributes:
+        stand_in: The outcome made in this process, for a task that has none in the cluster.
+    """
+
+    def __init__(self, task_run_id: UUID, wrapped_future: Future[Any], scope: Scope) -> None:
+        super().__init__(task_run_id, wrapped_future)
+        self.scope = scope
+        self.stand_in: Outcome | None = None
+        self._cause: Failure | None = None
+        self._settled = threading.Event()
+        self._callbacks: list[Callable[[PrefectFuture[R]], None]] = []
+        self._lock, self._loading = threading.Lock(), threading.Lock()
+
+    @property
+    def settled(self) -> bool:
+        return self._settled.is_set()
+
+    @property
+    def state(self) -> State[Any]:
+        if self.settled:
+            self.wait()
+        return super().state
+
+    def settle(self, stand_in: Outcome | None = None) -> None:
+        with self._lock:
+            self.stand_in = stand_in
+            self._settled.set()
+            callbacks, self._callbacks = self._callbacks, []
+        for callback in callbacks:
+            # As with concurrent.futures, one caller's error must not keep the news from the rest.
+            with suppress(Exception):
+                callback(self)
+
+    def rewrap(self, future: Future[Any]) -> None:
+        self._wrapped_future = future
+
+    def add_done_callback(self, fn: Callable[[PrefectFuture[R]], None]) -> None:
+        with self._lock:
+            if not self.settled:
+                self._callbacks.append(fn)
+                return
+        fn(self)
+
+    def wait_settled(self, timeout: float | None = None) -> bool:
+        """Wait for the task to end, without fetching its result."""
+        if timeout is not None:
+            return self._settled.wait(timeout)
+        # In short steps, so that Prefect's timeouts can fire in any thread.
+        while not self._settled.wait(0.2):
+            pass
+        return True
+
+    def wait(self, timeout: float | None = None) -> None:
+        if self.wait_settled(timeout):
+            with self._loading:
+                self._final_state = self._final_state or self._load()
+
+    def result(self, timeout: float | None = None, raise_on_failure: bool = True) -> R:
+        self.wait(timeout)
+        if self._final_state is None:
+            raise TimeoutError(
+                f"Task run {self.task_run_id} did not complete within {timeout} seconds"
+            )
+        if raise_on_failure and self._cause and self._final_state.is_pending():
+            # Prefect would say only that this task never ran.
+            raise self._cause.error()
+        return super().result(raise_on_failure=raise_on_failure)
+
+    def _load(self) -> State[Any]:
+        try:
+            outcome = self.stand_in or self._wrapped_future.result()
+            self._cause = outcome.failure
+            return outcome.open(self.scope)
+        except Exception as error:
+            state: State[Any] = Crashed(
+                message=f"The result could not be loaded: {error}", data=error
+            )
+            state.state_details.task_run_id = self.task_run_id
+            return state

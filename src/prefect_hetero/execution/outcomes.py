@@ -1,0 +1,101 @@
+"""A finished task run, in the form in which it lies in the cluster."""
+
+import pickle
+import traceback
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import cloudpickle
+from dask.typing import Key
+from prefect import State
+from prefect.results import ResultRecord
+from tblib import pickling_support
+
+from prefect_hetero.errors import HeteroError
+from prefect_hetero.execution.parcels import Parcel, pack
+from prefect_hetero.placement.labels import Label
+from prefect_hetero.placement.scope import Scope
+
+
+@dataclass(frozen=True)
+class Failure:
+    """An exception that arrives even if it cannot be pickled, or unpickled at the other end."""
+
+    data: bytes
+    text: str
+
+    @classmethod
+    def of(cls, error: BaseException) -> "Failure":
+        data = b""
+        with suppress(Exception):
+            pickling_support.install(error)
+            data = cloudpickle.dumps(error)
+        lines = traceback.format_exception(error)
+        return cls(data, f"{type(error).__name__}: {error}\n\n{''.join(lines)}")
+
+    def error(self) -> BaseException:
+        try:
+            error: BaseException = pickle.loads(self.data)
+        except Exception:
+            return HeteroError(f"A task raised an error that cannot leave its worker. {self.text}")
+        return error
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """A task run's last state.
+
+    Attributes:
+        value: The result, pickled apart from the state, so that `wait_for` need not load it.
+        failure: Why this task failed or, if it never ran, why the one upstream did.
+    """
+
+    state: bytes
+    value: Parcel | None = None
+    failure: Failure | None = None
+
+    @classmethod
+    def of(
+        cls,
+        state: State[Any],
+        maker: Label,
+        packed: tuple[Any, Parcel] | None = None,
+        cause: Failure | None = None,
+    ) -> "Outcome":
+        """Wrap a state. `packed` is a result that is already pickled, which it may hold."""
+        data = state.data.result if isinstance(state.data, ResultRecord) else state.data
+        bare = cloudpickle.dumps(_with_data(state, None))
+        if state.is_pending():
+            return cls(bare, failure=cause)
+        if isinstance(data, BaseException) and not state.is_completed():
+            return cls(bare, failure=Failure.of(data))
+        return cls(bare, packed[1] if packed and packed[0] is data else pack(data, maker))
+
+    @property
+    def keys(self) -> tuple[Key, ...]:
+        return self.value.keys if self.value else ()
+
+    def bare_state(self) -> State[Any]:
+        state: State[Any] = pickle.loads(self.state)
+        return state
+
+    def open(self, scope: Scope) -> State[Any]:
+        state = self.bare_state()
+        if self.value:
+            return _with_data(state, self.value.open(scope))
+        if self.failure and state.is_final():
+            return _with_data(state, self.failure.error())
+        return state
+
+    def __sizeof__(self) -> int:
+        return len(self.state) + (self.value.size if self.value else 0)
+
+    def __repr__(self) -> str:
+        return f"<Outcome of {self.__sizeof__()} bytes>"
+
+
+def _with_data(state: State[Any], data: Any) -> State[Any]:
+    if isinstance(state.data, ResultRecord):
+        data = state.data.model_copy(update={"result": data})
+    return state.model_copy(update={"data": data})

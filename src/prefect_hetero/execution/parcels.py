@@ -1,0 +1,169 @@
+"""Pickles a task's inputs and results ourselves, as Dask and Prefect together would spoil them.
+
+Dask's futures pickle as bare keys, its lazy collections forget their pool, and Prefect's
+annotations come back wrapped twice.
+"""
+
+import io
+import pickle
+from collections.abc import Callable, Iterable
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from importlib import import_module
+from types import FunctionType, ModuleType
+from typing import Any
+
+import cloudpickle
+from dask.array import Array
+from dask.bag import Bag
+from dask.dataframe.dask_expr import FrameBase
+from dask.delayed import Delayed, DelayedLeaf
+from dask.typing import Key
+from distributed import Future
+from prefect.futures import PrefectFuture
+from prefect.utilities.annotations import BaseAnnotation
+
+from prefect_hetero.execution.shipping import by_value
+from prefect_hetero.placement import confinement
+from prefect_hetero.placement.labels import Label
+from prefect_hetero.placement.pinning import receive
+from prefect_hetero.placement.scope import Scope
+
+Reduced = tuple[Callable[..., Any], tuple[Any, ...]]
+
+_COLLECTIONS = (FrameBase, Array, Bag, Delayed)
+
+
+@dataclass(frozen=True)
+class Parcel:
+    """A pickled value, with what must be restored around it.
+
+    Attributes:
+        collections: The Dask collections in the value, pickled apart.
+        keys: The keys of the Dask futures in it.
+        maker: The label under which its collections were built.
+    """
+
+    body: bytes = field(repr=False)
+    collections: bytes = field(repr=False)
+    keys: tuple[Key, ...]
+    maker: Label
+
+    @property
+    def size(self) -> int:
+        return len(self.body) + len(self.collections)
+
+    def open(self, scope: Scope, upstream: Callable[[int], Any] | None = None) -> Any:
+        """Unpickle the value for use in `scope`. `upstream` resolves its Prefect futures."""
+        parts = _Parts(confinement.adopt(scope.client, self.keys) if self.keys else {}, upstream)
+        scope.futures.update(parts.futures.values())
+        token = _parts.set(parts)
+        try:
+            if self.collections:
+                built = pickle.loads(self.collections)
+                parts.collections = [receive(each, self.maker, scope) for each in built]
+            return pickle.loads(self.body)
+        finally:
+            _parts.reset(token)
+
+
+def pack(
+    value: Any,
+    maker: Label,
+    on_future: Callable[[PrefectFuture[Any]], Reduced] | None = None,
+    modules: Iterable[ModuleType] = (),
+) -> Parcel:
+    """Pickle a value. A Prefect future in it becomes its result, unless `on_future` says how."""
+    keys: dict[Key, None] = {}
+    collections: list[Any] = []
+
+    def dump(what: Any, found: list[Any] | None) -> bytes:
+        file = io.BytesIO()
+        _Pickler(file, keys, found, on_future or _as_result).dump(what)
+        return file.getvalue()
+
+    with by_value(modules):
+        body = dump(value, collections)
+        apart = dump(collections, None) if collections else b""
+    return Parcel(body, apart, tuple(keys), maker)
+
+
+def as_upstream(index: int) -> Reduced:
+    return _upstream, (index,)
+
+
+def as_value(value: Any) -> Reduced:
+    return _same, (value,)
+
+
+class _Pickler(cloudpickle.Pickler):
+    def __init__(
+        self,
+        file: io.BytesIO,
+        keys: dict[Key, None],
+        collections: list[Any] | None,
+        on_future: Callable[[PrefectFuture[Any]], Reduced],
+    ) -> None:
+        super().__init__(file, protocol=pickle.HIGHEST_PROTOCOL)
+        self._keys, self._collections, self._on_future = keys, collections, on_future
+
+    def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, Future):
+            self._keys[obj.key] = None
+            return _future, (obj.key,)
+        if isinstance(obj, PrefectFuture):
+            return self._on_future(obj)
+        if isinstance(obj, BaseAnnotation):
+            return type(obj), (obj.unwrap(),)
+        is_collection = isinstance(obj, _COLLECTIONS) and not isinstance(obj, DelayedLeaf)
+        if is_collection and self._collections is not None:
+            self._collections.append(obj)
+            return _collection, (len(self._collections) - 1,)
+        if type(obj) is FunctionType and _is_our_task(obj):
+            return _our_task, (obj.__module__, obj.__qualname__)
+        return super().reducer_override(obj)
+
+
+@dataclass
+class _Parts:
+    futures: dict[Key, Future[Any]]
+    upstream: Callable[[int], Any] | None
+    collections: list[Any] = field(default_factory=list)
+
+
+_parts: ContextVar[_Parts] = ContextVar("hetero_parcel")
+
+
+def _as_result(future: PrefectFuture[Any]) -> Reduced:
+    return as_value(future.result())
+
+
+def _is_our_task(function: FunctionType) -> bool:
+    """A task's name stands for the Task, so its function would otherwise be pickled by value."""
+    module = function.__module__ or ""
+    if not module.startswith("prefect_hetero."):
+        return False
+    named = getattr(import_module(module), function.__qualname__, None)
+    return getattr(named, "fn", None) is function
+
+
+def _our_task(module: str, name: str) -> Any:
+    return getattr(import_module(module), name).fn
+
+
+def _future(key: Key) -> Future[Any]:
+    return _parts.get().futures[key]
+
+
+def _collection(index: int) -> Any:
+    return _parts.get().collections[index]
+
+
+def _upstream(index: int) -> Any:
+    upstream = _parts.get().upstream
+    assert upstream is not None
+    return upstream(index)
+
+
+def _same(value: Any) -> Any:
+    return value

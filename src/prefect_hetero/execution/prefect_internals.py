@@ -1,0 +1,93 @@
+"""All that we use of Prefect's private API."""
+
+import functools
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+from uuid import UUID
+
+from prefect import State, Task, task_engine
+from prefect._internal.result_records import ResultRecordMetadata
+from prefect.context import (
+    FlowRunContext,
+    SyncClientContext,
+    TaskRunContext,
+    _deployment_id,
+    _deployment_parameters,
+)
+from prefect.events.clients import PrefectEventsClient
+from prefect.events.worker import EventsWorker, emit_events_to_cloud
+from prefect.flows import Flow
+from prefect.logging.handlers import APILogWorker
+from prefect.settings import get_current_settings
+
+
+def deployment_context() -> dict[str, Any]:
+    """Return the part of `serialize_context()` that names the deployment."""
+    deployment = _deployment_id.get()
+    return {
+        "deployment_id": deployment and str(deployment),
+        "deployment_parameters": _deployment_parameters.get(),
+    }
+
+
+@contextmanager
+def using_api_client(context: SyncClientContext) -> Iterator[None]:
+    """Lend an open API client to this thread. Entering its context is not thread-safe."""
+    token = SyncClientContext.__var__.set(context)
+    try:
+        yield
+    finally:
+        SyncClientContext.__var__.reset(token)
+
+
+@functools.cache
+def prepare_worker() -> None:
+    """Fit Prefect for a long-lived process that serves the flows of several servers."""
+    names = {"Flow": Flow, "Task": Task, "ResultRecordMetadata": ResultRecordMetadata}
+    FlowRunContext.model_rebuild(_types_namespace=names)
+    TaskRunContext.model_rebuild(_types_namespace=names)
+
+    # Prefect keeps one event sender for the process, whatever the URL, so that task states would
+    # go on to the server of the first run.
+    stock = EventsWorker.instance
+
+    def instance(cls: type[EventsWorker], client_type: Any = None) -> EventsWorker:
+        url = get_current_settings().api.url
+        if client_type or not url or cls._client_override or emit_events_to_cloud():
+            return stock(client_type)
+        return super(EventsWorker, cls).instance(PrefectEventsClient, (("api_url", url),))
+
+    EventsWorker.instance = classmethod(instance)  # type: ignore[assignment,method-assign]
+
+
+def wait_for_events(seconds: float) -> None:
+    """Wait, within a limit, until the task states reported so far have left this process."""
+    queue = EventsWorker.instance()._queue
+    deadline = time.monotonic() + seconds
+    with queue.all_tasks_done:
+        while queue.unfinished_tasks and (left := deadline - time.monotonic()) > 0:
+            queue.all_tasks_done.wait(left)
+
+
+def drain(seconds: float) -> None:
+    """Send the current server its last states and logs, and close the connections to it."""
+    for stopped in [EventsWorker.instance()._drain(), APILogWorker.instance()._drain()]:
+        with suppress(TimeoutError):
+            stopped.result(seconds)
+
+
+def record_state(task: Task[Any, Any], task_run_id: UUID, state: State[Any]) -> State[Any]:
+    """Give a task run its last state from here, when no worker is left to do it."""
+    engine: Any = task_engine.SyncTaskRunEngine(task=task)
+    with engine.initialize_run(task_run_id=task_run_id):
+        engine.set_state(state, force=True)
+        engine.call_hooks()
+    return state
+
+
+@functools.cache
+def intercept_direct_calls(wrapper: Callable[..., Any]) -> None:
+    """Route `task(...)` through `wrapper(run_task, ...)`. Prefect has no hook for it."""
+    task_engine.run_task = functools.partial(wrapper, task_engine.run_task)

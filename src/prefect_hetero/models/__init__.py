@@ -1,0 +1,1 @@
+"""From a dataframe to a trained model, and from a model to predictions."""

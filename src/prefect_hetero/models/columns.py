@@ -1,0 +1,119 @@
+"""Which columns of a frame a model uses, and whether they are fit for it. No I/O."""
+
+import difflib
+import re
+from collections import Counter
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from prefect_hetero.errors import HeteroError
+
+_MOST_LISTED = 12
+
+
+@dataclass(frozen=True)
+class Columns:
+    """The frame's own names for the columns that go into a matrix."""
+
+    features: tuple[Hashable, ...]
+    label: Hashable | None = None
+    weight: Hashable | None = None
+
+    @property
+    def all(self) -> list[Hashable]:
+        return [*self.features, *(name for name in (self.label, self.weight) if name is not None)]
+
+
+def choose_columns(
+    dtypes: Mapping[Hashable, Any],
+    label: Hashable,
+    features: Iterable[Hashable] | None,
+    exclude: Iterable[Hashable],
+    weight: Hashable | None,
+    bookkeeping: Collection[str],
+) -> Columns:
+    """Resolve the user's names. By default, every column not otherwise used is a feature."""
+    (label,) = find([label], dtypes, "label")
+    weight = None if weight is None else find([weight], dtypes, "weight")[0]
+    if weight == label:
+        raise HeteroError(f"The column {label!r} cannot be both the label and the weight.")
+    left_out = set(find(exclude, dtypes, "excluded"))
+    if features is None:
+        used = {label, weight}
+        named = [name for name in dtypes if name not in used and name not in bookkeeping]
+    else:
+        named = find(features, dtypes, "feature")
+        for role, name in (("label", label), ("weight", weight)):
+            if name in named:
+                raise HeteroError(f"The {role} {name!r} is also among the features. Remove it.")
+    chosen = tuple(name for name in dict.fromkeys(named) if name not in left_out)
+    if not chosen:
+        raise HeteroError(
+            f"No column is left to be a feature. The data has {listed(dtypes)}. If that is not "
+            "what the file holds, check its separator."
+        )
+    check_numeric(dtypes, [label], "label", "Turn it into numbers, such as 0 and 1, first.")
+    check_numeric(dtypes, [] if weight is None else [weight], "weight", "Choose another column.")
+    check_numeric(dtypes, chosen, "feature", "Encode as numbers, or leave out with `exclude`.")
+    return Columns(chosen, label, weight)
+
+
+def find(names: Iterable[Hashable], columns: Iterable[Hashable], role: str) -> list[Hashable]:
+    """Return the frame's names for these. The column 0 and the column "0" go by either name."""
+    by_text = {str(column): column for column in columns}
+    names = [names] if isinstance(names, str | int) else list(names)
+    if missing := [str(name) for name in names if str(name) not in by_text]:
+        close = difflib.get_close_matches(missing[0], by_text, n=1)
+        raise HeteroError(
+            f"The data has no {role} column {listed(missing)}. "
+            + (f"Did you mean {close[0]!r}? " if close else "")
+            + f"Its columns are {listed(by_text)}."
+        )
+    return [by_text[str(name)] for name in names]
+
+
+def dtypes_of(frame: Any) -> dict[Hashable, Any]:
+    if repeated := [name for name, n in Counter(map(str, frame.columns)).items() if n > 1]:
+        raise HeteroError(f"More than one column is named {listed(repeated)}. Rename them.")
+    return dict(zip(frame.columns, frame.dtypes, strict=True))
+
+
+def check_numeric(
+    dtypes: Mapping[Hashable, Any], names: Iterable[Hashable], role: str, remedy: str
+) -> None:
+    if unfit := [name for name in names if not _is_numeric(dtypes[name])]:
+        found = ", ".join(f"{name!r} is {_kind(dtypes[name])}" for name in unfit[:_MOST_LISTED])
+        raise HeteroError(f"A {role} must be a number or a boolean, but {found}. {remedy}")
+
+
+def booster_names(features: Sequence[str]) -> list[str]:
+    """Return the names as XGBoost may hold them: it refuses `[`, `]` and `<`.
+
+    >>> booster_names(["size[m]", "size_m_", "age"])
+    ['size_m__', 'size_m_', 'age']
+    """
+    taken, names = set(features), []
+    for feature in features:
+        name = re.sub(r"[\[\]<]", "_", feature)
+        while name != feature and name in taken:
+            name += "_"
+        taken.add(name)
+        names.append(name)
+    return names
+
+
+def listed(names: Iterable[Hashable]) -> str:
+    shown = [repr(str(name)) for name in names]
+    more = f" and {len(shown) - _MOST_LISTED} more" if len(shown) > _MOST_LISTED else ""
+    return ", ".join(shown[:_MOST_LISTED]) + more
+
+
+def _is_numeric(dtype: Any) -> bool:
+    is_plain = getattr(dtype, "kind", "O") in "biuf"
+    return is_plain or str(dtype).lower().startswith(("decimal", "null"))
+
+
+def _kind(dtype: Any) -> str:
+    text = str(dtype)
+    return "text" if text.startswith(("str", "object", "large_string")) else text

@@ -1,0 +1,59 @@
+"""Metrics by round, and when to stop. No I/O."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+History = dict[str, dict[str, list[float]]]
+
+_HIGHER_IS_BETTER = ("auc", "aucpr", "pre", "map", "ndcg", "ams", "interval-regression-accuracy")
+
+
+def best_round(history: History) -> tuple[int, float]:
+    """Return the first round with the best value of the last set's last metric, as XGBoost does.
+
+    >>> best_round({"valid": {"logloss": [3, 2, 1], "auc": [0.6, 0.8, 0.8]}})
+    (1, 0.8)
+    """
+    metric, values = list(list(history.values())[-1].items())[-1]
+    sign = -1 if metric.partition("@")[0].rstrip("-") in _HIGHER_IS_BETTER else 1
+    scores = [math.inf if math.isnan(value) else sign * value for value in values]
+    best = scores.index(min(scores))
+    return best, values[best]
+
+
+def has_stalled(history: History, patience: int | None) -> bool:
+    return bool(patience and history) and rounds_in(history) - 1 - best_round(history)[0] >= (
+        patience or 0
+    )
+
+
+def rounds_in(history: History) -> int:
+    return max(
+        (len(values) for metrics in history.values() for values in metrics.values()), default=0
+    )
+
+
+def scores_at(history: Mapping[str, Mapping[str, Sequence[float]]], index: int) -> str:
+    """Write one round's metrics, as in "valid auc 0.8307"."""
+    return ", ".join(
+        f"{name} {metric} {values[index]:.4g}"
+        for name, metrics in history.items()
+        for metric, values in metrics.items()
+    )
+
+
+def to_json(history: History) -> dict[str, dict[str, list[float | str]]]:
+    """JSON has no NaN or infinity, so those become text."""
+    return {
+        name: {metric: [v if math.isfinite(v) else str(v) for v in vs] for metric, vs in by.items()}
+        for name, by in history.items()
+    }
+
+
+def from_json(
+    stored: Mapping[str, Mapping[str, Sequence[float | str]]], rounds: int | None = None
+) -> History:
+    return {
+        name: {metric: [float(value) for value in values[:rounds]] for metric, values in by.items()}
+        for name, by in stored.items()
+    }

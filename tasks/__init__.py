@@ -1,0 +1,1 @@
+"""The domain tasks of the worked flows."""

@@ -1,0 +1,119 @@
+"""Real Dask clusters for tests: a scheduler and workers, each in a process of its own."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+from distributed import Client
+
+from prefect_hetero import ExistingCluster, HeteroTaskRunner
+from tests.support import wait_until
+
+_LOOPBACK = ["--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
+
+
+class ProcessCluster:
+    """Started with Dask's own commands, as users do. It shares no folder or settings with the flow.
+
+    Workers are named `cpu-0`, `gpu-0` and so on. A GPU worker is one with the resource; it sees no
+    card unless `cards=True`.
+    """
+
+    def __init__(self, folder, cpu=1, gpu=1, scheduler_args=(), security=None, cards=False):
+        self.folder = Path(folder)
+        self.processes = {}
+        self.scheduler_file = self.folder / "scheduler.json"
+        self._cards = cards
+        self.client = None
+        try:
+            arguments = ["--host", "127.0.0.1", "--port", "0", *scheduler_args]
+            self._spawn(
+                "scheduler", ["scheduler", *arguments, "--scheduler-file", self.scheduler_file]
+            )
+            self.address = wait_until(self._read_address, "the scheduler")
+            self.client = Client(self.address, set_as_default=False, security=security)
+            names = [f"cpu-{i}" for i in range(cpu)] + [f"gpu-{i}" for i in range(gpu)]
+            for name in names:
+                self.add_worker(name, wait=False)
+            self.wait_for(*names)
+        except BaseException:
+            self.close()
+            raise
+
+    def add_worker(
+        self, name, *args, resources=None, cwd=None, env=None, host="127.0.0.1", wait=True
+    ):
+        """Start a single-threaded worker with no nanny: once killed, it stays dead."""
+        resources = resources or ("GPU=1" if name.startswith("gpu") else "")
+        arguments = ["worker", self.address, "--name", name, "--host", host, "--nthreads", "1"]
+        arguments += ["--no-nanny", "--memory-limit", "4GB", "--local-directory", self.folder]
+        arguments += ["--resources", resources] * bool(resources)
+        self._spawn(name, [*arguments, *args], cwd, env)
+        if wait:
+            self.wait_for(name)
+
+    def wait_for(self, *names):
+        wait_until(lambda: set(names) <= set(self.workers().values()), f"the workers {names}")
+
+    def workers(self):
+        """Return the workers' names by address."""
+        info = self.client.sync(self.client.scheduler.identity, n_workers=-1)
+        return {address: worker["name"] for address, worker in info["workers"].items()}
+
+    def signal(self, name, number):
+        self.processes[name].send_signal(number)
+
+    def kill(self, name):
+        process = self.processes.pop(name)
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+    def block(self, **settings):
+        return ExistingCluster(address=self.address, **settings)
+
+    def runner(self, **settings):
+        return HeteroTaskRunner(self.block(**settings))
+
+    def keys(self):
+        return self.client.run_on_scheduler(lambda dask_scheduler: list(dask_scheduler.tasks))
+
+    def log(self, name):
+        return (self.folder / f"{name}.log").read_text()
+
+    def close(self):
+        if self.client:
+            with suppress(OSError):
+                self.client.close(timeout=2)
+        for name in list(self.processes):
+            self.kill(name)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        self.close()
+
+    def _read_address(self):
+        with suppress(OSError, ValueError):
+            return json.loads(self.scheduler_file.read_text())["address"]
+
+    def _spawn(self, name, arguments, cwd=None, env=None):
+        environment = {**os.environ, "OMP_NUM_THREADS": "1", **(env or {})}
+        if not self._cards:
+            environment["CUDA_VISIBLE_DEVICES"] = ""
+        self.folder.mkdir(exist_ok=True)
+        with open(self.folder / f"{name}.log", "ab") as log:
+            self.processes[name] = subprocess.Popen(
+                [sys.executable, "-m", "dask", *map(str, arguments), *_LOOPBACK],
+                cwd=cwd or self.folder,
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
