@@ -7,7 +7,9 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import dask.dataframe as dd
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -82,6 +84,25 @@ def test_parquet_from_several_threads(alice, folder):
     assert pq.read_table(f"{folder}/t.parquet", filesystem=alice) == table
 
 
+def test_users_own_code(alice, folder, tmp_path):
+    frame = pd.DataFrame({"a": range(4)})
+    frame.to_parquet(tmp_path / "part.parquet")
+    alice.put(str(tmp_path), f"{folder}/copy", recursive=True)
+    lazy = dd.read_parquet(f"{folder}/copy", filesystem=alice)
+    assert lazy.compute(scheduler="sync").equals(frame)
+    alice.get(f"{folder}/copy/part.parquet", str(tmp_path / "back"))
+    assert pd.read_parquet(tmp_path / "back").equals(frame)
+
+
+def test_viewfs(hdfs, block, alice, folder):
+    alice.pipe_file(f"{folder}/a", b"1")
+    table = "fs.viewfs.mounttable.all"
+    mounts = {f"{table}.link./data": hdfs.url + folder, f"{table}.linkFallback": f"{hdfs.url}/"}
+    fs, path = Store(block("alice", extra_conf=mounts)).open("viewfs://all/data")
+    fs.mv(f"{path}/a", f"{path}/b")
+    assert fs.cat(fs.find(path)) == {"/data/b": b"1"}
+
+
 def test_modes(alice, folder):
     path = f"{folder}/new/notes.txt"
     for mode, text in (("x", "gone"), ("w", "één\n"), ("a", "two\n")):
@@ -150,7 +171,9 @@ def test_mistaken_paths(alice, folder, method, names, expected):
     assert "org.apache" not in str(caught.value)
 
 
-@pytest.mark.parametrize("url", ["hdfs://elsewhere/", "hdfs://127.0.0.1:1/", "s3://bucket/"])
+@pytest.mark.parametrize(
+    "url", ["hdfs://elsewhere/", "hdfs://127.0.0.1:1/", "s3://bucket/", "file:///"]
+)
 def test_another_store_s_url_is_not_looked_up_here(alice, url):
     with pytest.raises(HeteroError, match=r"This file system is for hdfs://127\.0\.0\.1"):
         alice.ls(url)

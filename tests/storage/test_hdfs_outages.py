@@ -10,6 +10,7 @@ import pytest
 
 from prefect_hetero import HDFS, HeteroError
 from prefect_hetero.storage.stores import Store
+from tests.hdfs.pair import PairedHDFS
 from tests.storage.servers import closed_port, silent_port
 from tests.support import wait_until
 
@@ -128,3 +129,19 @@ def test_a_name_service_passes_over_its_first_namenode(hdfs, folder, tmp_path, m
         fs.pipe_file(path, DATA)
         fs, path = store.open(f"hdfs://{folder}/a")
         assert fs.cat_file(path) == DATA
+
+
+def test_a_real_failover(hadoop_home, tmp_path, monkeypatch):
+    with PairedHDFS(hadoop_home, tmp_path) as pair, ThreadPoolExecutor() as pool:
+        monkeypatch.setenv("KRB5_CONFIG", pair.env["KRB5_CONFIG"])
+        login = {"keytab": pair.keytab("hdfs"), "conf_dir": pair.env["HADOOP_CONF_DIR"]}
+        fs = HDFS(host="lake", timeout_seconds=120, **login).filesystem()
+        fs.pipe_file("/before", DATA)
+        pair.kill("b")
+        waiting = pool.submit(fs.cat_file, "/before")
+        with pytest.raises(HeteroError, match=r"No NameNode is ready.*Check that one is active"):
+            HDFS(timeout_seconds=1, **login).filesystem().ls("/")
+        pair.activate("a")
+        assert waiting.result() == DATA
+        fs.mv("/before", "/after")
+        assert fs.ls("/", detail=False) == ["/after"]

@@ -95,6 +95,7 @@ def test_failures_are_explained_without_secrets(s3):
     once = {"config_kwargs": {"retries": {"total_max_attempts": 1}}}
     with closed_port() as port:
         cases = {
+            "no option `secrets`": {**s3.reader, "secrets": "misplaced"},
             "no usable credentials": {"endpoint_url": s3.url},
             "wrong or expired.*signature": {**s3.reader, "secret": "mistyped"},
             "wrong or expired.*Key Id": {**s3.reader, "key": "unknown"},
@@ -139,6 +140,11 @@ def test_a_gcp_block_gives_gcsfs_its_service_account(tmp_path, field):
 def test_gcs_refusals_are_explained(status, expected):
     with pytest.raises(HeteroError, match=expected), explained("gs://lake/a"):
         validate_response(status, b'{"error": {"message": "No."}}', "lake/a")
+
+
+def test_keys_in_the_url_are_refused_and_not_shown():
+    with pytest.raises(HeteroError, match=r"s3://key:\*\*\*@lake/a\b.*do not go in the URL"):
+        Store().open("s3://key:hunter2@lake/a")
 
 
 def test_a_block_for_another_store_is_refused():

@@ -80,6 +80,7 @@ def test_a_refusal_or_a_dead_server_is_no_missing_file(site, method):
         cases = {
             f"{site}/401": "missing, wrong or expired",
             f"{site}/403": r"refused \(HTTP 403\)",
+            f"{site}/400": r"request failed \(HTTP 400\)",
             f"{site}/503": "server failed",
             f"http://127.0.0.1:{port}/a": "connection failed",
         }
@@ -89,6 +90,12 @@ def test_a_refusal_or_a_dead_server_is_no_missing_file(site, method):
             with pytest.raises(HeteroError, match=expected) as caught, explained(url):
                 getattr(fs, method)(path)
             assert "hunter" not in "".join(traceback.format_exception(caught.value))
+
+
+def test_a_mistaken_option_is_no_missing_file(site):
+    fs, path = Store(None, {"header": {}}).open(f"{site}/ranges")
+    with pytest.raises(HeteroError, match="no option `header`"):
+        fs.info(path)
 
 
 def test_a_missing_file(site):

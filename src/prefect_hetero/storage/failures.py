@@ -1,5 +1,6 @@
 """Clear errors for stores that refuse us or cannot be reached."""
 
+import re
 import sys
 import threading
 from collections.abc import Iterator
@@ -26,6 +27,9 @@ _UNREACHABLE = {
     "ClientPayloadError",
     "TransportError",
 }
+_UNKNOWN_OPTION = re.compile(
+    r"(?:Aio|Client)Session\.\w+\(\) got an unexpected keyword \w+ '(\w+)'"
+)
 _BAD_KEYS = {"InvalidAccessKeyId", "SignatureDoesNotMatch", "ExpiredToken", "InvalidToken"}
 
 
@@ -81,6 +85,11 @@ def _reason(error: BaseException, local: bool) -> str | None:
             return f"Access was refused {said}. Check the credentials and the rights they have."
         if status and (status >= 500 or status == 429):
             return f"The server failed {said}. Try again later."
+        if "ClientError" in classes and _is_from(cause, "aiohttp") and not classes & _UNREACHABLE:
+            gone = status in (404, 410)
+            return None if gone else f"The request failed {said}. Check the address."
+        if isinstance(cause, TypeError) and (unknown := _UNKNOWN_OPTION.match(str(cause))):
+            return f"This store has no option `{unknown[1]}`. Correct `storage_options`."
     for cause in chain:
         if {cls.__name__ for cls in type(cause).__mro__} & _UNREACHABLE:
             said = f"({_words(cause, None)})"
@@ -100,14 +109,18 @@ def _answer(error: BaseException) -> tuple[int | None, str | None]:
     if isinstance(response := getattr(error, "response", None), dict):
         status = response.get("ResponseMetadata", {}).get("HTTPStatusCode")
         return status, response.get("Error", {}).get("Code")
-    if type(error).__module__.startswith(("aiohttp", "gcsfs")):
+    if _is_from(error, "aiohttp", "gcsfs"):
         status = getattr(error, "status", None) or getattr(error, "code", None)
         return (status if isinstance(status, int) else None), None
     # gcsfs has no class for a refusal.
     return (403 if type(error) is OSError and str(error).startswith("Forbidden") else None), None
 
 
+def _is_from(error: BaseException, *packages: str) -> bool:
+    return type(error).__module__.partition(".")[0] in packages
+
+
 def _words(error: BaseException, status: int | None) -> str:
-    if status and type(error).__module__.startswith("aiohttp"):
+    if status and _is_from(error, "aiohttp"):
         return f"HTTP {status}"
     return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__

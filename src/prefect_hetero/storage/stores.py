@@ -63,6 +63,8 @@ class Store:
             credentials = None
         if KINDS.get(protocol) == "hdfs":
             return _open_hdfs(url, credentials.options if credentials else {}, options)
+        if protocol in KINDS and split(url).user:
+            raise cannot_use(url, "Keys do not go in the URL. Give `storage` or `storage_options`.")
         _require_library(url, protocol)
         with explained(url):
             return _open_other(url, protocol, credentials, options)

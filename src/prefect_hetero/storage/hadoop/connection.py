@@ -70,7 +70,9 @@ class Connection:
             except Exception as error:
                 now = time.monotonic()
                 stalled = isinstance(error, Stalled)
-                deadline = deadline or now + limit - (patience if stalled else 0)
+                # A long read that was making progress still gets time to try again.
+                spent = patience if stalled else min(now - started, limit / 2)
+                deadline = deadline or now + limit - spent
                 kind = diagnosis.classify(error)
                 if stalled:
                     drop_client(recipe)

@@ -65,7 +65,7 @@ class HDFSFileSystem(AbstractFileSystem):
             return [self._strip_protocol(each) for each in path]
         url = stringify_path(path)
         address = split(url)
-        if protocol_of(url) not in ("file", *self.protocol) or address.host:
+        if address.host or (address.path != url and protocol_of(url) not in self.protocol):
             self._require_ours(url)
         return posixpath.normpath("/" + address.path.lstrip("/"))
 
