@@ -80,7 +80,7 @@ def test_one_output_file_for_each_input_file(tmp_path, keep, size):
 @pytest.mark.parametrize("name", ["out", "out.csv"])
 def test_earlier_output_is_replaced_only_when_asked_and_never_doubled(place, name):
     write_data.fn(trips(), path := f"{place}/{name}")
-    with pytest.raises(HeteroError, match="exists already.*overwrite=True"):
+    with pytest.raises(HeteroError, match=r"exists already.*overwrite=True"):
         write_data.fn(trips(), path)
     assert values(read(path)) == TRIPS
     earlier = read_data.fn(path)

@@ -10,8 +10,8 @@ from prefect_hetero.data.options import Options
 from prefect_hetero.data.survey import TEXT, Facts, is_wide, shorten
 
 # These mean "missing" among numbers only. In a column of text, NA may be Namibia.
-MISSING = ("", "NA", "N/A", "n/a", "na", "#N/A", "<NA>", "\\N", "NaN", "nan", "-nan", "NAN")
-MISSING += ("null", "NULL", "Null", "None", "NaT")
+MISSING: tuple[str, ...] = ("null", "NULL", "Null", "None", "NaT")
+MISSING += ("", "NA", "N/A", "n/a", "na", "#N/A", "<NA>", "\\N", "NaN", "nan", "-nan", "NAN")
 NUMBER = r"[+-]?((\d+\.?\d*|\.\d+)([eE][+-]?\d+)?|(?i:inf|infinity))"
 
 _SPACES = " \u00a0\u202f"

@@ -141,7 +141,7 @@ def _header(names: list[str], encoding: Encoding) -> bytes:
     if encoding.escape_formulas:
         names = _escape(pa.array(names, TEXT)).to_pylist()
     # Quotes are what tells names such as 0 and 1 from a row of data.
-    quoting = csv.QUOTE_ALL if any(map(looks_numeric, names)) else csv.QUOTE_MINIMAL
+    quoting: Any = csv.QUOTE_ALL if any(map(looks_numeric, names)) else csv.QUOTE_MINIMAL
     line = io.StringIO()
     csv.writer(line, delimiter=_separator(encoding), quoting=quoting).writerow(names)
     return line.getvalue().removesuffix("\r\n").encode() + b"\n"

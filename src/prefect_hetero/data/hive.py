@@ -58,7 +58,7 @@ def key_facts(sources: Sequence[Source]) -> dict[str, Facts]:
         tally.add(pa.chunked_array([cells], TEXT), Options())
         found = tally.facts(name)
         facts[name] = (Facts(name, TEXT) if found.problem or found.empty else found)._replace(
-            index=True
+            bookkeeping=True
         )
     return facts
 

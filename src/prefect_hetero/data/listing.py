@@ -82,7 +82,10 @@ def _list_web(fs: AbstractFileSystem, url: str, options: Options) -> Listing:
     """A web server lists a folder, if at all, as a page of links."""
     try:
         if "?" in url or not (url.endswith("/") or "*" in url):
-            return Listing([_source(url, fs.info(url)["size"])])
+            info = fs.info(url)
+            if "?" in url or not info.get("url", "").endswith("/"):
+                return Listing([_source(url, info["size"])])
+            url += "/"
         root, pattern = _split_pattern(None, url.rstrip("/"))
         links = fs.glob(url) if pattern else fs.find(url)
     except FileNotFoundError as error:

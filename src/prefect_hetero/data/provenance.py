@@ -54,7 +54,7 @@ def _remember_on_persist() -> None:
         names = sorted(_names(frame.expr))
         return (_rebuild, (names, rebuild, *args)) if names else (rebuild, args)
 
-    FrameBase.__dask_postpersist__ = postpersist  # type: ignore[method-assign,assignment]
+    FrameBase.__dask_postpersist__ = postpersist  # type: ignore[method-assign]
 
 
 # Every process that holds a read, or a frame persisted from one, has imported this module.

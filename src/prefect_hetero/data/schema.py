@@ -59,7 +59,7 @@ def unify(
         unified[name] = replace(
             column,
             gap=f"{lacking[0]}{others}" if lacking else "",
-            bookkeeping=any(facts.index for _, facts in found),
+            bookkeeping=any(facts.bookkeeping for _, facts in found),
         )
     return unified
 

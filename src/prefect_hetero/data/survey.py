@@ -26,7 +26,7 @@ class Facts(NamedTuple):
         wide: It may hold whole numbers that float64 would change.
         digits: It is text only because of leading zeros or length, so it may meet whole numbers.
         problem: Why it has no one type.
-        index: It is the saved index of a pandas frame.
+        bookkeeping: It is a partition key, or the saved index of a pandas frame.
         optional: It has no name, and is dropped if no file has values in it.
     """
 
@@ -37,7 +37,7 @@ class Facts(NamedTuple):
     wide: bool = False
     digits: bool = False
     problem: str = ""
-    index: bool = False
+    bookkeeping: bool = False
     optional: bool = False
 
 

@@ -57,7 +57,7 @@ def survey(file: BinaryIO, options: Options) -> Survey:
     columns = [tally.facts(name) for name, tally in tallies.items()]
     for i, facts in enumerate(columns):
         if facts.name == f"Unnamed: {i}" or (positional and i == len(columns) - 1 > 0):
-            columns[i] = facts._replace(optional=True, index=i == 0)
+            columns[i] = facts._replace(optional=True, bookkeeping=i == 0)
     commas = dialect.sep == ";" and any(tally.has_decimal_commas for tally in tallies.values())
     return Survey(
         tuple(columns),

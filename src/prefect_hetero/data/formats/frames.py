@@ -15,7 +15,8 @@ from prefect_hetero.data.survey import Span, Survey, Unreadable, check_distinct,
 def survey(file: BinaryIO, options: Options) -> Survey:
     table, indexes = _load(file, options)
     columns = tuple(
-        describe(name, table[name])._replace(index=name in indexes) for name in table.column_names
+        describe(name, table[name])._replace(bookkeeping=name in indexes)
+        for name in table.column_names
     )
     return Survey(columns, (Span(0, 1, len(table), table.nbytes),))
 

@@ -86,7 +86,7 @@ def _fields(serialized: bytes) -> tuple[tuple[Facts, int | None, bool], ...]:
     for field in schema:
         if not field.name.startswith(_UNNAMED_INDEXES):
             facts = Facts(
-                field.name, field.type, index=field.name in pandas.get("index_columns", ())
+                field.name, field.type, bookkeeping=field.name in pandas.get("index_columns", ())
             )
             counts = pa.types.is_integer(field.type) or pa.types.is_boolean(field.type)
             flat = _count_leaves(field.type) == 1 and not pa.types.is_nested(field.type)
