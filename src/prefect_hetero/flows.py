@@ -170,8 +170,8 @@ load_model = task(
 def _check_cluster(cluster: Cluster) -> None:
     if cluster and isinstance(cluster, str) and not is_block_name(cluster):
         raise HeteroError(
-            f"`cluster` must be a cluster Block or its name, such as 'hetero-existing-cluster/prod', "
-            f"but is {cluster!r}. For an address, give an ExistingCluster."
+            f"`cluster` must be a cluster Block or its name, such as "
+            f"'hetero-existing-cluster/prod', but is {cluster!r}. For an address, give an ExistingCluster."
         )
 
 
@@ -180,7 +180,7 @@ def _access(storage: Storage, options: SecretDict | None) -> dict[str, Any]:
 
 
 def _reach(folder: Folder, function: Any, *args: Any) -> None:
-    """Work on a local folder from here, and on a store from a CPU worker, which has access to it."""
+    """Work on a local folder from here, and on a store from a CPU worker, which has access."""
     if is_local(folder.url):
         function(folder, *args)
     else:
