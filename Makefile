@@ -5,10 +5,13 @@ BIN := $(VENV)/bin
 RAPIDS := $(VENV)/rapids-pins
 RAPIDS_PINS := dask==2026.7.1 distributed==2026.7.1 'pandas>=3.0,<3.1'
 
-.PHONY: demo test test-rapids lint bench clean
+.PHONY: demo demo-hdfs test test-rapids lint bench clean
 
 demo: $(VENV)/.installed
 	@$(BIN)/python -m flows.demo
+
+demo-hdfs: $(VENV)/.installed
+	@$(BIN)/python -m tests.hdfs.demo
 
 test: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest $(ARGS)
