@@ -1,0 +1,83 @@
+"""Independent evidence of where work ran: the scheduler's events, and Prefect's records."""
+
+import pickle
+import sys
+from contextlib import contextmanager
+
+import cloudpickle
+from distributed import SchedulerPlugin, get_worker
+from prefect import get_client
+from prefect.client.schemas.filters import FlowRunFilter, LogFilter
+from prefect.runtime import flow_run
+
+
+def here(*_):
+    """Return the name of the worker that runs this."""
+    return get_worker().name
+
+
+def pool(*_):
+    return get_worker().name.partition("-")[0]
+
+
+class _Witness(SchedulerPlugin):
+    name = "witness"
+
+    def start(self, scheduler):
+        self.scheduler, self.seen = scheduler, []
+
+    def transition(self, key, start, finish, *args, worker=None, **kwargs):
+        if start == "processing" and finish == "memory":
+            self.seen.append((key[0] if isinstance(key, tuple) else key, self.scheduler.workers[worker].name))
+
+
+def on_scheduler(cluster, function):
+    """Run a function of the tests on the scheduler, which cannot import them."""
+    module = sys.modules[function.__module__]
+    cloudpickle.register_pickle_by_value(module)
+    try:
+        data = cloudpickle.dumps(function)
+    finally:
+        cloudpickle.unregister_pickle_by_value(module)
+    return cluster.client.run_on_scheduler(lambda dask_scheduler: pickle.loads(data)(dask_scheduler))
+
+
+@contextmanager
+def steps_run(cluster):
+    """Give a list that, afterwards, holds the name and the worker of each Dask task that ran."""
+
+    def watch(scheduler):
+        scheduler.add_plugin(witness := _Witness())
+        witness.start(scheduler)
+
+    def collect(scheduler):
+        return scheduler.plugins.pop("witness").seen
+
+    steps = []
+    on_scheduler(cluster, watch)
+    try:
+        yield steps
+    finally:
+        steps += on_scheduler(cluster, collect)
+
+
+def pools_of(steps, *words):
+    """Return the pools that ran the steps whose names hold any of these words."""
+    return {worker.partition("-")[0] for name, worker in steps if any(w in name for w in words)}
+
+
+def this_run():
+    return flow_run.id
+
+
+def task_states(run):
+    """Return the name of each task run's state on the server, by the task's name."""
+    with get_client(sync_client=True) as client:
+        runs = client.read_task_runs(flow_run_filter=FlowRunFilter(id={"any_": [run]}))
+    return {each.name.rpartition("-")[0]: each.state.name for each in runs}
+
+
+def log_of(run):
+    with get_client(sync_client=True) as client:
+        logs = client.read_logs(LogFilter(flow_run_id={"any_": [run]}))
+    return "\n".join(log.message for log in logs)
