@@ -42,10 +42,12 @@ class Model:
         booster: The model itself, set up for the CPU. After early stopping it has `best_iteration`.
         features: The columns that it predicts from, in the booster's order.
         history: Each metric's value per round, as `{set: {metric: [values]}}`.
+        notes: Text of your own by name, which `save` and `load` carry along.
     """
 
     def __init__(self, booster: xgboost.Booster, features: list[str], history: History) -> None:
         self.booster, self.features, self.history = booster, features, history
+        self.notes: dict[str, str] = {}
         self._recipe = Recipe()
 
     def save(self, folder: str | os.PathLike[str], storage: Any = None) -> None:
@@ -75,6 +77,7 @@ class Model:
             "xgboost_version": xgboost.__version__,
             "features": self.features,
             **asdict(self._recipe),
+            "notes": self.notes,
             "history": histories.to_json(self.history),
         }
         return raw, json.dumps(manifest, indent=1, default=plain).encode()
@@ -95,6 +98,7 @@ class Model:
                 )
             history = histories.from_json(manifest["history"])
             model = cls(load_booster(raw), list(manifest["features"]), history)
+            model.notes = dict(manifest["notes"])
             model._recipe = Recipe(**{k: manifest[k] for k in asdict(Recipe()) if k in manifest})
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise HeteroError(
