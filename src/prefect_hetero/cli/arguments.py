@@ -78,6 +78,12 @@ def _reading(parser: argparse.ArgumentParser) -> None:
     add("--sep", help="the separator of a text file (default: found from the content)")
     add("--encoding", help="the encoding of a text file (default: found from the content)")
     add("--header", action=argparse.BooleanOptionalAction, help="whether the first row holds names")
+    add("--header-after", type=_count, metavar="N", help="how many lines lie above the header")
+    _repeated(group, "--name", "COL", "a name for the next column, in place of any header")
+    add("--decimal", metavar="MARK", help="the decimal mark: '.' or ','")
+    add("--thousands", metavar="MARK", help="the mark between groups of digits")
+    _repeated(group, "--na-value", "TEXT", "a cell that means 'missing'")
+    add("--skip-footer", type=int, metavar="N", help="lines to drop from the end of each file")
     _repeated(group, "--dtype", "COL=TYPE", "a column's type, such as float64 or string", _pair)
     add("--node-local", action="store_true", help="each host reads its own files under DATA")
 

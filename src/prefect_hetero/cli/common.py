@@ -47,7 +47,12 @@ def flow_options(arguments: argparse.Namespace, paths: list[str]) -> dict[str, A
         "format": arguments.format,
         "sep": arguments.sep and arguments.sep.replace("\\t", "\t"),
         "encoding": arguments.encoding,
-        "header": arguments.header,
+        "header": arguments.header_after or arguments.header,
+        "names": arguments.name or None,
+        "decimal": arguments.decimal,
+        "thousands": arguments.thousands,
+        "na_values": arguments.na_value or None,
+        "skip_footer": arguments.skip_footer,
         "dtypes": dict(arguments.dtype) or None,
         "node_local": arguments.node_local or None,
     }
