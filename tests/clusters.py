@@ -12,6 +12,7 @@ from distributed import Client
 
 from prefect_hetero import ExistingCluster, HeteroTaskRunner
 from tests.support import wait_until
+from tests.zygote import fork_dask
 
 _LOOPBACK = ["--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
 
@@ -20,14 +21,17 @@ class ProcessCluster:
     """Started with Dask's own commands, as users do. It shares no folder or settings with the flow.
 
     Workers are named `cpu-0`, `gpu-0` and so on. A GPU worker is one with the resource; it sees no
-    card unless `cards=True`.
+    card unless `cards=True`. With `fresh=True`, or `env` for a worker, a process is a new
+    interpreter, which takes seconds. Otherwise it is forked with its imports done.
     """
 
-    def __init__(self, folder, cpu=1, gpu=1, scheduler_args=(), security=None, cards=False):
+    def __init__(
+        self, folder, cpu=1, gpu=1, scheduler_args=(), security=None, cards=False, fresh=False
+    ):
         self.folder = Path(folder)
         self.processes = {}
         self.scheduler_file = self.folder / "scheduler.json"
-        self._cards = cards
+        self._cards, self._fresh = cards, fresh or cards
         self.client = None
         try:
             arguments = ["--host", "127.0.0.1", "--port", "0", *scheduler_args]
@@ -107,10 +111,15 @@ class ProcessCluster:
         if not self._cards:
             environment["CUDA_VISIBLE_DEVICES"] = ""
         self.folder.mkdir(exist_ok=True)
-        with open(self.folder / f"{name}.log", "ab") as log:
+        arguments, cwd = [*map(str, arguments), *_LOOPBACK], cwd or self.folder
+        log_file = self.folder / f"{name}.log"
+        if not (self._fresh or env):
+            self.processes[name] = fork_dask(arguments, cwd, environment, log_file)
+            return
+        with open(log_file, "ab") as log:
             self.processes[name] = subprocess.Popen(
-                [sys.executable, "-m", "dask", *map(str, arguments), *_LOOPBACK],
-                cwd=cwd or self.folder,
+                [sys.executable, "-m", "dask", *arguments],
+                cwd=cwd,
                 env=environment,
                 stdin=subprocess.DEVNULL,
                 stdout=log,

@@ -28,7 +28,9 @@ class _Witness(SchedulerPlugin):
 
     def transition(self, key, start, finish, *args, worker=None, **kwargs):
         if start == "processing" and finish == "memory":
-            self.seen.append((key[0] if isinstance(key, tuple) else key, self.scheduler.workers[worker].name))
+            self.seen.append(
+                (key[0] if isinstance(key, tuple) else key, self.scheduler.workers[worker].name)
+            )
 
 
 def on_scheduler(cluster, function):
@@ -39,7 +41,9 @@ def on_scheduler(cluster, function):
         data = cloudpickle.dumps(function)
     finally:
         cloudpickle.unregister_pickle_by_value(module)
-    return cluster.client.run_on_scheduler(lambda dask_scheduler: pickle.loads(data)(dask_scheduler))
+    return cluster.client.run_on_scheduler(
+        lambda dask_scheduler: pickle.loads(data)(dask_scheduler)
+    )
 
 
 @contextmanager

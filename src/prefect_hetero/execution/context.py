@@ -45,7 +45,7 @@ class RunContext:
         if run:
             flow = run.model_copy(update={"flow": None, "parameters": None}).serialize()
             # The real flow would drag along everything that its function refers to.
-            flow["flow"] = run.flow and Flow(_elsewhere, run.flow.name, version=run.flow.version)
+            flow["flow"] = run.flow and Flow(elsewhere, run.flow.name, version=run.flow.version)
             parameters = {
                 k: _portable(v, scope, modules) for k, v in (run.parameters or {}).items()
             }
@@ -142,5 +142,5 @@ def _portable(value: Any, scope: Scope, modules: Any) -> Any:
     return value
 
 
-def _elsewhere() -> None:
-    """The flow's function runs in the flow's process."""
+def elsewhere() -> None:
+    """Stands for the function of a flow or task that runs in another process."""

@@ -4,6 +4,7 @@ import functools
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
 from typing import Any
 from uuid import UUID
 
@@ -21,6 +22,9 @@ from prefect.events.worker import EventsWorker, emit_events_to_cloud
 from prefect.flows import Flow
 from prefect.logging.handlers import APILogWorker
 from prefect.settings import get_current_settings
+
+# One a second. Prefect's own ten would drop the task states of a server that merely restarts.
+_RECONNECTION_ATTEMPTS = 120
 
 
 def deployment_context() -> dict[str, Any]:
@@ -57,7 +61,8 @@ def prepare_worker() -> None:
         url = get_current_settings().api.url
         if client_type or not url or cls._client_override or emit_events_to_cloud():
             return stock(client_type)
-        return super(EventsWorker, cls).instance(PrefectEventsClient, (("api_url", url),))
+        options = (("api_url", url), ("reconnection_attempts", _RECONNECTION_ATTEMPTS))
+        return super(EventsWorker, cls).instance(PrefectEventsClient, options)
 
     EventsWorker.instance = classmethod(instance)  # type: ignore[assignment,method-assign]
 
@@ -82,6 +87,8 @@ def record_state(task: Task[Any, Any], task_run_id: UUID, state: State[Any]) -> 
     """Give a task run its last state from here, when no worker is left to do it."""
     engine: Any = task_engine.SyncTaskRunEngine(task=task)
     with engine.initialize_run(task_run_id=task_run_id):
+        # The server keeps the newest state, and starting the engine has reported one.
+        state.timestamp = datetime.now(UTC)
         engine.set_state(state, force=True)
         engine.call_hooks()
     return state

@@ -1,6 +1,7 @@
 """Sends one flow's tasks to the cluster, and sees each of them to a true final state."""
 
 import contextvars
+import copy
 import pickle
 import re
 import threading
@@ -28,7 +29,7 @@ from prefect.utilities.engine import collect_task_run_inputs_sync
 from prefect_hetero.errors import HeteroError, PlacementError
 from prefect_hetero.execution import prefect_internals, shipping
 from prefect_hetero.execution.connection import Connection
-from prefect_hetero.execution.context import RunContext
+from prefect_hetero.execution.context import RunContext, elsewhere
 from prefect_hetero.execution.futures import HeteroFuture
 from prefect_hetero.execution.outcomes import Failure, Outcome
 from prefect_hetero.execution.parcels import Parcel, Reduced, as_upstream, as_value, pack
@@ -244,11 +245,15 @@ def _own_context(task: Task[Any, Any], task_run_id: UUID, parameters: Any) -> di
     """Return the part of Prefect's `serialize_context()` that differs from task to task."""
     inputs = {name: collect_task_run_inputs_sync(value) for name, value in parameters.items()}
     assets = AssetContext.from_task_and_inputs(task, task_run_id, inputs, copy_to_child_ctx=True)
-    parent = TaskRunContext.get()
+    if parent := TaskRunContext.get():
+        # A child needs to know which task its parent is, but not its code or its arguments.
+        shell = copy.copy(parent.task)
+        shell.fn = elsewhere
+        parent = parent.model_copy(update={"task": shell, "parameters": {}})
     return {
         "tags_context": TagsContext.get().serialize(),
         "asset_context": assets.serialize(),
-        "task_run_context": parent and parent.model_copy(update={"parameters": {}}).serialize(),
+        "task_run_context": parent and parent.serialize(),
     }
 
 

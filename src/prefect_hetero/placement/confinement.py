@@ -1,7 +1,7 @@
 """Labels all that a task submits, and frees the task's slot while it waits.
 
 `dask.annotate` cannot do the first: dataframes drop annotations. Nor is a Client subclass enough,
-as tasks get their client from Dask. So two private methods are wrapped, and all private client
+as tasks get their client from Dask. So three private methods are wrapped, and all private client
 API that we use is in this file. Outside our tasks the wrappers change nothing.
 """
 
@@ -15,6 +15,7 @@ from contextvars import Context
 from typing import Any
 
 import dask
+from dask._expr import Expr, SingletonExpr
 from dask.typing import Key
 from distributed import Client, Future, Worker, get_worker, threadpoolexecutor
 from distributed.client import _current_client
@@ -33,13 +34,15 @@ flow_labels: weakref.WeakKeyDictionary[Client, Label] = weakref.WeakKeyDictionar
 current_client = _current_client
 
 _seceded: set[str] = set()
+_expressions: weakref.WeakValueDictionary[object, Expr] = weakref.WeakValueDictionary()
 
 
 @functools.cache
 def install() -> None:
-    """Wrap Dask's client, once for each process."""
+    """Wrap Dask's client and its cache of expressions, once for each process."""
     submit_graph = Client._graph_to_futures
     wait_for_loop = SyncMethodMixin.sync
+    shared_expression: Any = SingletonExpr.__new__
 
     @functools.wraps(submit_graph)
     def labelled(client: Client, *args: Any, **kwargs: Any) -> Any:
@@ -61,6 +64,19 @@ def install() -> None:
         free_slot()
         return wait_for_loop(self, *args, **kwargs)
 
+    @functools.wraps(shared_expression)
+    def own_expression(cls: type[Expr], *args: Any, **kwargs: Any) -> Expr:
+        # Dask hands out any live expression of the same name. One that another task or run made
+        # would bring that one's futures along, which are released when it ends.
+        scope, client = current_scope(), current_client.get()
+        label = scope.label if scope else client and flow_labels.get(client)
+        if not label or cls.__init__ is not object.__init__:
+            return shared_expression(cls, *args, **kwargs)  # type: ignore[no-any-return]
+        made: Expr = Expr.__new__(cls, *args, **kwargs)
+        owner = scope.lineage[-1] if scope and scope.lineage else label.run
+        return _expressions.setdefault((owner, cls, made._name), made)
+
+    SingletonExpr.__new__ = staticmethod(own_expression)  # type: ignore[method-assign,assignment]
     Client._graph_to_futures = labelled  # type: ignore[method-assign,assignment]
     SyncMethodMixin.sync = seceded  # type: ignore[method-assign]
 

@@ -19,15 +19,18 @@ class Handover(Task):
     def block_fusion(self) -> bool:
         return True
 
-    @property
-    def label(self) -> Label:
-        label: Label = self.args[1]
-        return label
-
 
 def handover(key: Key, source: Key, label: Label) -> Handover:
     """Return a task whose value is that of `source`, which is computed under `label`."""
     return Handover(key, _pass_on, TaskRef(source), label)
+
+
+def label_handed_over(task: object) -> Label | None:
+    """Return a handover's label. It is known by its function, as optimizing may rebuild it."""
+    if isinstance(task, Task) and task.func is _pass_on:
+        label: Label = task.args[1]
+        return label
+    return None
 
 
 def _pass_on(value: T, label: Label) -> T:

@@ -12,7 +12,7 @@ from distributed import Scheduler
 from distributed.scheduler import TaskState
 
 from prefect_hetero.errors import PlacementError
-from prefect_hetero.placement.handover import Handover
+from prefect_hetero.placement.handover import label_handed_over
 from prefect_hetero.placement.labels import APPLIED, NESTED_PRIORITY, SENT, Label, borrow
 from prefect_hetero.placement.pools import Resources, WorkerInfo, fits
 from prefect_hetero.placement.records import Run
@@ -35,16 +35,16 @@ def take_labels(tasks: Iterable[TaskState]) -> dict[TaskState, Label]:
         if ts.annotations and SENT in ts.annotations
     }
     handed_over: set[TaskState] = set()
-    for end in [ts for ts in labels if isinstance(ts.run_spec, Handover)]:
-        assert isinstance(end.run_spec, Handover)
-        label = replace(end.run_spec.label, run=labels[end].run, held=labels[end].held)
+    ends = {ts: label for ts in labels if (label := label_handed_over(ts.run_spec))}
+    for end, maker in ends.items():
+        label = replace(maker, run=labels[end].run, held=labels[end].held)
         upstream = list(end.dependencies)
         while upstream:
             ts = upstream.pop()
             if ts in labels and ts not in handed_over:
                 handed_over.add(ts)
                 labels[ts] = label
-                if not isinstance(ts.run_spec, Handover):
+                if ts not in ends:
                     upstream.extend(ts.dependencies)
     return labels
 

@@ -9,8 +9,8 @@ from typing import Any
 
 from dask.typing import Key
 from distributed import Scheduler, SchedulerPlugin
-from distributed.compatibility import PeriodicCallback
 from distributed.scheduler import TaskState
+from tornado.ioloop import PeriodicCallback
 
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.placement import accounting, restrictions
