@@ -1,10 +1,17 @@
-"""Reading in this process, which needs no cluster."""
+"""Reading, and running commands, in this process."""
+
+import io
+import os
+from contextlib import redirect_stderr, redirect_stdout
+from unittest.mock import patch
 
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from prefect_hetero import read_data
+from prefect_hetero.cli import main
+from prefect_hetero.execution.monitor import news
 
 
 def read(path, **options):
@@ -33,3 +40,14 @@ def save(path, content):
     else:
         path.write_bytes(content.encode() if isinstance(content, str) else content)
     return path
+
+
+def command(*arguments):
+    """Run `prefect-hetero`, and return its exit code and all that it printed."""
+    with (
+        patch.dict(os.environ),
+        patch.object(news, "handlers", []),
+        redirect_stdout(io.StringIO()) as printed,
+        redirect_stderr(printed),
+    ):
+        return main(list(map(str, arguments))), printed.getvalue()

@@ -51,6 +51,7 @@ SAME = {
     "blank-rows": "\n" + CLEAN.replace("\n", "\n\n  \n,,\n"),
     "title": f"Fares of May\n\n{CLEAN}",
     "padded-title": f"Fares of May,,\n{CLEAN}",
+    "comments": f"# Exported: 2024-05-01\n# Source: meters\n{CLEAN}",
     "export-details": f"Exported,2024-05-01\nRows,3\n\n{CLEAN}",
     "separator-hint": "sep=;\n" + with_separator(";"),
     "spaces-around-names": f" id , city,fare \n{ROWS}",
@@ -122,6 +123,11 @@ READ_AS = {
     "no-header-decimal-commas": ("1,5;2,5\n3,5;4,5\n", {}, {"0": [1.5, 3.5], "1": [2.5, 4.5]}),
     "no-header-under-title": (
         "Report\n\n1,2,3\n4,5,6\n",
+        {},
+        {"0": [1, 4], "1": [2, 5], "2": [3, 6]},
+    ),
+    "no-header-under-comments": (
+        "# Exported today\n# Source: meters\n1,2,3\n4,5,6\n",
         {},
         {"0": [1, 4], "1": [2, 5], "2": [3, 6]},
     ),

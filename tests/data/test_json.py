@@ -68,3 +68,12 @@ def test_a_declared_type_settles_a_mixed_column(tmp_path):
     path = save(tmp_path / "a.jsonl", '{"n": 1.5}\n{"n": "n/a"}\n{"n": "2"}\n')
     assert values(read(path, dtypes={"n": "float64"})) == {"n": [1.5, None, 2]}
     assert values(read(path, dtypes={"n": "str"})) == {"n": ["1.5", "n/a", "2"]}
+
+
+def test_numbers_in_quotes_stay_text_with_a_warning_unless_declared(tmp_path, caplog):
+    path = save(tmp_path / "a.jsonl", '{"fare": "7.50", "zip": "1234"}\n{"fare": "8"}\n')
+    assert values(read(path, dtypes={"fare": "float64"}))["fare"] == [7.5, 8]
+    assert "in quotes" not in caplog.text
+    assert values(read(path)) == {"fare": ["7.50", "8"], "zip": ["1234", None]}
+    assert "a.jsonl: The column 'fare' holds numbers in quotes" in caplog.text
+    assert "'zip'" not in caplog.text

@@ -1,19 +1,19 @@
 """Reading and writing in flows, on workers that are processes of their own."""
 
 import pickle
+import time
 from functools import partial
 
 import pandas as pd
 import pytest
-from distributed import get_worker
+from distributed import WorkerPlugin, get_worker
 from prefect import flow, task
 
 from prefect_hetero import HeteroError, PlacementError, read_data, to_cpu, to_gpu, write_data
 from prefect_hetero.data.provenance import bookkeeping_columns
 from tests.clusters import ProcessCluster
-from tests.data.helpers import read, save, values
-from tests.storage.servers import web_server
-from tests.storage.test_tables import Quiet
+from tests.data.helpers import command, read, save, values
+from tests.storage.servers import Quiet, web_server
 
 
 def run(cluster, body, **settings):
@@ -114,13 +114,20 @@ def hosts(prefect_api, tmp_path_factory):
     root = tmp_path_factory.mktemp("hosts")
     shards = {"a/shards/0": 1, "a/shards/1": 2, "a/shards/2": 3, "b/shards/0": 4, "c/shards/0": 5}
     for name, n in shards.items():
-        save(root / f"{name}.csv", "n\n" + f"{n}\n" * n)
+        save(root / f"{name}.csv", "n,x\n" + f"{n},0.5\n" * n)
     (root / "d").mkdir()
     workers = {"cpu-a0": 1, "cpu-a1": 1, "gpu-a": 1, "cpu-b": 2, "gpu-c": 3, "cpu-d": 4}
     with ProcessCluster(root / "cluster", cpu=0, gpu=0) as cluster:
         for name, host in workers.items():
             cluster.add_worker(name, cwd=root / name[4], host=f"127.0.0.{host}", wait=False)
         cluster.wait_for(*workers)
+
+        class SlowToRejoin(WorkerPlugin):
+            def setup(self, worker):
+                time.sleep(2 * (worker.status.name == "init"))
+
+        # Plugins are set up in order, so this one holds up ours.
+        cluster.client.register_plugin(SlowToRejoin())
         yield cluster
 
 
@@ -142,6 +149,12 @@ def test_each_row_is_read_once_on_the_host_that_holds_it(hosts, tmp_path):
     assert sorted(len(read(path)) for path in tmp_path.rglob("*.parquet")) == [1, 2, 3, 4, 5]
 
 
+def test_the_command_trains_on_every_hosts_shards(hosts, tmp_path):
+    options = ["--label", "n", "--rounds", 1, "--out", tmp_path, "--cluster", hosts.address]
+    code, printed = command("train", "shards", "--node-local", *options)
+    assert (code, "on 15 rows" in printed) == (0, True), printed
+
+
 def test_losing_a_shards_only_host_names_the_shard_until_the_host_is_back(hosts):
     def body():
         frame = read_data.submit("shards", node_local=True)
@@ -152,6 +165,9 @@ def test_losing_a_shards_only_host_names_the_shard_until_the_host_is_back(hosts)
                 collector("cpu").submit(frame).result()
         finally:
             hosts.add_worker("cpu-b", cwd=hosts.folder.parent / "b", host="127.0.0.2")
-        return collector("cpu").submit(frame).result()
+        # The new worker has joined, but has yet to say where it is.
+        listed_meanwhile = read_data.submit("shards", node_local=True)
+        listed_meanwhile.wait()
+        return [len(collector("cpu").submit(one).result()) for one in (frame, listed_meanwhile)]
 
-    assert len(run(hosts, body, wait_seconds=2)) == 1 + 2 + 3 + 4 + 5
+    assert run(hosts, body, wait_seconds=2) == [1 + 2 + 3 + 4 + 5] * 2

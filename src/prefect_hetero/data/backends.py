@@ -10,11 +10,11 @@ from prefect import task
 from prefect.cache_policies import NO_CACHE
 
 from prefect_hetero.clusters.cards import card
-from prefect_hetero.data.logs import logger
 from prefect_hetero.errors import HeteroError, PlacementError
 from prefect_hetero.placement.pinning import pin, unpin
 from prefect_hetero.placement.pools import CPU_POOL, GPU_POOL
 from prefect_hetero.placement.scope import current_scope
+from prefect_hetero.placement.telling import warn
 from prefect_hetero.storage.failures import on_this_worker
 
 
@@ -91,7 +91,7 @@ def _check_cudf(what: str, found: bool) -> bool:
                 f"{what} needs a card, as `require_gpu` is set, but the GPU pool has none. Start "
                 "its workers on a host with an NVIDIA card."
             )
-        logger().warning("The GPU pool has no card, so %s gives pandas and not cuDF.", what)
+        warn(f"The GPU pool has no card, so {what} gives pandas and not cuDF.", once=True)
     return found
 
 

@@ -164,6 +164,11 @@ def looks_numeric(cell: str) -> bool:
     return bool(re.fullmatch(rf"{NUMBER}|[+-]?\d+([,.{_SPACES}]\d+)+", cell))
 
 
+def are_fractions(cells: pa.ChunkedArray) -> bool:
+    """Say whether all cells are numbers, and not all whole ones, which may well be codes."""
+    return _all_numbers(without_missing(cells)) and _count(pc.match_substring(cells, ".")) > 0
+
+
 def _integers(cells: pa.ChunkedArray, type: pa.DataType) -> pa.ChunkedArray:
     return pc.ascii_ltrim(cells, "+").cast(type)
 

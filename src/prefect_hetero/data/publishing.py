@@ -16,7 +16,7 @@ from typing import Any
 
 from prefect_hetero.data.listing import INCOMPLETE
 from prefect_hetero.errors import HeteroError
-from prefect_hetero.storage.failures import on_this_worker
+from prefect_hetero.storage.failures import on_this_worker, tidy_after_failure
 from prefect_hetero.storage.stores import Store, explained, is_local, redact
 from prefect_hetero.storage.urls import WEB, protocol_of
 
@@ -79,7 +79,13 @@ class Publication:
             self.fs.pipe_file(f"{self.staged}/{_STARTED}", b"")
         return self
 
-    def __exit__(self, *error: object) -> None:
+    def __exit__(self, failure: type[BaseException] | None, *details: object) -> None:
+        if failure:
+            tidy_after_failure(self.url, self._remove_stage)
+        else:
+            self._remove_stage()
+
+    def _remove_stage(self) -> None:
         # What cannot be removed is hidden, and must not mask the write's own outcome.
         with suppress(Exception):
             self.fs.invalidate_cache()

@@ -16,12 +16,12 @@ from prefect_hetero.data.backends import gpu_pool_has_cudf
 from prefect_hetero.data.expressions import Plan, frame_of
 from prefect_hetero.data.filters import parse_filters
 from prefect_hetero.data.formats.detection import is_json_lines, parse_format
-from prefect_hetero.data.logs import logger
 from prefect_hetero.data.planning import Request, plan_read
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.placement.pinning import pin
 from prefect_hetero.placement.pools import GPU_POOL
 from prefect_hetero.placement.scope import current_scope
+from prefect_hetero.placement.telling import tell, warn
 from prefect_hetero.storage.stores import Store, is_local, redact
 
 _Path = str | os.PathLike[str]
@@ -114,8 +114,8 @@ def read_data(
     on_card = backend == "cudf" and gpu_pool_has_cudf("backend='cudf'")
     plan, warnings = plan_read(request, store, options)
     for warning in warnings:
-        logger().warning("%s", warning)
-    logger().info("%s", _summary(plan))
+        warn(warning)
+    tell(_summary(plan))
 
     # A shard is read where it lies, which may be a host with no card.
     plan = replace(plan, recipe=replace(plan.recipe, on_card=on_card and not plan.labels))

@@ -2,6 +2,7 @@
 
 import os
 import socket
+import time
 from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
@@ -16,13 +17,14 @@ from prefect_hetero.data.options import Options
 from prefect_hetero.data.sources import Source
 from prefect_hetero.data.survey import show_some
 from prefect_hetero.data.surveying import run_jobs
-from prefect_hetero.errors import HeteroError
+from prefect_hetero.errors import HeteroError, PlacementError
 from prefect_hetero.placement.labels import Label
-from prefect_hetero.placement.pools import CPU_POOL, GPU_POOL
+from prefect_hetero.placement.pools import CPU_POOL, GPU_POOL, WorkerInfo
 from prefect_hetero.placement.scope import Scope
 from prefect_hetero.storage.stores import Store
 
 _NETWORK_FILE_SYSTEMS = ("nfs", "nfs4", "lustre", "gpfs", "beegfs", "ceph", "cifs", "smb3")
+_START_SECONDS = 120
 
 
 @dataclass(frozen=True)
@@ -40,8 +42,8 @@ def find_shards(
 ) -> tuple[Listing, dict[Source, Label]]:
     """Return every host's files, and the label under which each can be read."""
     # CPU workers come last, so that they stand for a site that has any.
-    workers = sorted(scope.workers(), key=lambda worker: worker.pool == "cpu")
-    speakers = list({tuple(w.site): w for w in workers if w.site}.values())
+    workers = sorted(_started_workers(scope), key=lambda worker: worker.pool == "cpu")
+    speakers = list({tuple(w.site): w for w in workers}.values())
     speakers.sort(key=lambda worker: (_host(worker.address), tuple(worker.site)))
     labels = [
         replace(
@@ -72,6 +74,23 @@ def find_shards(
         places[shard] = label_for(site.label, [shard])
     notes = list(dict.fromkeys(note for _, _, notes in answers for note in notes))
     return Listing(list(places), notes), places
+
+
+def _started_workers(scope: Scope) -> list[WorkerInfo]:
+    """Wait for workers that have only just joined, whose hosts would otherwise be passed over."""
+    deadline = time.monotonic() + _START_SECONDS
+    while True:
+        workers = scope.workers()
+        if not (starting := [worker.name for worker in workers if not worker.site]):
+            return workers
+        if time.monotonic() > deadline:
+            raise PlacementError(
+                f"node_local=True needs every worker to list its shards, but {show_some(starting)} "
+                f"did not finish starting within {_START_SECONDS} s. See that worker's log, or "
+                "stop it."
+            )
+        scope.cancelled.wait(0.1)
+        scope.check_cancelled()
 
 
 def assign(sites: Sequence[Site]) -> list[tuple[Site, Source]]:

@@ -90,8 +90,12 @@ def _survey_batch(sources: Sequence[Source], store: Store, options: Options) -> 
     first, rest = one(sources[0]), sources[1:]
     if first.format != "parquet" or any(s.secret or is_local(s.url) for s in sources):
         return _sharing([first, *map(one, rest)])
-    with ThreadPoolExecutor(_REMOTE_THREADS) as threads:
+    threads = ThreadPoolExecutor(_REMOTE_THREADS)
+    try:
         return _sharing([first, *threads.map(one, rest)])
+    finally:
+        # After an outage's first error, each file that was begun since would take as long again.
+        threads.shutdown(wait=False, cancel_futures=True)
 
 
 def _sharing(files: list[Surveyed]) -> list[Surveyed]:

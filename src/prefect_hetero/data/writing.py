@@ -27,12 +27,12 @@ from prefect_hetero.data.encoding import (
 )
 from prefect_hetero.data.formats.detection import FORMATS, split_extension
 from prefect_hetero.data.listing import absolute
-from prefect_hetero.data.logs import logger
 from prefect_hetero.data.options import parse_filename_column, parse_names, refusal
 from prefect_hetero.data.publishing import Publication, Stage
 from prefect_hetero.data.schema import check_known
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.placement.scope import current_scope
+from prefect_hetero.placement.telling import run_logger
 from prefect_hetero.storage.failures import on_this_worker
 from prefect_hetero.storage.stores import Store, is_local, redact
 
@@ -102,7 +102,7 @@ def write_data(
             names = [piece.name for piece in pieces]
         output.publish(names)
     rows = sum(piece.rows for piece in pieces)
-    logger().info("Wrote %s rows in %s file(s) to %s.", f"{rows:,}", len(names), redact(url))
+    run_logger().info("Wrote %s rows in %s file(s) to %s.", f"{rows:,}", len(names), redact(url))
     return redact(url)
 
 

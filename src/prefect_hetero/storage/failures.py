@@ -3,8 +3,8 @@
 import re
 import sys
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.storage.urls import is_local, redact
@@ -31,6 +31,7 @@ _UNKNOWN_OPTION = re.compile(
     r"(?:Aio|Client)Session\.\w+\(\) got an unexpected keyword \w+ '(\w+)'"
 )
 _BAD_KEYS = {"InvalidAccessKeyId", "SignatureDoesNotMatch", "ExpiredToken", "InvalidToken"}
+_TIDY_SECONDS = 3
 
 
 def on_this_worker() -> str:
@@ -66,6 +67,18 @@ def explained(url: str) -> Iterator[None]:
             # The original may quote a signed URL or a request's headers.
             raise cannot_use(url, reason) from None
         raise
+
+
+def tidy_after_failure(url: str, remove: Callable[[], object]) -> None:
+    """Remove leftovers, without holding up the error for a store that has stopped answering."""
+
+    def attempt() -> None:
+        with suppress(Exception):
+            remove()
+
+    thread = threading.Thread(target=attempt, name="tidy", daemon=True)
+    thread.start()
+    thread.join(None if is_local(url) else _TIDY_SECONDS)
 
 
 def _reason(error: BaseException, local: bool) -> str | None:

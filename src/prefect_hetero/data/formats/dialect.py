@@ -144,7 +144,8 @@ def _count_title_rows(rows: Sequence[Row], header: bool | int | None) -> int:
         if row.filled < used - 1:
             continue
         wordy = not any(map(_is_value, row.cells))
-        apart = title[-1].last_line + 1 < row.line
+        comments = all(one.cells[0].startswith("#") for one in title)
+        apart = title[-1].last_line + 1 < row.line or (comments and title[-1].filled == 1)
         if wordy and (apart or _names_over_values(row, below)):
             return at
         if apart and len(row.cells) > 2 and not _is_value(title[0].cells[0]) and header is None:

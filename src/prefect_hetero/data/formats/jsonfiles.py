@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.json
 
+from prefect_hetero.data.cells import are_fractions
 from prefect_hetero.data.formats.streams import BLOCK, Text, count_lines, end_of_last_line
 from prefect_hetero.data.options import Options
 from prefect_hetero.data.schema import common_type
@@ -21,6 +22,7 @@ from prefect_hetero.data.survey import (
     Unreadable,
     check_distinct,
     describe,
+    is_text,
     join_spans,
     shorten,
 )
@@ -36,15 +38,24 @@ def survey(file: BinaryIO, options: Options) -> Survey:
     size = min(options.blocksize or BLOCK, BLOCK)
     found: dict[str, list[Facts]] = defaultdict(list)
     spans, start, line = [], text.first, 0
+    quoted: dict[str, bool] = {}
     for block in _blocks(text, start, None, size, lines):
         table, notes = _parse(block, lines, line)
         for name, values in zip(table.column_names, table.columns, strict=True):
             found[name].append(describe(name, values)._replace(**notes.get(name, {})))
+            if name not in quoted and values.null_count < len(values):
+                quoted[name] = is_text(values.type) and are_fractions(values)
         spans.append(Span(start, start + len(block), len(table), len(block)))
         start, line = start + len(block), line + count_lines(block)
     filled = sum(span.rows > 0 for span in spans)
     columns = tuple(_merge(parts, gaps=len(parts) < filled) for parts in found.values())
-    return Survey(columns, tuple(spans) if text.can_seek else join_spans(spans), lines)
+    advice = tuple(
+        f"The column {name!r} holds numbers in quotes, and so is text. To read them as numbers, "
+        f"pass dtypes={{{name!r}: 'float64'}}."
+        for name in quoted
+        if quoted[name] and name not in options.dtypes
+    )
+    return Survey(columns, tuple(spans) if text.can_seek else join_spans(spans), lines, advice)
 
 
 def read(
