@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from prefect_hetero.errors import HeteroError, PlacementError
+from prefect_hetero.errors import HeteroError, PlacementError, ScalingError
 
 if TYPE_CHECKING:
     from prefect_hetero.clusters.existing import ExistingCluster
@@ -16,8 +16,9 @@ if TYPE_CHECKING:
     from prefect_hetero.models.model import Model
     from prefect_hetero.models.prediction import predict
     from prefect_hetero.models.training import train_xgboost
-    from prefect_hetero.report.current import placement_report
+    from prefect_hetero.report.current import placement_report, publish_model_card, write_report
     from prefect_hetero.runner import HeteroTaskRunner
+    from prefect_hetero.scaling import scale
     from prefect_hetero.storage.hdfs import HDFS
 
 __all__ = [
@@ -29,14 +30,18 @@ __all__ = [
     "Model",
     "PlacementError",
     "RMMConfig",
+    "ScalingError",
     "make_dmatrix",
     "placement_report",
     "predict",
+    "publish_model_card",
     "read_data",
+    "scale",
     "to_cpu",
     "to_gpu",
     "train_xgboost",
     "write_data",
+    "write_report",
 ]
 
 # Names load on first use: the scheduler and `--help` need neither Prefect nor XGBoost.
@@ -50,11 +55,14 @@ _HOMES = {
     "make_dmatrix": "models.matrix",
     "placement_report": "report.current",
     "predict": "models.prediction",
+    "publish_model_card": "report.current",
     "read_data": "data.reading",
+    "scale": "scaling",
     "to_cpu": "data.backends",
     "to_gpu": "data.backends",
     "train_xgboost": "models.training",
     "write_data": "data.writing",
+    "write_report": "report.current",
 }
 
 

@@ -7,3 +7,7 @@ class HeteroError(Exception):
 
 class PlacementError(HeteroError):
     """No worker can take a task, or its tags do not name a place."""
+
+
+class ScalingError(HeteroError):
+    """A pool cannot be given the size that was asked for."""

@@ -12,6 +12,7 @@ from pydantic import Field, field_validator
 from prefect_hetero.clusters.rmm import RMMConfig
 from prefect_hetero.clusters.strict import StrictBlock
 from prefect_hetero.errors import HeteroError
+from prefect_hetero.placement.pools import WorkerInfo
 from prefect_hetero.placement.tags import check_resources
 
 
@@ -22,7 +23,8 @@ class Target:
     Attributes:
         cluster: A scheduler's address, or a Dask cluster object.
         expect: How many workers of each pool to wait for before any work starts.
-        fixed: Whether no other workers can ever join.
+        fixed: Whether no workers can ever join other than those on demand.
+        on_demand: A sample worker of each pool that the cluster enlarges when work waits.
         local: Whether the workers share this process's files and Python path.
         rmm_applied: Whether the workers were started with the Block's RMM settings.
         warnings: What the run's log should say about how the cluster was set up.
@@ -32,6 +34,7 @@ class Target:
     client_options: dict[str, Any] = field(default_factory=dict)
     expect: dict[str, int] = field(default_factory=dict)
     fixed: bool = False
+    on_demand: tuple[WorkerInfo, ...] = ()
     local: bool = False
     rmm_applied: bool = False
     warnings: tuple[str, ...] = ()

@@ -102,7 +102,8 @@ def connect(target: Target, settings: ClusterSettings) -> Iterator[Connection]:
         _register(client, Coordinator(), "scheduler")
         _register(client, PoolMember(), "workers")
         workers = _wait_for_workers(scope, target.expect, settings.wait_seconds)
-        gpus_only = bool(workers) and all(worker.pool == "gpu" for worker in workers)
+        possible = [*workers, *target.on_demand]
+        gpus_only = bool(possible) and all(worker.pool == "gpu" for worker in possible)
         run = Run(settings.wait_seconds, settings.silence_seconds, gpus_only)
         scope.ask(Coordinator.open_run, run)
 
@@ -113,7 +114,7 @@ def connect(target: Target, settings: ClusterSettings) -> Iterator[Connection]:
         stack.callback(confinement.flow_labels.pop, client)
         stack.callback(_flush_workers, connection)
         if target.fixed:
-            connection._all_there_will_be = (run, workers)
+            connection._all_there_will_be = (run, possible)
         if target.local:
             connection.shared_path = tuple(sys.path)
         if settings.rmm and dask_cuda_options(settings.rmm) and not target.rmm_applied:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from prefect_hetero.clusters.cards import Card, visible_cards
+from prefect_hetero.clusters.scaling.requests import fill_pool
 from prefect_hetero.clusters.stand_in import stand_in
 from prefect_hetero.errors import HeteroError, PlacementError
 from prefect_hetero.placement.admission import Lease
@@ -21,6 +22,7 @@ _POLL_SECONDS = 0.1
 
 def wait_for_pool(scope: Scope, what: str, least: int = 1) -> list[WorkerInfo]:
     """Return the workers of the task's pool, once there are enough."""
+    fill_pool(scope)
     patience = scope.ask(Coordinator.patience)
     deadline = time.monotonic() + patience
     while len(workers := scope.workers(scope.label.pool)) < least:

@@ -20,6 +20,7 @@ class Dispatcher:
         self._scheduler = scheduler
         self._runs = runs
         self.leases: dict[str, Lease] = {}
+        self.remark = ""
         self.gated: set[TaskState] = set()
         self._homeless_since: dict[TaskState, float] = {}
 
@@ -118,4 +119,7 @@ class Dispatcher:
                 f"cluster for {run.patience:g} s. Start that worker again, or name another."
             )
         need, found = ts.resource_restrictions or {}, members(self._scheduler, {})
+        if self.remark:
+            delay = f"none joined within {run.patience:g} s"
+            return f"{what} needs {show_need(need)}, and {delay}. {self.remark}"
         return explain_no_worker(what, need, found, self._scheduler.address, run.patience)

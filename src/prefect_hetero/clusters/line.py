@@ -1,0 +1,57 @@
+"""Calls to a scheduler from a process that runs no Dask work, and so needs no client."""
+
+import time
+from contextlib import suppress
+from typing import Any, Self
+
+from distributed import Security
+from distributed.core import rpc
+from distributed.utils import LoopRunner
+
+from prefect_hetero.errors import HeteroError
+
+_CONNECT_SECONDS = 5
+_REPLY_SECONDS = 120
+_RETRY_SECONDS = 0.25
+
+
+class Line:
+    """A connection that is made on first use, and made again after it breaks."""
+
+    def __init__(self, address: str, security: Security | None = None) -> None:
+        self.address = address
+        options = (security or Security()).get_connection_args("client")
+        self._rpc = rpc(address, connection_args=options, timeout=_CONNECT_SECONDS)
+        self._runner = LoopRunner()
+
+    def __enter__(self) -> Self:
+        self._runner.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with suppress(OSError):
+            self._runner.run_sync(self._rpc.close_rpc, callback_timeout=_CONNECT_SECONDS)
+        self._runner.stop()
+
+    def call(self, handler: str, **arguments: Any) -> Any:
+        """Raises OSError if the scheduler does not answer."""
+        method = getattr(self._rpc, handler)
+        return self._runner.run_sync(method, callback_timeout=_REPLY_SECONDS, **arguments)
+
+    def silence(self) -> str:
+        """Say why the scheduler does not answer, or "" if it does."""
+        try:
+            self.call("identity", n_workers=0)
+        except OSError as error:
+            return str(error.__cause__ or error) or type(error).__name__
+        return ""
+
+    def wait(self, seconds: float, remedy: str) -> None:
+        deadline = time.monotonic() + seconds
+        while reason := self.silence():
+            if time.monotonic() >= deadline:
+                raise HeteroError(
+                    f"No Dask scheduler answered at {self.address} within {seconds:g} s "
+                    f"({reason}). {remedy}"
+                )
+            time.sleep(_RETRY_SECONDS)

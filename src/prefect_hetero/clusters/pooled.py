@@ -1,0 +1,147 @@
+"""The description of the two pools, for every Block that starts workers."""
+
+from typing import Any, Self
+
+from pydantic import Field, model_validator
+
+from prefect_hetero.clusters.base import ClusterBlock
+from prefect_hetero.clusters.sizes import Size
+from prefect_hetero.placement.tags import check_resources
+
+
+class PooledCluster(ClusterBlock):
+    """A cluster whose CPU and GPU workers we start ourselves."""
+
+    cpu_workers: int | None = Field(
+        default=None,
+        ge=0,
+        title="CPU Workers",
+        description="How many CPU processes to start. Leave empty to fill the machine's cores.",
+    )
+    gpu_workers: int | None = Field(
+        default=None,
+        ge=0,
+        title="GPU Workers",
+        description="How many GPUs to use. Leave empty for all. On a machine with none, "
+        "CPU processes stand in.",
+    )
+    cpu_threads: int = Field(
+        default=1, ge=1, title="Threads per CPU Worker", description="Tasks run at once by each."
+    )
+    gpu_threads: int | None = Field(
+        default=None,
+        ge=1,
+        title="Threads per GPU Worker",
+        description="Leave empty for one, or for a share of the cores when there is no card.",
+    )
+    cpu_memory_limit: str | None = Field(
+        default=None,
+        title="Memory per CPU Worker",
+        description="Such as 8GB. Leave empty to share the machine's memory among them.",
+    )
+    gpu_memory_limit: str | None = Field(
+        default=None,
+        title="Host Memory per GPU Worker",
+        description="Such as 32GB. Leave empty to share the machine's memory among them.",
+    )
+    cpu_resources: dict[str, float] = Field(
+        default_factory=dict,
+        title="CPU Worker Resources",
+        description='Dask resources that each CPU worker offers, as in {"SSD": 1}.',
+    )
+    gpu_resources: dict[str, float] = Field(
+        default_factory=dict,
+        title="GPU Worker Resources",
+        description="Dask resources that each GPU worker offers, besides GPU=1.",
+    )
+    device_memory_limit: Size = Field(
+        default=None,
+        title="Device Memory Limit",
+        description="Above this size, or fraction of the card, a GPU worker moves data to host "
+        "memory. Leave empty for dask-cuda's default.",
+    )
+    enable_cudf_spill: bool = Field(
+        default=False,
+        title="cuDF Spilling",
+        description="Let cuDF move its own buffers to host memory when the card is full.",
+    )
+    scheduler_options: dict[str, Any] = Field(
+        default_factory=dict,
+        title="Scheduler Options",
+        description='Passed on to distributed.LocalCluster, as in {"dashboard_address": '
+        '"127.0.0.1:8787"}.',
+    )
+    cpu_worker_options: dict[str, Any] = Field(
+        default_factory=dict,
+        title="CPU Worker Options",
+        description="Passed on to distributed.Nanny.",
+    )
+    gpu_worker_options: dict[str, Any] = Field(
+        default_factory=dict,
+        title="GPU Worker Options",
+        description="Passed on to dask_cuda.CUDAWorker, or to distributed.Nanny for a stand-in.",
+    )
+
+    def _most(self, pool: str) -> int | None:
+        """Return how large a pool can get, or None if that depends on the machine."""
+        count: int | None = getattr(self, f"{pool}_workers")
+        return count
+
+    @model_validator(mode="after")
+    def _describes_two_pools(self) -> Self:
+        from dask.utils import parse_bytes
+
+        if self._most("cpu") == 0 and self._most("gpu") == 0:
+            raise ValueError("cpu_workers and gpu_workers are both 0. A cluster needs a worker.")
+        if self.require_gpu and self._most("gpu") == 0:
+            raise ValueError("require_gpu is set, but the other settings leave no GPU to use.")
+        if "GPU" in self.cpu_resources:
+            raise ValueError("A worker with the resource GPU is a GPU worker: use gpu_workers.")
+        check_resources(self.cpu_resources)
+        check_resources(self.gpu_resources)
+        for limit in filter(None, (self.cpu_memory_limit, self.gpu_memory_limit)):
+            parse_bytes(limit)
+        return self
+
+
+class ElasticCluster(PooledCluster):
+    """One whose pools grow and shrink, each between its count and its maximum."""
+
+    max_cpu_workers: int | None = Field(
+        default=None,
+        ge=0,
+        title="Most CPU Workers",
+        description="The CPU pool grows up to this while its work waits. Leave empty for a pool "
+        "that does not grow.",
+    )
+    max_gpu_workers: int | None = Field(
+        default=None,
+        ge=0,
+        title="Most GPU Workers",
+        description="The GPU pool grows up to this while its work waits. With 0 GPU Workers, "
+        "none runs until a gpu task needs it.",
+    )
+    scale_down_seconds: float = Field(
+        default=60,
+        ge=0,
+        allow_inf_nan=False,
+        title="Scale Down After (Seconds)",
+        description="How long a worker above its pool's minimum may be idle before it is retired.",
+    )
+
+    def _most(self, pool: str) -> int | None:
+        most: int | None = getattr(self, f"max_{pool}_workers")
+        return super()._most(pool) if most is None else most
+
+    @model_validator(mode="after")
+    def _minimum_is_within_maximum(self) -> Self:
+        for name in ("cpu_workers", "gpu_workers"):
+            least, most = getattr(self, name), getattr(self, f"max_{name}")
+            if most is not None and least is None:
+                raise ValueError(f"max_{name} needs {name}, the pool's minimum. It may be 0.")
+            if most is not None and least > most:
+                raise ValueError(
+                    f"{name} ({least}) must not exceed max_{name} ({most}). Lower the first or "
+                    "raise the second."
+                )
+        return self

@@ -1,0 +1,133 @@
+"""Pools that grow and shrink, on a local cluster."""
+
+import time
+
+import numpy as np
+import pandas as pd
+import pytest
+from prefect import flow, task
+from prefect.context import FlowRunContext
+
+from prefect_hetero import (
+    HeteroError,
+    HeteroTaskRunner,
+    LocalMixedCluster,
+    PlacementError,
+    ScalingError,
+    make_dmatrix,
+    read_data,
+    scale,
+    train_xgboost,
+)
+from tests.support import wait_until
+from tests.witness import here, log_of, this_run
+
+IDLE = 0.5
+
+
+def names(pool):
+    client = FlowRunContext.get().task_runner.client
+    workers = client.sync(client.scheduler.identity, n_workers=-1)["workers"].values()
+    return sorted(worker["name"] for worker in workers if worker["name"].startswith(pool))
+
+
+def stays(condition, seconds=5 * IDLE):
+    """Only time can show that something does not happen."""
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline:
+        assert condition()
+        time.sleep(0.1)
+
+
+def elastic(**settings):
+    options = {"visible_devices": [], "scale_down_seconds": IDLE, "wait_seconds": 120}
+    return HeteroTaskRunner(LocalMixedCluster(**options | settings))
+
+
+def test_the_gpu_pool_goes_from_zero_to_two_and_back_around_a_training(prefect_api, tmp_path):
+    x = np.random.default_rng(0).random(400)
+    pd.DataFrame({"x": x, "y": x > 0.5}).to_parquet(tmp_path / "rows.parquet")
+
+    @flow(task_runner=elastic(cpu_workers=1, gpu_workers=0, max_gpu_workers=2))
+    def trains():
+        frame = read_data.submit(tmp_path / "rows.parquet")
+        frame.wait()
+        assert (names("cpu"), names("gpu")) == (["cpu-0"], [])
+        with pytest.raises(PlacementError, match="GPU=2"):
+            task(here, tags=["dask-resource:GPU=2"]).submit().result()
+
+        matrix = make_dmatrix.submit(frame, label="y")
+        matrix.wait()
+        stays(lambda: names("gpu") == ["gpu-0", "gpu-1"])
+        model = train_xgboost.submit(matrix, rounds=5)
+        del matrix
+        model.wait()
+        wait_until(lambda: not names("gpu"), "the GPU pool to shrink")
+        assert names("cpu") == ["cpu-0"]
+        return model.result(), this_run()
+
+    model, run = trains()
+    assert model.booster.num_boosted_rounds() == 5
+    wait_until(lambda: "200 on gpu-0, 200 on gpu-1" in log_of(run), "the matrix's log line")
+    wait_until(lambda: "The GPU pool grows from 0 to 2." in log_of(run), "the pool's log line")
+
+
+def test_each_pool_follows_its_own_demand_unless_scaled_by_hand(prefect_api, tmp_path):
+    pd.DataFrame({"x": [1, 2, 3]}).to_parquet(tmp_path / "shard.parquet")
+
+    @task
+    def occupy():
+        wait_until((tmp_path / "go").exists, "the signal to end", 120)
+        return here()
+
+    runner = elastic(cpu_workers=0, max_cpu_workers=2, gpu_workers=0, max_gpu_workers=2)
+
+    @flow(task_runner=runner)
+    def scales():
+        assert task(here, tags=["gpu"]).submit().result() == "gpu-0"
+        assert (names("cpu"), names("gpu")) == ([], ["gpu-0"])
+
+        busy = [occupy.submit() for _ in range(3)]
+        wait_until(lambda: len(names("cpu")) == 2, "the CPU pool to grow", 120)
+        wait_until(lambda: not names("gpu"), "the GPU pool to shrink")
+        (tmp_path / "go").touch()
+        assert {future.result() for future in busy} <= {"cpu-0", "cpu-1"}
+
+        scale("cpu", 2)
+        stays(lambda: len(names("cpu")) == 2)
+        with pytest.raises(ScalingError, match="maximum is 2. Raise max_cpu_workers"):
+            scale("cpu", 3)
+        del busy
+        scale("cpu", 1)
+        assert len(names("cpu")) == 1
+
+        shards = read_data.submit(tmp_path / "shard.parquet", node_local=True).result()
+        reader = names("cpu")
+        scale("cpu", None)
+        stays(lambda: names("cpu") == reader)
+        return shards.x.sum().compute()
+
+    assert scales() == 6
+
+
+def test_scaling_is_refused_at_once_where_others_start_the_workers(cluster):
+    @flow(task_runner=cluster.runner())
+    def scales():
+        with pytest.raises(ScalingError, match="started by somebody else"):
+            scale("gpu", 1)
+
+    scales()
+
+
+@pytest.mark.parametrize(
+    ("pool", "n", "message"),
+    [
+        ("tpu", 1, "'cpu' or 'gpu'"),
+        ("gpu", -1, "whole number"),
+        ("gpu", 1.5, "whole number"),
+        ("gpu", 1, "inside a flow"),
+    ],
+)
+def test_bad_requests(pool, n, message):
+    with pytest.raises(HeteroError, match=message):
+        scale(pool, n)
