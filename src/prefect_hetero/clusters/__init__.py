@@ -1,1 +1,4 @@
 """Cluster Blocks, and the GPU settings of their workers."""
+
+# If set, local workers are forked from a process that has imported the modules which this names.
+PRELOAD = "PREFECT_HETERO_PRELOAD"

@@ -1,4 +1,4 @@
-"""A process that runs a local cluster's workers, and ends when its standard input closes.
+"""A process that runs a local cluster's workers, and ends with them or when its input closes.
 
 Being a process of its own, it keeps CUDA out of the flow's, needs no `__main__` guard in the
 user's script, and takes the workers with it even when the flow is killed.
@@ -9,8 +9,12 @@ import logging
 import os
 import pickle
 import sys
+import tempfile
 import threading
+from multiprocessing import forkserver
 from typing import Any, BinaryIO
+
+from prefect_hetero.clusters import PRELOAD
 
 _CLOSE_SECONDS = 3
 
@@ -41,6 +45,8 @@ async def _serve(address: str, nannies: list[Any], cuda_worker: Any, verdict: Bi
         else:
             verdict.write(b"ready")
         verdict.close()
+        await asyncio.gather(*(worker.finished() for worker in workers))
+        orphaned.set()
 
     starting = asyncio.create_task(start())
     await orphaned.wait()
@@ -57,7 +63,16 @@ def _explain(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}"
 
 
+def _start_fork_server() -> None:
+    """Have it do its imports now, while we do ours."""
+    tempfile.tempdir = os.environ["DASK_TEMPORARY_DIRECTORY"]
+    forkserver.set_forkserver_preload(["prefect_hetero.clusters.preload"])
+    forkserver.ensure_running()
+
+
 def main() -> None:
+    if PRELOAD in os.environ:
+        _start_fork_server()
     import distributed  # noqa: F401  Importing it resets its loggers.
 
     # A failure to start goes to the parent, and would otherwise be printed several times over.

@@ -8,8 +8,11 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from typing import Any, BinaryIO
 
 import cloudpickle
 import dask
@@ -17,27 +20,30 @@ from dask.system import CPU_COUNT
 from distributed import LocalCluster
 from distributed.system import MEMORY_LIMIT
 
+from prefect_hetero.clusters import PRELOAD
 from prefect_hetero.clusters.base import Target
-from prefect_hetero.clusters.cards import visible_cards
+from prefect_hetero.clusters.cards import Card, visible_cards
 from prefect_hetero.clusters.local import LocalMixedCluster
 from prefect_hetero.clusters.local_plan import Plan, plan_workers
 from prefect_hetero.clusters.quiet import dask_log_level, quiet_dask
+from prefect_hetero.clusters.scaling.local import at_maximum, local_pools
+from prefect_hetero.clusters.scaling.policy import prospects
 from prefect_hetero.errors import HeteroError
 
 # wait_seconds may be set very low, to refuse tasks quickly. Processes still need time to start.
 _LEAST_START_SECONDS = 60
 _STOP_SECONDS = 10
+_WORKERS_IMPORT = ("prefect_hetero.data.", "prefect_hetero.models.")
 
 
 @contextmanager
 def start_local_cluster(block: LocalMixedCluster) -> Iterator[Target]:
-    chosen = None if block.visible_devices is None else ",".join(map(str, block.visible_devices))
-    plan = plan_workers(block, CPU_COUNT, MEMORY_LIMIT, visible_cards(chosen))
+    plan = plan_workers(at_maximum(block), CPU_COUNT, MEMORY_LIMIT, cards_for(block))
     options = {
         "host": "127.0.0.1",
         "dashboard_address": "127.0.0.1:0",
         "silence_logs": logging.ERROR,
-        "protocol": _prepare_protocol(block) if plan.devices else "tcp",
+        "protocol": prepare_protocol(block) if plan.devices else "tcp",
     }
     with ExitStack() as stack:
         stack.enter_context(quiet_dask())
@@ -45,10 +51,12 @@ def start_local_cluster(block: LocalMixedCluster) -> Iterator[Target]:
             LocalCluster(**options | block.scheduler_options, n_workers=0)
         )
         seconds = max(block.wait_seconds, _LEAST_START_SECONDS)
-        stack.enter_context(_workers(cluster.scheduler_address, plan, seconds))
+        launch = partial(start_workers, cluster.scheduler_address, seconds=seconds)
+        limits = stack.enter_context(local_pools(cluster, block, plan, launch, seconds))
         yield Target(
             cluster,
-            expect=plan.counts,
+            expect={pool: each.minimum for pool, each in limits.items()},
+            on_demand=prospects(limits),
             fixed=True,
             local=True,
             rmm_applied=True,
@@ -56,7 +64,12 @@ def start_local_cluster(block: LocalMixedCluster) -> Iterator[Target]:
         )
 
 
-def _prepare_protocol(block: LocalMixedCluster) -> str:
+def cards_for(block: LocalMixedCluster) -> list[Card]:
+    chosen = block.visible_devices
+    return visible_cards(None if chosen is None else ",".join(map(str, chosen)))
+
+
+def prepare_protocol(block: LocalMixedCluster) -> str:
     if importlib.util.find_spec("dask_cuda") is None:
         raise HeteroError(
             "This machine has a GPU, but dask-cuda is not installed. Install the `gpu` extra of "
@@ -74,17 +87,70 @@ def _prepare_protocol(block: LocalMixedCluster) -> str:
 
 
 @contextmanager
-def _workers(address: str, plan: Plan, seconds: float) -> Iterator[None]:
+def start_workers(address: str, plan: Plan, seconds: float) -> Iterator[Callable[[], bool]]:
+    """Run a plan's workers, and give a function that says whether any is still running."""
+    with ExitStack() as stack:
+        parent = dask.config.get("temporary-directory", None)
+        scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="hetero-", dir=parent))
+        # Apart, as a process that will use CUDA must not be forked.
+        orders: list[tuple[list[Any], dict[str, Any], dict[str, str]]] = []
+        if plan.nannies:
+            hidden = {"CUDA_VISIBLE_DEVICES": "", **_forking(plan.nannies)}
+            orders.append((plan.nannies, {}, hidden))
+        if plan.cuda_worker:
+            orders.append(([], plan.cuda_worker, {"CUDA_VISIBLE_DEVICES": ",".join(plan.devices)}))
+        launchers = [
+            stack.enter_context(_launch((address, nannies, cuda), _environment(scratch) | own))
+            for nannies, cuda, own in orders
+        ]
+        verdicts = [verdict for _, verdict in launchers]
+        deadline = time.monotonic() + seconds
+        while verdicts:
+            ready = select.select(verdicts, [], [], max(deadline - time.monotonic(), 0))[0]
+            if not ready:
+                raise HeteroError(
+                    f"The local workers did not start within {seconds:g} s. Look at their output "
+                    "above, or raise wait_seconds."
+                )
+            verdicts.remove(ready[0])
+            if (verdict := ready[0].read().decode()) != "ready":
+                raise HeteroError(f"A local worker failed to start. {verdict or 'See its output.'}")
+        yield lambda: any(process.poll() is None for process, _ in launchers)
+
+
+def _environment(scratch: str) -> dict[str, str]:
+    defaults = {"logging": {"distributed": dask_log_level()}}
+    config = defaults | {name: value for name, value in dask.config.config.items() if value}
+    return {
+        **os.environ,
+        "PYTHONPATH": os.pathsep.join(os.path.abspath(entry) for entry in sys.path),
+        "DASK_INTERNAL_INHERIT_CONFIG": dask.config.serialize(config),
+        "DASK_TEMPORARY_DIRECTORY": scratch,
+    }
+
+
+def _forking(nannies: list[dict[str, Any]]) -> dict[str, str]:
+    """Return the variables that have workers forked, with their imports done once for all."""
+    if sys.platform != "linux" or any(len(each.get("env", ())) > 1 for each in nannies):
+        # A variable of the user's may be meant for a library's import.
+        return {}
+    # A flow that has imported these will have its workers import them.
+    ours = [name for name in list(sys.modules) if name.startswith(_WORKERS_IMPORT)]
+    early = {"PYTHONHASHSEED": 6640, **dask.config.get("distributed.nanny.pre-spawn-environ")}
+    return {
+        **{name: os.environ.get(name, str(v)) for name, v in early.items() if v is not None},
+        "DASK_DISTRIBUTED__WORKER__MULTIPROCESSING_METHOD": "forkserver",
+        PRELOAD: " ".join(["prefect_hetero.execution.remote", *ours]),
+    }
+
+
+@contextmanager
+def _launch(
+    order: object, environment: dict[str, str]
+) -> Iterator[tuple[subprocess.Popen[bytes], BinaryIO]]:
+    """Run a launcher, and give the pipe on which it says whether its workers have started."""
     reader, writer = os.pipe()
-    with open(reader, "rb") as verdicts, tempfile.TemporaryDirectory(prefix="hetero-") as scratch:
-        defaults = {"temporary-directory": scratch, "logging": {"distributed": dask_log_level()}}
-        config = defaults | {name: value for name, value in dask.config.config.items() if value}
-        environment = {
-            **os.environ,
-            "PYTHONPATH": os.pathsep.join(os.path.abspath(entry) for entry in sys.path),
-            "DASK_INTERNAL_INHERIT_CONFIG": dask.config.serialize(config),
-            "CUDA_VISIBLE_DEVICES": ",".join(plan.devices),
-        }
+    with open(reader, "rb") as verdict:
         try:
             process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "prefect_hetero.clusters.launcher", str(writer)],
@@ -98,16 +164,9 @@ def _workers(address: str, plan: Plan, seconds: float) -> Iterator[None]:
             os.close(writer)
         assert process.stdin is not None
         try:
-            process.stdin.write(cloudpickle.dumps((address, plan.nannies, plan.cuda_worker)))
+            process.stdin.write(cloudpickle.dumps(order))
             process.stdin.flush()
-            if not select.select([verdicts], [], [], seconds)[0]:
-                raise HeteroError(
-                    f"The local workers did not start within {seconds:g} s. Look at their output "
-                    "above, or raise wait_seconds."
-                )
-            if (verdict := verdicts.read().decode()) != "ready":
-                raise HeteroError(f"A local worker failed to start. {verdict or 'See its output.'}")
-            yield
+            yield process, verdict
         finally:
             with suppress(OSError):
                 process.stdin.close()

@@ -2,7 +2,6 @@
 
 import asyncio
 import copy
-import ctypes
 import functools
 import threading
 from collections.abc import Callable, Iterator
@@ -19,12 +18,10 @@ from prefect_hetero.clusters.stand_in import stand_in
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.execution.parcels import Parcel, pack
 from prefect_hetero.placement import confinement
+from prefect_hetero.placement.interrupts import GRACE_SECONDS, raise_in
 from prefect_hetero.placement.pools import GPU_MARKER
 from prefect_hetero.placement.scope import Cancelled, Scope
 from prefect_hetero.placement.telling import run_logger
-
-# How long a cancelled task has to end by itself, before an exception is raised inside it.
-_GRACE_SECONDS = 1.5
 
 
 class Body:
@@ -47,7 +44,7 @@ class Body:
         def call(*args: Any, **kwargs: Any) -> Any:
             thread = threading.get_ident()
             try:
-                with self._running(task, lambda: _raise_in(thread)):
+                with self._running(task, lambda: raise_in(thread, Cancelled)):
                     return self._packed(task.fn(*args, **kwargs))
             except BaseException as error:
                 return self._cancelled_or_raise(error)
@@ -70,7 +67,7 @@ class Body:
         """Stop the task's Dask work now, and the task itself soon. Does not block."""
         self._scope.cancelled.set()
         confinement.release(self._scope.futures)
-        _later(_GRACE_SECONDS, self._insist)
+        _later(GRACE_SECONDS, self._insist)
 
     def _insist(self) -> None:
         with self._lock:
@@ -142,7 +139,3 @@ def _later(seconds: float, action: Callable[[], None]) -> threading.Timer:
     timer.daemon = True
     timer.start()
     return timer
-
-
-def _raise_in(thread: int) -> None:
-    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(Cancelled))

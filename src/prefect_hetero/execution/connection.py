@@ -1,5 +1,6 @@
 """A run's link to its cluster."""
 
+import asyncio
 import logging
 import os
 import sys
@@ -36,6 +37,7 @@ from prefect_hetero.placement.telling import run_logger, tell, warn
 from prefect_hetero.placement.worker import PoolMember
 
 _FLUSH_SECONDS = 25
+_HANDSHAKE_SECONDS = 2
 
 
 class Connection:
@@ -138,13 +140,21 @@ def connect(target: Target, settings: ClusterSettings) -> Iterator[Connection]:
         yield connection
 
 
+class HeteroClient(PrefectDaskClient):
+    """Dask's time limit covers opening a connection, but not the wait for its first answer."""
+
+    async def _ensure_connected(self, timeout: float | None = None) -> None:
+        limit = timeout and timeout + _HANDSHAKE_SECONDS
+        await asyncio.wait_for(super()._ensure_connected(timeout), limit)
+
+
 def open_client(target: Target) -> Client:
     options = {**target.client_options, "set_as_default": True}
     try:
-        return PrefectDaskClient(target.cluster, **options)
+        return HeteroClient(target.cluster, **options)
     except (OSError, RuntimeError, TypeError, ValueError) as error:
         address = getattr(target.cluster, "scheduler_address", target.cluster)
-        reason = error.__cause__ or error
+        reason = str(error.__cause__ or error) or "something listens there, but does not answer"
         raise HeteroError(
             f"Could not connect to a Dask scheduler at {address} ({reason}). Check the address "
             "and any TLS files, and that `dask scheduler` is running there."
@@ -190,10 +200,11 @@ def _flush_workers(connection: Connection) -> None:
     client = connection.scope.client
     if not connection.is_lost():
         message = {"op": RUN_ENDED, "run": client.id}
-        with suppress(OSError):
+        with suppress(OSError, HeteroError):
             client.sync(
                 client.scheduler.broadcast,
                 msg=message,
+                workers=connection.scope.ask(Coordinator.served_by),
                 on_error="ignore",
                 callback_timeout=_FLUSH_SECONDS,
             )

@@ -17,6 +17,7 @@ from prefect_hetero.placement import accounting, restrictions
 from prefect_hetero.placement.admission import Lease
 from prefect_hetero.placement.calls import HANDLER
 from prefect_hetero.placement.dispatch import Dispatcher
+from prefect_hetero.placement.lines import Line
 from prefect_hetero.placement.pools import Resources, WorkerInfo
 from prefect_hetero.placement.records import (
     Attempts,
@@ -31,11 +32,13 @@ from prefect_hetero.placement.restrictions import label_of
 
 WANT = "prefect-hetero-want"
 JOB = "prefect-hetero-job"
+LINE = "prefect-hetero-line"
 RUN_ENDED = "prefect_hetero_run_ended"
-# The annotation that gives a Prefect task's name and tags.
+# The annotation that gives a Prefect task's name, tags and ids: the first fields of `Usage`.
 DESCRIPTION = "hetero-task"
 
 _REVIEW_MS = 250
+_HEARD_SECONDS = 10
 
 
 class Coordinator(SchedulerPlugin):
@@ -58,6 +61,7 @@ class Coordinator(SchedulerPlugin):
         scheduler.handlers[HANDLER] = self._answer
         scheduler.stream_handlers[WANT] = self._want
         scheduler.stream_handlers[JOB] = self._take_job
+        scheduler.stream_handlers[LINE] = self._take_line
         self._reviews = PeriodicCallback(self._review, _REVIEW_MS)
         self._reviews.start()
 
@@ -130,8 +134,22 @@ class Coordinator(SchedulerPlugin):
         # A run's own worker plugins carry its name. It cannot remove them if it was killed.
         for name in [name for name in scheduler.worker_plugins if name.endswith(client)]:
             scheduler.loop.add_callback(scheduler.unregister_worker_plugin, None, name)
+        # Dask would keep the client's log of events for another hour.
+        scheduler.loop.add_callback(scheduler._broker._topics.pop, client, None)
         message = {"op": RUN_ENDED, "run": client}
         scheduler.loop.add_callback(scheduler.broadcast, msg=message, on_error="ignore")
+
+    def leased(self) -> set[str]:
+        """Return the workers that trainings have to themselves."""
+        return {address for lease in self._dispatcher.leases.values() for address in lease.granted}
+
+    def remark(self, text: str) -> None:
+        """Say what keeps workers from joining, for the errors of the work that needs them."""
+        self._dispatcher.remark = text
+
+    def tell_all(self, notice: Notice) -> None:
+        for run in self._runs:
+            self.put_notice(run, notice)
 
     def worker_ready(self, run: str, address: str) -> None:
         for barrier in self._barriers:
@@ -195,7 +213,7 @@ class Coordinator(SchedulerPlugin):
         if progress is None:
             self._run(run).progress.pop(task, None)
         else:
-            self._run(run).progress[task] = progress
+            accounting.note_progress(self._run(run), task, progress)
 
     def put_notice(self, run: str, notice: Notice) -> bool:
         """Pass a notice on to the flow, unless it has been. Return whether it is new."""
@@ -203,6 +221,11 @@ class Coordinator(SchedulerPlugin):
         if is_new := notice not in notices:
             notices.append(notice)
         return is_new
+
+    def served_by(self, run: str) -> list[str]:
+        """Return the workers that have done work for a run, and are still heard from."""
+        workers = map(self._scheduler.workers.get, self._run(run).workers)
+        return [ws.address for ws in workers if ws and time.time() - ws.last_seen < _HEARD_SECONDS]
 
     def patience(self, run: str) -> float:
         return self._run(run).patience
@@ -223,7 +246,11 @@ class Coordinator(SchedulerPlugin):
 
     def history(self, run: str) -> tuple[list[Usage], dict[str, WorkerLog], list[Notice]]:
         record = self._run(run)
+        accounting.note_workers(self._scheduler, record)
         return list(record.usage.values()), record.workers, record.notices
+
+    def news(self, run: str) -> accounting.News:
+        return accounting.take_news(self._run(run))
 
     def _run(self, run: str) -> Run:
         if run not in self._runs:
@@ -240,6 +267,10 @@ class Coordinator(SchedulerPlugin):
     def _take_job(self, run: str, task: str, job: bytes, client: str) -> None:
         if run in self._runs:
             self._runs[run].attempts[task] = Attempts(job=job)
+
+    def _take_line(self, run: str, line: tuple[Any, ...], worker: str) -> None:
+        if run in self._runs:
+            self._runs[run].lines.put(Line(*line))
 
     def _want(self, keys: Collection[Key], client: str) -> None:
         """Have a client want existing keys. It hears of those that are gone, and does not wait."""

@@ -14,6 +14,7 @@ from distributed import Worker, WorkerPlugin
 
 from prefect_hetero.placement import confinement
 from prefect_hetero.placement.calls import HANDLER
+from prefect_hetero.placement.interrupts import GRACE_SECONDS, stop_nested_work
 from prefect_hetero.placement.pools import CPU_MARKER, GPU, GPU_MARKER, SITE_PREFIX
 from prefect_hetero.placement.scheduler import RUN_ENDED, Coordinator
 from prefect_hetero.placement.shared import forget_shared
@@ -40,6 +41,8 @@ class PoolMember(WorkerPlugin):
         # Here, and once: threads that import Prefect or pandas side by side can see half a module.
         import_module("prefect_hetero.execution.remote")
         confinement.install()
+        import_module("prefect_hetero.placement.capture").install()
+        self._worker = worker
         worker.executors.setdefault(EXECUTOR, confinement.TaskThreadPoolExecutor())
         worker.handlers[RUN_ENDED] = _end_run
 
@@ -55,8 +58,12 @@ class PoolMember(WorkerPlugin):
         await getattr(worker.scheduler, HANDLER)(call=call)
 
     def transition(self, key: Key, start: str, finish: str, **kwargs: Any) -> None:
-        if finish == "cancelled" and (stop := on_cancel.get(key)):
+        if finish != "cancelled":
+            return
+        if stop := on_cancel.get(key):
             stop()
+        else:
+            self._worker.loop.call_later(GRACE_SECONDS, stop_nested_work, self._worker, key)
 
 
 async def _end_run(run: str) -> None:

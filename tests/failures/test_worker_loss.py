@@ -1,0 +1,211 @@
+"""Workers and schedulers that die or freeze under ordinary tasks."""
+
+import signal
+import socket
+import threading
+
+import dask.dataframe as dd
+import pandas as pd
+import pytest
+from distributed import get_client
+from prefect import flow, task
+
+from prefect_hetero import ExistingCluster, HeteroError, HeteroTaskRunner, PlacementError, read_data
+from tests.failures.helpers import assert_clean, die, first_time, table
+from tests.support import wait_until
+from tests.witness import here, log_of, task_states, this_run
+
+
+@pytest.mark.parametrize("stage", ["reading", "shuffling"])
+def test_a_killed_cpu_worker_costs_no_rows(start_cluster, tmp_path, stage):
+    cluster = start_cluster(cpu=2, gpu=1)
+    whole = table().assign(id=range(4000))
+    for n in range(8):
+        whole[n::8].to_parquet(tmp_path / f"{n}.parquet", index=False)
+
+    def trap(part, when, partition_info=None):
+        is_due = when == stage and partition_info and partition_info["number"] == 5
+        if is_due and first_time(tmp_path / "killed"):
+            die()
+        return part
+
+    @task
+    def mix(frame):
+        frame = frame.map_partitions(trap, "reading", meta=frame._meta)
+        frame = frame.shuffle("id", shuffle_method="p2p")
+        return frame.map_partitions(trap, "shuffling", meta=frame._meta)
+
+    collect = task(lambda frame: sorted(frame.compute().id), name="collect", tags=["gpu"])
+
+    @flow(task_runner=cluster.runner())
+    def run():
+        frame = read_data.submit(str(tmp_path / "*.parquet"), files_per_partition=1)
+        return collect.submit(mix.submit(frame)).result()
+
+    assert run() == list(range(4000))
+    assert len(cluster.workers()) == 2
+    assert_clean(cluster)
+
+
+def test_finished_tasks_do_not_run_again_and_the_interrupted_one_does(start_cluster, tmp_path):
+    cluster = start_cluster(cpu=1, gpu=0)
+
+    @task
+    def append(n):
+        with open(tmp_path / "lines", "a") as file:
+            print(n, file=file)
+        return n
+
+    @task
+    def tenth(earlier):
+        if first_time(tmp_path / "killed"):
+            die()
+        return sum(earlier), here()
+
+    @flow(task_runner=cluster.runner())
+    def run():
+        last = tenth.submit(append.map(range(9)))
+        wait_until(lambda: not cluster.workers(), "the worker to die")
+        cluster.add_worker("cpu-1")
+        return last.result(), this_run()
+
+    result, run_id = run()
+    assert result == (36, "cpu-1")
+    assert sorted((tmp_path / "lines").read_text().split()) == list("012345678")
+    wait_until(lambda: "starting again (attempt 2)" in log_of(run_id), "the log to say so")
+    done = {"append": "Completed", "tenth": "Completed"}
+    wait_until(lambda: task_states(run_id) == done, "true states")
+
+
+def test_a_task_that_kills_every_worker_is_given_up(start_cluster):
+    cluster = start_cluster(cpu=5, gpu=0)
+    seen = []
+
+    @flow(task_runner=cluster.runner())
+    def run():
+        seen.append(this_run())
+        return task(die, retries=5).submit().result()
+
+    with pytest.raises(HeteroError, match=r"worker running this task died 4 times, last cpu-\d"):
+        run()
+    wait_until(lambda: task_states(seen[0]) == {"die": "Crashed"}, "the task run to be Crashed")
+    assert len(cluster.workers()) == 1
+    assert_clean(cluster)
+
+
+def test_a_gpu_task_goes_on_to_another_gpu_until_the_pool_is_gone(start_cluster, tmp_path):
+    cluster = start_cluster(cpu=1, gpu=2)
+
+    @task(tags=["gpu"], retries=1)
+    def unlucky():
+        if first_time(tmp_path / "killed"):
+            die()
+        return here()
+
+    @flow(task_runner=cluster.runner(wait_seconds=1))
+    def run():
+        assert unlucky.submit().result().startswith("gpu")
+        task(die, tags=["gpu"]).submit().result()
+
+    with pytest.raises(PlacementError, match=r"none joined within 1 s.*1 CPU worker and 0 GPU"):
+        run()
+    assert_clean(cluster)
+
+
+def test_a_frozen_worker_fails_the_run_and_the_cluster_serves_the_next(start_cluster, tmp_path):
+    cluster = start_cluster(cpu=1, gpu=1)
+    seen = []
+
+    @task(tags=["gpu"])
+    def freeze():
+        signal.raise_signal(signal.SIGSTOP)
+
+    @flow(task_runner=cluster.runner(silence_seconds=5))
+    def run(work):
+        seen.append(this_run())
+        return work.submit().result()
+
+    with pytest.raises(HeteroError, match=r"gpu-0 .* silent for over 5 s"):
+        run(freeze)
+    wait_until(lambda: task_states(seen[0]) == {"freeze": "Crashed"}, "a true state")
+    # It is still frozen, but this run has no need of it.
+    assert run(task(here)) == "cpu-0"
+    cluster.signal("gpu-0", signal.SIGCONT)
+    assert_clean(cluster)
+
+
+@pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
+def test_a_lost_scheduler_is_named(start_cluster, tmp_path, blow):
+    cluster = start_cluster(cpu=1, gpu=0)
+    seen = []
+
+    @task
+    def busy():
+        (tmp_path / "started").touch()
+        wait_until(lambda: False, "ever", 120)
+
+    @flow(task_runner=cluster.runner())
+    def run():
+        seen.append(this_run())
+        future = busy.submit()
+        wait_until((tmp_path / "started").exists, "the task to start")
+        cluster.signal("scheduler", blow)
+        future.result()
+
+    with pytest.raises(HeteroError, match=cluster.address):
+        run()
+    wait_until(lambda: task_states(seen[0]) == {"busy": "Crashed"}, "a true state")
+
+
+@pytest.mark.parametrize("listens", [False, True], ids=["refusing", "mute"])
+def test_a_scheduler_that_was_never_there_is_named(prefect_api, listens):
+    with socket.socket() as port:
+        port.bind(("127.0.0.1", 0))
+        if listens:
+            port.listen()
+        address = f"tcp://127.0.0.1:{port.getsockname()[1]}"
+
+        @flow(task_runner=HeteroTaskRunner(ExistingCluster(address=address, wait_seconds=1)))
+        def run():
+            task(here).submit()
+
+        with pytest.raises(HeteroError, match=f"Could not connect .* {address}"):
+            run()
+
+
+class TwoPartError(Exception):
+    """It pickles, but does not unpickle."""
+
+    def __init__(self, first, second):
+        super().__init__(f"{first} and {second}")
+
+
+def test_any_error_arrives_with_its_traceback(cluster):
+    def blow_up(kind):
+        if kind == "locked":
+            raise ValueError("cannot travel", threading.Lock())
+        raise TwoPartError("this", "that") if kind == "two-part" else KeyError("plain")
+
+    @task
+    def nested(kind):
+        frame = dd.from_pandas(pd.DataFrame({"n": [1]}))
+        return frame.map_partitions(lambda _: blow_up(kind), meta=frame._meta).compute()
+
+    submitted = task(lambda kind: get_client().submit(blow_up, kind).result(), name="submitted")
+
+    @flow(task_runner=cluster.runner())
+    def run():
+        words = {"locked": "cannot travel", "two-part": "this and that", "plain": "plain"}
+        for kind, text in words.items():
+            for work in (task(blow_up), nested, submitted):
+                with pytest.raises(Exception, match=text) as caught:
+                    work.submit(kind).result()
+                assert "blow_up" in str(caught.getrepr())
+        ignored = task(blow_up).submit("locked")
+        ignored.wait()
+        return ignored
+
+    state = run(return_state=True)
+    assert state.is_failed()
+    assert "1/1 states failed" in state.message
+    assert_clean(cluster)
