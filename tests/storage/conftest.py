@@ -1,6 +1,6 @@
 import os
 import secrets
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import pytest
 
@@ -8,6 +8,14 @@ from prefect_hetero import HDFS
 from tests.hdfs.home import Unavailable, fetch
 from tests.hdfs.minihdfs import MiniHDFS
 from tests.storage.servers import S3
+
+
+def pytest_collection_finish(session):
+    """Download the servers now, so that it does not count against the first test's time limit."""
+    needed = any("hadoop_home" in getattr(item, "fixturenames", ()) for item in session.items)
+    if needed and not session.config.option.collectonly:
+        with suppress(Unavailable):
+            fetch()
 
 
 @pytest.fixture(scope="session")

@@ -5,7 +5,7 @@ import logging
 import socket
 import threading
 from contextlib import contextmanager
-from http.server import ThreadingHTTPServer
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 
 @contextmanager
@@ -23,12 +23,21 @@ def silent_port():
         yield server.getsockname()[1]
 
 
+class Quiet(SimpleHTTPRequestHandler):
+    """Serves a folder, and cannot serve part of a file."""
+
+    def log_message(self, *args):
+        pass
+
+
 @contextmanager
-def web_server(handler):
+def web_server(handler, tls=None):
     with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        if tls:
+            server.socket = tls.wrap_socket(server.socket, server_side=True)
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
-            yield f"http://127.0.0.1:{server.server_port}"
+            yield f"http{'s' * bool(tls)}://127.0.0.1:{server.server_port}"
         finally:
             server.shutdown()
 

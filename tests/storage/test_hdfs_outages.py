@@ -3,12 +3,14 @@
 import os
 import random
 import signal
+import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 
 import pytest
 
 from prefect_hetero import HDFS, HeteroError
+from prefect_hetero.data.publishing import Publication
 from prefect_hetero.storage.stores import Store
 from tests.hdfs.pair import PairedHDFS
 from tests.storage.servers import closed_port, silent_port
@@ -45,6 +47,17 @@ def test_a_frozen_namenode(hdfs, block, alice, folder):
     with frozen(hdfs, "namenode"), pytest.raises(HeteroError, match="does not answer"):
         fs.rm(folder, recursive=True)
     assert alice.exists(folder), "a call that was given up on must not take effect later"
+
+
+def test_a_failed_write_does_not_wait_for_a_frozen_namenode(hdfs, block, alice, folder):
+    store = Store(block("alice", timeout_seconds=600))
+    output = Publication(f"{hdfs.url}{folder}/out", store, is_file=False, overwrite=False)
+    with ExitStack() as outage:
+        with suppress(ZeroDivisionError), output:
+            outage.enter_context(frozen(hdfs, "namenode"))
+            raise ZeroDivisionError
+        assert "tidy" in [thread.name for thread in threading.enumerate()]
+    wait_until(lambda: not alice.ls(folder), "the hidden folder to be removed after all")
 
 
 def test_a_frozen_datanode(hdfs, block, alice, folder):

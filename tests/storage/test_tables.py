@@ -3,7 +3,6 @@
 import gzip
 import secrets
 from functools import partial
-from http.server import SimpleHTTPRequestHandler
 
 import dask.dataframe as dd
 import pandas as pd
@@ -12,7 +11,7 @@ import pytest
 from prefect_hetero import HeteroError, read_data, write_data
 from prefect_hetero.storage.stores import Store
 from tests.data.helpers import read, save, values
-from tests.storage.servers import closed_port, web_server
+from tests.storage.servers import Quiet, closed_port, web_server
 
 ROWS = {"n": list(range(40)), "kind": ["a [1]"] * 20 + ["b"] * 20}
 
@@ -73,13 +72,6 @@ def test_a_folder_that_may_not_be_listed_is_never_skipped(block, alice, folder):
     alice.chmod(f"{folder}/kind=b", 0o700)
     with pytest.raises((HeteroError, PermissionError), match="kind=b"):
         read(url, storage=block("bob"))
-
-
-class Quiet(SimpleHTTPRequestHandler):
-    """Serves a folder, and cannot serve part of a file."""
-
-    def log_message(self, *args):
-        pass
 
 
 def test_files_and_folders_on_a_web_server(tmp_path):

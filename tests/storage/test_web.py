@@ -2,15 +2,18 @@
 
 import io
 import random
+import ssl
 import traceback
 from http.server import BaseHTTPRequestHandler
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import trustme
 
 from prefect_hetero import HeteroError
 from prefect_hetero.storage.stores import Store, explained
+from prefect_hetero.storage.web import WebFileSystem
 from tests.storage.servers import closed_port, web_server
 
 TABLE = pa.table({"blob": [random.Random(n).randbytes(100_000) for n in range(25)]})
@@ -66,6 +69,18 @@ def test_parquet_reads_from_any_server(site, manner):
         assert pq.ParquetFile(file).read() == TABLE
     assert fs.cat_file(path, 10, 20) == BODY[10:20]
     assert fs.cat_file(path, -8) == BODY[-8:]
+
+
+def test_https_is_read_only_from_a_trusted_server():
+    authority = trustme.CA()
+    serving, trusting = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), ssl.create_default_context()
+    authority.issue_cert("127.0.0.1").configure_cert(serving)
+    authority.configure_trust(trusting)
+    with web_server(Handler, serving) as site:
+        with pytest.raises(HeteroError, match="certificate"):
+            Store().open(site)[0].info(f"{site}/ranges")
+        with WebFileSystem(ssl=trusting).open(f"{site}/ranges") as file:
+            assert pq.ParquetFile(file).read() == TABLE
 
 
 def test_options_reach_the_request(site):

@@ -21,6 +21,7 @@ from prefect_hetero.storage.urls import redact
 _TIMEOUT = aiohttp.ClientTimeout(total=None, sock_connect=10, sock_read=30)
 _ALREADY_QUOTED = re.compile(r"[!#-;=?-\[\]_a-z~]+")
 _PIECE = 2**20
+_READ_ONLY = "Web addresses can only be read. Write to another store."
 
 
 class WebFileSystem(HTTPFileSystem):
@@ -61,6 +62,11 @@ class WebFileSystem(HTTPFileSystem):
             return False
         return page and bool(await super()._isdir(path))
 
+    async def _pipe_file(self, path: str, *args: Any, **kwargs: Any) -> None:
+        raise cannot_use(path, _READ_ONLY)
+
+    _makedirs = _rm_file = _pipe_file
+
     async def _honours_ranges(self, url: str) -> bool:
         headers = {**self.kwargs.get("headers", {}), "Range": "bytes=0-0"}
         session = await self.set_session()
@@ -69,7 +75,7 @@ class WebFileSystem(HTTPFileSystem):
 
     def _open(self, path: str, mode: str = "rb", **kwargs: Any) -> Any:
         if mode != "rb":
-            raise cannot_use(path, "Web addresses can only be read. Write to another store.")
+            raise cannot_use(path, _READ_ONLY)
         size = kwargs.pop("size", None) or self.info(path)["size"]
         if size and sync(self.loop, self._honours_ranges, path):
             return super()._open(path, mode, size=size, **kwargs)

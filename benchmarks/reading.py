@@ -1,0 +1,124 @@
+"""Times `read_data` beside `dask.dataframe.read_parquet`, on the same workers and generated files.
+
+Both list the files, read every column and count the rows. Each runs inside a `cpu` task, which
+times itself, so that starting the flow is in neither figure. Exits with 1 if a target is missed.
+"""
+
+import argparse
+import statistics
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import dask.dataframe as dd
+import numpy as np
+import pandas as pd
+import psutil
+from prefect import flow, task
+
+from prefect_hetero import HeteroTaskRunner, LocalMixedCluster, read_data
+
+MOST_RATIO = 1.2
+# Smaller changes in a process's memory say more about its allocator than about us.
+NOISE_MB = 5
+
+
+def generate(folder: Path, files: int, rows: int, columns: int) -> None:
+    folder.mkdir()
+    random = np.random.default_rng(0)
+    for number in range(files):
+        frame = pd.DataFrame(random.random((rows, columns - 1), dtype="float32")).add_prefix("x")
+        frame["label"] = random.integers(2, size=rows)
+        frame.to_parquet(folder / f"part-{number:05}.parquet", use_dictionary=False)
+
+
+def count_rows(partition: pd.DataFrame) -> int:
+    """Dask cannot see into this function, so it has to read every column."""
+    return len(partition)
+
+
+@task(tags=["cpu"])
+def timed(way: str, folder: str) -> tuple[float, int]:
+    start = time.perf_counter()
+    frame = read_data.fn(folder) if way == "read_data" else dd.read_parquet(folder)
+    rows = frame.map_partitions(count_rows).compute().sum()
+    return time.perf_counter() - start, int(rows)
+
+
+@contextmanager
+def memory_growth() -> Iterator[list[float]]:
+    """Record how many MB this process grows by, at most."""
+    process, done = psutil.Process(), threading.Event()
+    before, peak = process.memory_info().rss, [0.0]
+
+    def watch() -> None:
+        while not done.wait(0.01):
+            peak[0] = max(peak[0], (process.memory_info().rss - before) / 1e6)
+
+    watcher = threading.Thread(target=watch)
+    watcher.start()
+    try:
+        yield peak
+    finally:
+        done.set()
+        watcher.join()
+
+
+def measure(folders: dict[int, str], rows: int, repeats: int) -> dict[int, dict[str, float]]:
+    ways, results = ("read_data", "read_parquet"), {}
+    for way in ways:
+        timed.submit(way, next(iter(folders.values()))).result()
+    for files, folder in folders.items():
+        seconds: dict[str, list[float]] = {way: [] for way in ways}
+        for way in ways * repeats:
+            took, found = timed.submit(way, folder).result()
+            if found != files * rows:
+                raise RuntimeError(f"{way} read {found} rows of {files * rows}.")
+            seconds[way].append(took)
+        with memory_growth() as grown:
+            read_data.submit(folder).result().map_partitions(count_rows).compute()
+        results[files] = {way: statistics.median(seconds[way]) for way in ways} | {"MB": grown[0]}
+    return results
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--files", type=int, nargs="+", default=[200, 2000])
+    parser.add_argument("--rows", type=int, default=2000, help="in each file")
+    parser.add_argument("--columns", type=int, default=50)
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--cpu-workers", type=int, default=2)
+    given = parser.parse_args()
+
+    with tempfile.TemporaryDirectory() as scratch:
+        folders = {files: f"{scratch}/{files}" for files in sorted(given.files)}
+        for files, folder in folders.items():
+            generate(Path(folder), files, given.rows, given.columns)
+        runner = HeteroTaskRunner(LocalMixedCluster(cpu_workers=given.cpu_workers))
+        results = flow(measure, task_runner=runner)(folders, given.rows, given.repeats)
+
+    print("files  read_data  read_parquet  ratio  flow process grew by")
+    missed, fewest = [], min(results)
+    for files, result in results.items():
+        ours, ratio = result["read_data"], result["read_data"] / result["read_parquet"]
+        print(
+            f"{files:5}  {ours:7.2f} s  {result['read_parquet']:10.2f} s  {ratio:5.2f}"
+            f"  {result['MB']:17.1f} MB"
+        )
+        scale = MOST_RATIO * files / fewest
+        if ratio > MOST_RATIO:
+            missed.append(f"{files} files take over {MOST_RATIO} times Dask's time.")
+        if ours > scale * results[fewest]["read_data"]:
+            missed.append(f"At {files} files, time has grown faster than the file count.")
+        if result["MB"] > scale * results[fewest]["MB"] + NOISE_MB:
+            missed.append(f"At {files} files, memory has grown faster than the file count.")
+    print("\n".join(missed) or "All targets are met.")
+    return bool(missed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
