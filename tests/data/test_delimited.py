@@ -100,6 +100,8 @@ REFUSED = {
     "lone-column-of-decimal-commas": ("x\n1,5\n2,5\n3,5\n", "Line 2 has 2 fields"),
     "accountants-minus": ("a,b\n1,(3)\n2,4\n", r"'b'.*'\(3\)'"),
     "spreadsheet-error": ("a,b\n1,2\n2,#DIV/0!\n3,4\n", "'b'.*'#DIV/0!' in row 2"),
+    "many-placeholders": ("a,b\n1,?\n2,?\n3,-\n4,5\n", r"'b'.*'\?' in row 1.*`na_values`"),
+    "words-among-fractions": ("a\n0.5\nlow\n1.5\nhigh\n2.5\n", "'a'.*'low' in row 2"),
     "empty": ("", "is empty"),
     "web-page": ("<!DOCTYPE html><p>Log in", "a web page"),
 }

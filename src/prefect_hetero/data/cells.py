@@ -22,7 +22,9 @@ _DRESSED = (
     r"\(?[-+\x{2212}]?[$€£¥]? ?-?"
     rf"((\d+|\d{{1,3}}([,.'{_SPACES}]\d{{3}})+)([.,]\d+)?|[.,]\d+)([eE][+-]?\d+)? ?[-%€]?\)?"
 )
-# Text is taken for a fault in a column of numbers if it is this rare, or begins this late.
+# What people and spreadsheets put in place of a number.
+_PLACEHOLDER = r"[-?.*\x{2013}\x{2014}]+|(?i:missing|unknown|nil|n\.a\.)|#[A-Z/0]+[!?]"
+# Other text is taken for a fault in a column of numbers if it is this rare, or begins this late.
 _RARE, _LATE = 0.1, 20
 
 
@@ -34,6 +36,7 @@ class Tally:
     missing: int = 0
     numbers: int = 0
     dressed: int = 0
+    placeholders: int = 0
     booleans: int = 0
     comma_numbers: int = 0
     sure_comma: bool = False
@@ -62,6 +65,7 @@ class Tally:
             self.numbers_before_text = self.numbers + _count(is_number[:at])
         self._add_numbers(plain.filter(is_number))
         self.booleans += _count(_matches(cells, "(?i:true|false)"))
+        self.placeholders += _count(_matches(cells, _PLACEHOLDER))
         self.dressed += _count(_matches(cells.filter(pc.invert(is_number)), _DRESSED))
         if with_comma := _count(_matches(cells, _WITH_DECIMAL_COMMA)):
             self.comma_numbers += with_comma - _count(pc.and_(is_number, _matches(cells, r"-?\d+")))
@@ -111,6 +115,8 @@ class Tally:
         elif not self.leading_zeros and (
             texts <= _RARE * self.values
             or texts == 1 < self.numbers
+            or texts == self.placeholders < self.values
+            or (self.fractions and texts < self.numbers)
             or self.numbers_before_text >= _LATE
         ):
             problem = (

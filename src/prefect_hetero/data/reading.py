@@ -11,6 +11,7 @@ import pandas as pd
 from prefect import task
 from prefect.cache_policies import NO_CACHE
 
+from prefect_hetero.clusters.hosts.channels import is_node_local
 from prefect_hetero.data import options as parsing
 from prefect_hetero.data.backends import gpu_pool_has_cudf
 from prefect_hetero.data.expressions import Plan, frame_of
@@ -102,10 +103,11 @@ def read_data(
         na_values=parsing.parse_names("na_values", na_values) if na_values else (),
         skip_footer=skip_footer,
     )
+    urls = _parse_paths(path, node_local)
     request = Request(
-        urls=_parse_paths(path, node_local),
+        urls=urls,
         columns=None if columns is None else parsing.parse_names("columns", columns),
-        node_local=node_local,
+        node_local=is_node_local(urls, node_local),
         files_per_partition=files_per_partition,
         filename=parsing.parse_filename_column(add_filename),
         strict=strict,
