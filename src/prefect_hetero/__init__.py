@@ -6,12 +6,16 @@ from typing import TYPE_CHECKING, Any
 from prefect_hetero.errors import HeteroError, PlacementError, ScalingError
 
 if TYPE_CHECKING:
+    from prefect_hetero.clusters.ec2.block import EC2Cluster
     from prefect_hetero.clusters.existing import ExistingCluster
+    from prefect_hetero.clusters.hosts.sagemaker import SageMakerCluster
+    from prefect_hetero.clusters.kubernetes.block import KubernetesCluster
     from prefect_hetero.clusters.local import LocalMixedCluster
     from prefect_hetero.clusters.rmm import RMMConfig
     from prefect_hetero.data.backends import to_cpu, to_gpu
     from prefect_hetero.data.reading import read_data
     from prefect_hetero.data.writing import write_data
+    from prefect_hetero.hosts import run_on_hosts
     from prefect_hetero.models.matrix import make_dmatrix
     from prefect_hetero.models.model import Model
     from prefect_hetero.models.prediction import predict
@@ -23,19 +27,23 @@ if TYPE_CHECKING:
 
 __all__ = [
     "HDFS",
+    "EC2Cluster",
     "ExistingCluster",
     "HeteroError",
     "HeteroTaskRunner",
+    "KubernetesCluster",
     "LocalMixedCluster",
     "Model",
     "PlacementError",
     "RMMConfig",
+    "SageMakerCluster",
     "ScalingError",
     "make_dmatrix",
     "placement_report",
     "predict",
     "publish_model_card",
     "read_data",
+    "run_on_hosts",
     "scale",
     "to_cpu",
     "to_gpu",
@@ -46,17 +54,21 @@ __all__ = [
 
 # Names load on first use: the scheduler and `--help` need neither Prefect nor XGBoost.
 _HOMES = {
+    "EC2Cluster": "clusters.ec2.block",
     "ExistingCluster": "clusters.existing",
     "HDFS": "storage.hdfs",
     "HeteroTaskRunner": "runner",
+    "KubernetesCluster": "clusters.kubernetes.block",
     "LocalMixedCluster": "clusters.local",
     "Model": "models.model",
     "RMMConfig": "clusters.rmm",
+    "SageMakerCluster": "clusters.hosts.sagemaker",
     "make_dmatrix": "models.matrix",
     "placement_report": "report.current",
     "predict": "models.prediction",
     "publish_model_card": "report.current",
     "read_data": "data.reading",
+    "run_on_hosts": "hosts",
     "scale": "scaling",
     "to_cpu": "data.backends",
     "to_gpu": "data.backends",

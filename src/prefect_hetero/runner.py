@@ -6,7 +6,6 @@ from contextlib import ExitStack, suppress
 from typing import Any, Self
 
 import dask
-import distributed
 from distributed.deploy import Cluster
 from prefect import Task
 from prefect.context import FlowRunContext, TagsContext
@@ -32,6 +31,8 @@ from prefect_hetero.placement.pools import Resources, pool_of
 from prefect_hetero.placement.scope import current_scope
 from prefect_hetero.placement.tags import need_of
 from prefect_hetero.placement.telling import run_logger
+from prefect_hetero.report import performance
+from prefect_hetero.report.reporter import Reporter
 
 
 class HeteroTaskRunner(DaskTaskRunner):
@@ -209,8 +210,9 @@ class HeteroTaskRunner(DaskTaskRunner):
                 settings, target = stack.enter_context(open_as_dask_would(self, live))
             target.client_options.update(self.client_kwargs)
             connection = stack.enter_context(connect(target, settings))
+            stack.enter_context(Reporter(connection, self._flow))
             if self.performance_report_path:
-                stack.enter_context(distributed.performance_report(self.performance_report_path))
+                stack.enter_context(performance.recorded(self.performance_report_path))
             self._exit_stack.enter_context(stack.pop_all())
         return connection
 

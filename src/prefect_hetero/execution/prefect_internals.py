@@ -23,6 +23,8 @@ from prefect.flows import Flow
 from prefect.logging.handlers import APILogWorker
 from prefect.settings import get_current_settings
 
+from prefect_hetero.execution import printing
+
 # One a second. Prefect's own ten would drop the task states of a server that merely restarts.
 _RECONNECTION_ATTEMPTS = 120
 
@@ -52,6 +54,8 @@ def prepare_worker() -> None:
     names = {"Flow": Flow, "Task": Task, "ResultRecordMetadata": ResultRecordMetadata}
     FlowRunContext.model_rebuild(_types_namespace=names)
     TaskRunContext.model_rebuild(_types_namespace=names)
+
+    task_engine.patch_print = printing.patch_print
 
     # Prefect keeps one event sender for the process, whatever the URL, so that task states would
     # go on to the server of the first run.

@@ -30,6 +30,7 @@ from prefect_hetero.errors import HeteroError, PlacementError
 from prefect_hetero.execution import prefect_internals, shipping
 from prefect_hetero.execution.connection import Connection
 from prefect_hetero.execution.context import RunContext, elsewhere
+from prefect_hetero.execution.describing import describe
 from prefect_hetero.execution.futures import HeteroFuture
 from prefect_hetero.execution.outcomes import Failure, Outcome
 from prefect_hetero.execution.parcels import Parcel, Reduced, as_upstream, as_value, pack
@@ -179,8 +180,8 @@ class Submitter:
             submission.run_context,
         )
         submission.inputs = tuple(up.stand_in or up.wrapped_future for up in submission.upstream)
-        tags = tuple(sorted({*task.tags, *TagsContext.get().current_tags}))
-        annotations = {SENT: label.to_annotation(), DESCRIPTION: (task.name, tags)}
+        description = describe(task, submission.task_run_id)
+        annotations = {SENT: label.to_annotation(), DESCRIPTION: description}
         confinement.free_slot()
         confinement.send_job(scope.client, label.run, key, submission.job)
         with dask.annotate(**annotations, executor=EXECUTOR):

@@ -3,6 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
+from prefect_hetero.placement.lines import Outbox
 from prefect_hetero.placement.pools import CPU_MARKER, GPU_MARKER, Resources
 
 # Results up to this size are copied to the scheduler, so that losing a worker does not lose them.
@@ -17,16 +18,24 @@ class Usage:
     """Where one Prefect task, and the Dask work that it started, really ran.
 
     Attributes:
+        logs_prints: Whether what it prints belongs in its log.
         steps: How many Dask tasks it had each worker run, by address.
+        stages: The same steps, by the operation that they are a partition of.
+        work: The seconds that those steps took together.
         moved: The bytes that this work fetched from the other pool.
     """
 
     name: str
     tags: tuple[str, ...] = ()
+    task_run_id: str = ""
+    flow_run_id: str = ""
+    logs_prints: bool = True
     worker: str = ""
     start: float = 0
     stop: float = 0
     steps: Counter[str] = field(default_factory=Counter)
+    stages: Counter[str] = field(default_factory=Counter)
+    work: float = 0
     moved: int = 0
     peak_host_memory: int = 0
     peak_gpu_memory: int = 0
@@ -98,6 +107,7 @@ class Run:
         silence: Seconds for which a worker with this run's work may miss its heartbeats.
         gpus_only: Whether the GPU workers serve as the CPU pool too.
         shared: Values that workers fetch once, by digest, and that stay out of task graphs.
+        trainings: How far each task that trains has come, until the flow has heard of it.
     """
 
     patience: float
@@ -109,6 +119,8 @@ class Run:
     attempts: dict[str, Attempts] = field(default_factory=dict)
     progress: dict[str, Progress] = field(default_factory=dict)
     notices: list[Notice] = field(default_factory=list)
+    lines: Outbox = field(default_factory=Outbox)
+    trainings: dict[str, Progress] = field(default_factory=dict)
     copied: int = 0
 
     def resolve(self, need: Resources) -> Resources:

@@ -44,11 +44,11 @@ class Meter:
 
     def __init__(self, scope: Scope, what: str, total: int) -> None:
         self._scope, self._what, self._total = scope, what, total
-        self._shown = 0.0
+        self._shown, self._detail = 0.0, ""
         self._logged = time.monotonic()
 
     def update(self, done: int, detail: str = "") -> None:
-        now = time.monotonic()
+        now, self._detail = time.monotonic(), detail
         if now - self._shown >= _SHOW_SECONDS:
             self._shown = now
             progress = Progress(self._what, done, self._total, detail)
@@ -65,4 +65,7 @@ class Meter:
         self, kind: type[BaseException] | None, error: object, trace: TracebackType | None
     ) -> None:
         with suppress(HeteroError):
+            if kind is None:
+                done = Progress(self._what, self._total, self._total, self._detail)
+                self._scope.ask(Coordinator.put_progress, self._scope.label.task, done)
             self._scope.ask(Coordinator.put_progress, self._scope.label.task, None)

@@ -1,16 +1,82 @@
-"""The report of the run that is under way."""
+"""The reports of the run that is under way."""
 
+import json
+import math
+import os
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from prefect.artifacts import create_markdown_artifact
 from prefect.context import FlowRunContext
+from prefect.runtime import flow_run
 
 from prefect_hetero.errors import HeteroError
+from prefect_hetero.models.files import Folder
 from prefect_hetero.placement.scheduler import Coordinator
 from prefect_hetero.placement.scope import Scope
+from prefect_hetero.report import card
+from prefect_hetero.report.page import render_page
 from prefect_hetero.report.placement import PlacementReport, build_report
+from prefect_hetero.report.text import as_markdown
+from prefect_hetero.storage.urls import is_local, redact
+
+if TYPE_CHECKING:
+    from prefect_hetero.models.model import Model
+
+T = TypeVar("T")
+
+FORMAT_VERSION = 1
 
 
 def placement_report() -> PlacementReport:
     """Inside a flow, return where its tasks and their Dask work have run so far."""
     return build_report(*flow_scope("placement_report").ask(Coordinator.history))
+
+
+def publish_model_card(model: "Model", key: str = "model-card") -> None:
+    """Show a model's parameters, metrics, learning curves and feature importance in the UI."""
+    publish_card(card.model_figures(model), key)
+
+
+def write_report(
+    folder: str | os.PathLike[str], model: "Model | None" = None, *, storage: Any = None
+) -> dict[str, Any]:
+    """Inside a flow, write `report.json` and `report.html`, and return the content of the first.
+
+    Args:
+        folder: A folder of the flow's machine, or a URL.
+        model: A model to describe, beside where the work ran.
+        storage: The Block with the credentials for a URL.
+    """
+    with flow_scope("write_report").entered():
+        target = Folder(folder, storage)
+    return write_figures(target, card.model_figures(model) if model else {})
+
+
+def publish_card(figures: card.Figures, key: str = "model-card") -> None:
+    text, description = card.card_markdown(figures), as_markdown(card.summary(figures))
+    create_markdown_artifact(text, key, description, _sync=True)  # type: ignore[call-arg]
+
+
+def write_figures(target: Folder, figures: dict[str, Any]) -> dict[str, Any]:
+    """Write both reports, from a model's figures if there are any, and the run's placement."""
+    placement = placement_report()
+    run = {"flow": flow_run.flow_name, "name": flow_run.name, "id": flow_run.id}
+    report = {"format_version": FORMAT_VERSION, "run": run, **figures}
+    report = _storable(report | {"placement": asdict(placement)})
+    page = render_page(f"{run['flow']} / {run['name']}", placement, report if figures else None)
+    files = {"report.json": json.dumps(report, indent=1).encode(), "report.html": page.encode()}
+    reach(target, Folder.write, files)
+    return report
+
+
+def reach(folder: Folder, function: Callable[..., T], *args: Any) -> T:
+    """Work on a local folder from here, and on a store from a CPU worker, which has access."""
+    if is_local(folder.url):
+        return function(folder, *args)
+    result: T = flow_scope("A report").client.submit(function, folder, *args, pure=False).result()
+    return result
 
 
 def flow_scope(what: str) -> Scope:
@@ -21,3 +87,19 @@ def flow_scope(what: str) -> Scope:
         raise HeteroError(f"{what} must be called inside a flow that has a HeteroTaskRunner.")
     scope: Scope = connection().scope
     return scope
+
+
+def _storable(value: Any) -> Any:
+    """Return what strict JSON can hold, with no secrets from URLs."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, dict):
+        return {str(name): _storable(each) for name, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [_storable(each) for each in value]
+    if (
+        value is None
+        or isinstance(value, int)
+        or (isinstance(value, float) and math.isfinite(value))
+    ):
+        return value
+    return redact(str(value))

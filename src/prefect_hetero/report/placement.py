@@ -1,10 +1,13 @@
 """The placement report, built from the scheduler's records. No I/O."""
 
+import bisect
+import itertools
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from prefect_hetero.placement.records import Notice, Usage, WorkerLog, merge_spans
+from prefect_hetero.storage.urls import redact
 
 
 @dataclass(frozen=True)
@@ -13,9 +16,13 @@ class TaskRow:
 
     Attributes:
         worker: The worker that ran the task's own function; empty if none did.
+        start: When it began, in seconds from the run's first task.
         cpu_steps: How many Dask tasks it had CPU workers run. `gpu_steps` likewise.
         workers: The workers that ran those steps.
+        partitions: How many steps its widest operation had.
+        step_seconds: How long the steps took together. Lazy ones run during a later task.
         bytes_moved: What this work fetched from the other pool.
+        gpu_idle_seconds: For how much of `seconds` the average GPU worker had nothing to do.
     """
 
     task: str
@@ -27,9 +34,12 @@ class TaskRow:
     cpu_steps: int
     gpu_steps: int
     workers: list[str]
+    partitions: int
+    step_seconds: float
     bytes_moved: int
     peak_host_memory: int
     peak_gpu_memory: int
+    gpu_idle_seconds: float
 
 
 @dataclass(frozen=True)
@@ -43,11 +53,18 @@ class WorkerRow:
 
 @dataclass(frozen=True)
 class PlacementReport:
-    """Where a run's work has gone so far. Printing it gives a table."""
+    """Where a run's work has gone so far. Printing it gives a table.
+
+    Attributes:
+        seconds: From the start of the first task to the end of the last work.
+        gpu_idle_seconds: For how much of that the average GPU worker had none of it to do.
+    """
 
     tasks: list[TaskRow]
     workers: list[WorkerRow]
     warnings: list[str]
+    seconds: float = 0
+    gpu_idle_seconds: float = 0
 
     def __str__(self) -> str:
         rows = [("Task", "Tags", "Ran on", "CPU steps", "GPU steps", "Seconds")] + [
@@ -67,10 +84,45 @@ class PlacementReport:
         )
 
 
+class _Idleness:
+    """How long some workers stood idle, on average, between two moments."""
+
+    def __init__(self, workers: Sequence[WorkerRow]) -> None:
+        self._workers = [
+            (each.busy, [0.0, *itertools.accumulate(stop - start for start, stop in each.busy)])
+            for each in workers
+        ]
+
+    def between(self, start: float, stop: float) -> float:
+        if not self._workers:
+            return 0
+        busy = self._busy_until(stop) - self._busy_until(start)
+        return round(max(stop - start - busy / len(self._workers), 0), 3)
+
+    def _busy_until(self, moment: float) -> float:
+        total = 0.0
+        for spans, sums in self._workers:
+            if begun := bisect.bisect(spans, (moment,)):
+                total += sums[begun] - max(spans[begun - 1][1] - moment, 0)
+        return total
+
+
 def build_report(
     usage: Sequence[Usage], logs: Mapping[str, WorkerLog], notices: Sequence[Notice]
 ) -> PlacementReport:
-    zero = min((each.start for each in usage if each.start), default=0)
+    spans = [(each.start, each.stop) for each in usage if each.start]
+    spans += [span for log in logs.values() for span in log.spans]
+    zero = min((start for start, _ in spans), default=0)
+    seconds = round(max((stop for _, stop in spans), default=0) - zero, 3)
+    workers = [
+        WorkerRow(
+            log.name,
+            log.pool,
+            [(round(a - zero, 3), round(b - zero, 3)) for a, b in merge_spans(log.spans)],
+        )
+        for log in sorted(logs.values(), key=lambda log: (log.pool, len(log.name), log.name))
+    ]
+    gpus = _Idleness([worker for worker in workers if worker.pool == "gpu"])
 
     def steps(each: Usage, pool: str) -> int:
         return sum(count for address, count in each.steps.items() if logs[address].pool == pool)
@@ -86,19 +138,14 @@ def build_report(
             cpu_steps=steps(each, "cpu"),
             gpu_steps=steps(each, "gpu"),
             workers=sorted(logs[address].name for address in each.steps),
+            partitions=max(each.stages.values(), default=0),
+            step_seconds=round(each.work, 3),
             bytes_moved=each.moved,
             peak_host_memory=each.peak_host_memory,
             peak_gpu_memory=each.peak_gpu_memory,
+            gpu_idle_seconds=gpus.between(each.start - zero, each.stop - zero),
         )
         for each in usage
     ]
-    workers = [
-        WorkerRow(
-            log.name,
-            log.pool,
-            [(round(a - zero, 3), round(b - zero, 3)) for a, b in merge_spans(log.spans)],
-        )
-        for log in sorted(logs.values(), key=lambda log: (log.pool, log.name))
-    ]
-    warnings = [notice.text for notice in notices if notice.level >= logging.WARNING]
-    return PlacementReport(tasks, workers, warnings)
+    warnings = [redact(notice.text) for notice in notices if notice.level >= logging.WARNING]
+    return PlacementReport(tasks, workers, warnings, seconds, gpus.between(0, seconds))

@@ -1,0 +1,133 @@
+"""The model card: what a model is and how good, in figures and pictures. No I/O."""
+
+import base64
+import json
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from prefect_hetero.report import charts
+from prefect_hetero.report.text import as_markdown, count, markdown_table, plain
+
+if TYPE_CHECKING:
+    from prefect_hetero.models.model import Model
+
+Figures = Mapping[str, Any]
+Table = tuple[list[str], list[list[str]]]
+
+_MOST_BARS = 15
+
+
+def model_figures(model: "Model") -> dict[str, Any]:
+    """Return the part of `report.json` that describes a model."""
+    from prefect_hetero.models.history import to_json
+
+    booster, recipe, history = (
+        getattr(model, "booster", None),
+        model._recipe,
+        to_json(model.history),
+    )
+    rounds = booster.num_boosted_rounds() if booster is not None else 0
+    best = int(booster.attr("best_iteration") or rounds - 1) if booster is not None else None
+    # Counted from the end, as the history of a continued model may lack its first rounds.
+    last = 1 if best is None else rounds - best
+    return {
+        "label": recipe.label,
+        "rows": recipe.rows,
+        "features": len(model.features),
+        "parameters": recipe.parameters,
+        "notes": dict(model.notes),
+        "device": recipe.device,
+        "rounds": rounds,
+        "best_iteration": best,
+        "metrics": {
+            name: {metric: each[-last] for metric, each in by.items() if len(each) >= last}
+            for name, by in history.items()
+        },
+        "history": history,
+        "importance": {} if booster is None else _importance(booster, model.features),
+    }
+
+
+def _importance(booster: Any, features: list[str]) -> dict[str, float]:
+    """Return each feature's share of the total gain, or of a linear model's weights."""
+    linear = json.loads(booster.save_config())["learner"]["gradient_booster"]["name"] == "gblinear"
+    scores = booster.get_score(importance_type="weight" if linear else "total_gain")
+    inner = booster.feature_names or [f"f{index}" for index in range(len(features))]
+    sizes = {
+        name: sum(map(abs, score if isinstance(score, list) else [score]))
+        for name, key in zip(features, inner, strict=True)
+        if (score := scores.get(key))
+    }
+    total = sum(sizes.values())
+    if not 0 < total < float("inf"):
+        return {}
+    return {name: sizes[name] / total for name in sorted(sizes, key=lambda name: -sizes[name])}
+
+
+def summary(figures: Figures) -> str:
+    """Say in a sentence what a model is."""
+    text = f"Predicts {figures['label']} from " if figures["label"] else "A model of "
+    text += count(figures["features"], "feature")
+    if figures["rows"]:
+        device = {"cuda": " on the GPU", "cpu": " on the CPU"}.get(figures["device"], "")
+        text += f", trained{device} with {count(figures['rows'], 'row')}"
+    if figures["rounds"]:
+        text += f" in {count(figures['rounds'], 'round')}"
+        if figures["best_iteration"] + 1 < figures["rounds"]:
+            text += f", of which round {figures['best_iteration'] + 1} was best"
+    return f"{text}."
+
+
+def tables(figures: Figures) -> dict[str, Table]:
+    """Return the card's tables by heading, less the empty ones."""
+    metrics = [
+        [name, metric, f"{float(value):.5g}"]
+        for name, by in figures["metrics"].items()
+        for metric, value in by.items()
+    ]
+    if compared := figures.get("comparison"):
+        metrics += [
+            [f"valid, {which} model", compared["metric"], f"{float(compared[which]):.5g}"]
+            for which in ("new", "current")
+        ]
+    parameters = [[name, str(value)] for name, value in figures["parameters"].items()]
+    notes = [[name, text] for name, text in figures["notes"].items()]
+    notes += [[name, figures[name]] for name in ("date", "model") if figures.get(name)]
+    every = {
+        "Metrics": (["Data", "Metric", "Value"], metrics),
+        "Parameters": (["Parameter", "Value"], parameters),
+        "Notes": (["Note", "Value"], notes),
+    }
+    return {heading: table for heading, table in every.items() if table[1]}
+
+
+def pictures(figures: Figures) -> dict[str, str]:
+    """Return a learning curve for each metric, and the feature importance, as SVG by name."""
+    curves: dict[str, dict[str, list[float]]] = {}
+    for name, by in figures["history"].items():
+        for metric, values in by.items():
+            if values:
+                curves.setdefault(metric, {})[name] = [float(value) for value in values]
+    drawn = {}
+    for metric, by_set in curves.items():
+        earlier = figures["rounds"] - max(map(len, by_set.values()))
+        best = figures["best_iteration"] - earlier if figures["rounds"] else None
+        drawn[f"Learning curve of {plain(metric)}"] = charts.learning_curve(metric, by_set, best)
+    if top := list(figures["importance"].items())[:_MOST_BARS]:
+        drawn["Feature importance"] = charts.importance_bars(dict(top))
+    return drawn
+
+
+def card_markdown(figures: Figures) -> str:
+    """Write the card with its pictures inside, as the UI cannot reach the model's folder."""
+    sections = {
+        heading: f"### {heading}\n\n{markdown_table(*table)}"
+        for heading, table in tables(figures).items()
+    }
+    images = [
+        f"![{as_markdown(name).replace('<!-- -->', '')}](data:image/svg+xml;base64,"
+        f"{base64.b64encode(svg.encode()).decode()})"
+        for name, svg in pictures(figures).items()
+    ]
+    top = [as_markdown(summary(figures)), sections.pop("Metrics", "")]
+    return "\n\n".join(filter(None, [*top, *images, *sections.values()]))

@@ -1,0 +1,161 @@
+"""Pictures as SVG text. A plotting library would take longer to import than a small run. No I/O."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from prefect_hetero.placement.records import merge_spans
+from prefect_hetero.report.placement import PlacementReport
+from prefect_hetero.report.text import as_html, shortened
+
+POOL_COLOURS = {"cpu": "#2563eb", "gpu": "#16a34a"}
+
+_SERIES_COLOURS = ("#2563eb", "#ea580c", "#16a34a", "#9333ea", "#64748b")
+_WIDTH, _WIDE = 560, 1120
+_ROW = 22
+_MOST_POINTS = 400
+_MOST_LANES = 30
+
+
+@dataclass(frozen=True)
+class _Scale:
+    """Maps values onto pixels."""
+
+    low: float
+    high: float
+    start: float
+    stop: float
+
+    def __call__(self, value: float) -> float:
+        share = (value - self.low) / (self.high - self.low) if self.high > self.low else 0.5
+        return round(self.start + share * (self.stop - self.start), 1)
+
+
+def ticks(low: float, high: float, least_step: float = 0) -> list[float]:
+    """Return about five round numbers between two others.
+
+    >>> ticks(0, 100), ticks(0.71, 0.84), ticks(1, 3, least_step=1)
+    ([0, 20, 40, 60, 80, 100], [0.75, 0.8], [1, 2, 3])
+    """
+    if not 1e-12 < high - low < math.inf:
+        return [low]
+    rough = max((high - low) / 6, least_step)
+    unit = 10 ** math.floor(math.log10(rough))
+    step = next(unit * times for times in (1, 2, 5, 10) if unit * times >= rough)
+    first, last = math.ceil(low / step), math.floor(high / step)
+    return [round(index * step, 14) for index in range(first, last + 1)]
+
+
+def learning_curve(metric: str, by_set: Mapping[str, Sequence[float]], best: int | None) -> str:
+    """Draw one metric by round, with a line for each data set and a mark at the best round."""
+    finite = [value for values in by_set.values() for value in values if math.isfinite(value)]
+    rounds = max(map(len, by_set.values()))
+    low, high = min(finite, default=0), max(finite, default=1)
+    margin = (high - low) / 20
+    x, y = _Scale(1, rounds, 64, _WIDTH - 20), _Scale(low - margin, high + margin, 236, 44)
+    parts = [_title(f"{shortened(metric, 30)} by round")]
+    for tick in ticks(y.low, y.high):
+        parts += [_line(x.start, y(tick), x.stop, y(tick)), _text(56, y(tick), f"{tick:g}", "end")]
+    parts += [_text(x(tick), 254, f"{tick:g}", "middle") for tick in ticks(1, rounds, 1)]
+    if best is not None and best < rounds - 1:
+        parts += [_line(x(best + 1), y.start, x(best + 1), y.stop, "#94a3b8")]
+        parts += [_text(x(best + 1) + 4, y.stop + 8, "best")]
+    legend = float(x.stop)
+    for index, (name, values) in reversed(list(enumerate(by_set.items()))):
+        colour = _SERIES_COLOURS[index % len(_SERIES_COLOURS)]
+        shown = sorted({*range(0, len(values), len(values) // _MOST_POINTS + 1), len(values) - 1})
+        points = [(x(i + 1), y(values[i])) for i in shown if math.isfinite(values[i])]
+        path = " ".join(f"{a},{b}" for a, b in points)
+        parts += [f'<polyline points="{path}" fill="none" stroke="{colour}" stroke-width="2"/>']
+        parts += [f'<circle cx="{a}" cy="{b}" r="3" fill="{colour}"/>' for a, b in points[-1:]]
+        parts += [_text(legend, 20, label := f"● {shortened(name, 14)}", "end", colour)]
+        legend -= 7 * len(label) + 10
+    return _svg(_WIDTH, 272, parts)
+
+
+def importance_bars(shares: Mapping[str, float]) -> str:
+    """Draw each feature's share of the model's importance, in the order given."""
+    names = [shortened(name, 28) for name in shares]
+    left = 24 + 7 * max(map(len, names))
+    x = _Scale(0, max(shares.values()), left, _WIDTH - 64)
+    parts = [_title("Feature importance")]
+    for index, (name, share) in enumerate(zip(names, shares.values(), strict=True)):
+        middle = 50 + index * _ROW
+        parts += [
+            _text(left - 8, middle, name, "end"),
+            _bar(left, x(share), middle, _SERIES_COLOURS[0]),
+            _text(x(share) + 6, middle, f"{share:.1%}"),
+        ]
+    return _svg(_WIDTH, 50 + len(names) * _ROW, parts)
+
+
+def timeline(report: PlacementReport) -> str:
+    """Draw when each task ran, and below that when each pool's workers computed."""
+    x = _Scale(0, report.seconds or 1, 190, _WIDE - 24)
+    parts, middle = [], 22
+    for heading, lanes in [("Tasks", _task_lanes(report)), *_worker_lanes(report)]:
+        parts.append(_title(heading, middle))
+        for name, pool, spans in lanes:
+            middle += _ROW
+            parts += [_text(x.start - 10, middle, shortened(name, 24), "end")]
+            parts += [_bar(x.start, x.stop, middle, "#f1f5f9")]
+            colour = POOL_COLOURS.get(pool, "#64748b")
+            parts += [_bar(x(a), x(b), middle, colour) for a, b in merge_spans(spans, x.high / 900)]
+        middle += _ROW + 8
+    for tick in ticks(0, x.high):
+        parts += [_line(x(tick), 32, x(tick), middle - 16, "#64748b33")]
+        parts += [_text(x(tick), middle - 4, f"{tick:g} s", "middle")]
+    return _svg(_WIDE, middle + 14, parts)
+
+
+_Lane = tuple[str, str, list[tuple[float, float]]]
+
+
+def _task_lanes(report: PlacementReport) -> list[_Lane]:
+    lanes: dict[tuple[str, str], list[tuple[float, float]]] = {}
+    for row in report.tasks:
+        if row.worker:
+            lanes.setdefault((row.task, row.pool), []).append((row.start, row.start + row.seconds))
+    return _folded([(*key, spans) for key, spans in lanes.items()], "")
+
+
+def _worker_lanes(report: PlacementReport) -> Iterator[tuple[str, list[_Lane]]]:
+    for pool in POOL_COLOURS:
+        if lanes := [(each.name, pool, each.busy) for each in report.workers if each.pool == pool]:
+            yield f"{pool.upper()} pool", _folded(lanes, pool)
+
+
+def _folded(lanes: list[_Lane], pool: str) -> list[_Lane]:
+    if len(lanes) <= _MOST_LANES:
+        return lanes
+    rest = lanes[_MOST_LANES - 1 :]
+    spans = [span for lane in rest for span in lane[2]]
+    return [*lanes[: _MOST_LANES - 1], (f"{len(rest):,} others", pool, spans)]
+
+
+def _svg(width: int, height: int, parts: list[str]) -> str:
+    # With a ground of its own, a picture is readable in the UI's dark theme too.
+    return (
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" role="img" '
+        f'viewBox="0 0 {width} {height}" font-family="system-ui, sans-serif" font-size="12">'
+        f'<rect x=".5" y=".5" width="{width - 1}" height="{height - 1}" rx="8" fill="#fff" '
+        f'stroke="#e2e8f0"/>{"".join(parts)}</svg>'
+    )
+
+
+def _title(text: str, y: float = 20) -> str:
+    return f'<g font-size="13" font-weight="600">{_text(16, y, text, colour="#0f172a")}</g>'
+
+
+def _text(x: float, y: float, text: str, anchor: str = "start", colour: str = "#475569") -> str:
+    place = f'x="{x:g}" y="{y + 4:g}" text-anchor="{anchor}"'
+    return f'<text {place} fill="{colour}">{as_html(text)}</text>'
+
+
+def _line(x1: float, y1: float, x2: float, y2: float, colour: str = "#e2e8f0") -> str:
+    return f'<line x1="{x1}" y1="{y1}" x2="{x2}" y2="{y2}" stroke="{colour}"/>'
+
+
+def _bar(start: float, stop: float, middle: float, colour: str) -> str:
+    size = f'width="{max(stop - start, 1):.1f}" height="14"'
+    return f'<rect x="{start}" y="{middle - 7}" {size} rx="2" fill="{colour}"/>'

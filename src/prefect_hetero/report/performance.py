@@ -1,0 +1,53 @@
+"""Dask's own performance report."""
+
+import os
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from datetime import UTC, datetime
+from pathlib import Path
+
+import distributed
+import fsspec
+
+from prefect_hetero.placement.telling import run_logger
+from prefect_hetero.storage.urls import redact
+
+NAME = "dask-performance-{timestamp}.html"
+
+
+def stamped(path: str, now: datetime) -> str:
+    """Return a report's path. A folder gets a file whose name holds the time, in UTC.
+
+    >>> stamped("reports/", datetime(2026, 3, 1, 2, 30, tzinfo=UTC))
+    'reports/dask-performance-20260301T023000Z.html'
+    """
+    if path.endswith("/") or os.path.isdir(path):
+        path = f"{path.rstrip('/')}/{NAME}"
+    return path.replace("{timestamp}", f"{now.astimezone(UTC):%Y%m%dT%H%M%SZ}")
+
+
+@contextmanager
+def recorded(path: str, write: Callable[[str, bytes], None] | None = None) -> Iterator[None]:
+    """Record what the cluster does inside the context. A failure to is only a warning."""
+    path = stamped(os.fspath(path), datetime.now(UTC))
+    with tempfile.TemporaryDirectory() as scratch:
+        draft, recording = Path(scratch, "report.html"), ExitStack()
+        recording.enter_context(distributed.performance_report(str(draft)))
+        try:
+            yield
+        finally:
+            try:
+                recording.close()
+                (write or _write)(path, draft.read_bytes())
+            except Exception as error:
+                hint = " Install bokeh on the scheduler." * isinstance(error, ImportError)
+                text = f"Dask's performance report could not be written: {error}.{hint}"
+                run_logger().warning("%s", redact(text))
+            else:
+                run_logger().info("Dask's performance report is in %s", redact(path))
+
+
+def _write(path: str, content: bytes) -> None:
+    with fsspec.open(path, "wb", compression="infer") as file:
+        file.write(content)

@@ -1,0 +1,145 @@
+"""Passes on to Prefect what the cluster knows of a run: log lines, progress and placement."""
+
+import contextvars
+import json
+import logging
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Self, TypeVar
+from uuid import UUID
+
+from prefect import get_client
+from prefect.client.orchestration import SyncPrefectClient
+from prefect.client.schemas.actions import ArtifactCreate, ArtifactUpdate
+from prefect.context import FlowRunContext
+
+from prefect_hetero.errors import HeteroError
+from prefect_hetero.execution.connection import Connection
+from prefect_hetero.placement.lines import Line
+from prefect_hetero.placement.records import Progress, Usage
+from prefect_hetero.placement.scheduler import Coordinator
+from prefect_hetero.placement.telling import run_logger
+from prefect_hetero.report.placement import build_report
+from prefect_hetero.report.tables import overview, placement_rows
+from prefect_hetero.report.text import as_markdown
+from prefect_hetero.storage.urls import redact
+
+T = TypeVar("T")
+
+_POLL_SECONDS = 0.5
+_PROGRESS_SECONDS = 2
+_LAST_NEWS_SECONDS = 15
+_MOST_WARNINGS = 5
+
+
+class Reporter:
+    """Works in a thread of the flow's process, and ends with the placement artifact."""
+
+    def __init__(self, connection: Connection, flow: FlowRunContext | None) -> None:
+        self._connection = connection
+        self._run = flow.flow_run if flow else None
+        self._client = flow.client if flow else None
+        self._flow_name = flow.flow.name if flow and flow.flow else ""
+        self._bars: dict[str, UUID] = {}
+        self._unsent: dict[str, tuple[Usage | None, Progress]] = {}
+        self._sent_at = 0.0
+        self._stop = threading.Event()
+        self._thread = threading.Thread(
+            target=contextvars.copy_context().run, args=[self._work], name="report", daemon=True
+        )
+
+    def __enter__(self) -> Self:
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stop.set()
+        if not self._connection.is_lost():
+            self._thread.join(_LAST_NEWS_SECONDS)
+
+    def _work(self) -> None:
+        # The monitor tells the user of a lost scheduler.
+        with suppress(HeteroError, RuntimeError):
+            last = False
+            while not last:
+                last = self._stop.wait(_POLL_SECONDS)
+                self._pass_on_news(last)
+            self._publish_placement()
+
+    def _pass_on_news(self, last: bool) -> None:
+        news = self._connection.scope.ask(Coordinator.news)
+        for line in news.lines:
+            self._log(line, news.tasks.get(line.task))
+        self._unsent |= {key: (news.tasks.get(key), at) for key, at in news.trainings.items()}
+        if self._unsent and (last or time.monotonic() - self._sent_at >= _PROGRESS_SECONDS):
+            while self._unsent:
+                key, (task, progress) = self._unsent.popitem()
+                self._publish_progress(key, task, progress)
+            self._sent_at = time.monotonic()
+
+    def _log(self, line: Line, task: Usage | None) -> None:
+        task = task if task and task.task_run_id else None
+        logger = logging.getLogger("prefect.task_runs" if task else "prefect.flow_runs")
+        wanted = line.logger or task is None or task.logs_prints
+        if not (wanted and self._run and logger.isEnabledFor(line.level)):
+            return
+        extra = {
+            "flow_run_id": (task and task.flow_run_id) or str(self._run.id),
+            "flow_run_name": self._run.name,
+            "flow_name": self._flow_name,
+        }
+        if task:
+            name = f"{task.name}-{task.task_run_id[:3]}"
+            extra |= {
+                "task_run_id": task.task_run_id,
+                "task_run_name": name,
+                "task_name": task.name,
+            }
+        logger.log(line.level, "[%s] %s", line.worker, redact(line.text), extra=extra)
+
+    def _publish_progress(self, key: str, task: Usage | None, progress: Progress) -> None:
+        if not self._run:
+            return
+        percent = round(100 * progress.done / max(progress.total, 1), 1)
+        done = "finished" if percent == 100 else f"{progress.done:,} of {progress.total:,}"
+        text = as_markdown(f"{progress.what}: {done}. {progress.detail}".strip())
+        if key in self._bars:
+            update = ArtifactUpdate(data=percent, description=text)
+            self._call(lambda client: client.update_artifact(self._bars[key], update))
+            return
+        artifact = ArtifactCreate(
+            type="progress",
+            key="training-progress",
+            data=percent,
+            description=text,
+            flow_run_id=UUID(task.flow_run_id) if task and task.flow_run_id else self._run.id,
+            task_run_id=UUID(task.task_run_id) if task and task.task_run_id else None,
+        )
+        if made := self._call(lambda client: client.create_artifact(artifact)):
+            self._bars[key] = made.id
+
+    def _publish_placement(self) -> None:
+        report = build_report(*self._connection.scope.ask(Coordinator.history))
+        if self._run and report.tasks:
+            paragraphs = [overview(report), *report.warnings[:_MOST_WARNINGS]]
+            artifact = ArtifactCreate(
+                type="table",
+                key="placement",
+                data=json.dumps(placement_rows(report)),
+                description="\n\n".join(map(as_markdown, paragraphs)),
+                flow_run_id=self._run.id,
+            )
+            self._call(lambda client: client.create_artifact(artifact))
+
+    def _call(self, request: Callable[[SyncPrefectClient], T]) -> T | None:
+        """Call the API. A run must not fail for want of an artifact."""
+        try:
+            if isinstance(self._client, SyncPrefectClient):
+                return request(self._client)
+            with get_client(sync_client=True) as client:
+                return request(client)
+        except Exception as error:
+            run_logger().warning("An artifact could not be published: %s", redact(str(error)))
+            return None

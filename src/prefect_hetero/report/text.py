@@ -1,0 +1,53 @@
+"""Users' text, made safe for Markdown and HTML. No I/O."""
+
+import html
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from prefect_hetero.storage.urls import redact
+
+_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff\ufffe\uffff]")
+_MARKUP = re.compile(r"[&<>\\`*\[\]|~$#]|(?<![A-Za-z0-9])_|_(?![A-Za-z0-9])")
+_AUTOLINK = re.compile(r"(?=://)|(?<=www)(?=\.)|(?=@)", re.IGNORECASE)
+
+
+def plain(value: Any) -> str:
+    """Return one line, with no password or signature from a URL."""
+    return _UNPRINTABLE.sub(" ", redact(str(value)))
+
+
+def as_html(value: Any) -> str:
+    return html.escape(plain(value))
+
+
+def as_markdown(value: Any) -> str:
+    """Return Markdown that shows this text as it is, in a line or a table's cell.
+
+    >>> as_markdown("max_depth | *x*")
+    'max_depth &#124; &#42;x&#42;'
+    """
+    text = _MARKUP.sub(lambda found: f"&#{ord(found[0])};", plain(value))
+    # An address becomes a link even when it is escaped, unless something invisible splits it.
+    return _AUTOLINK.sub("<!-- -->", text)
+
+
+def markdown_table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
+    lines = [map(as_markdown, header), ["---"] * len(header), *(map(as_markdown, r) for r in rows)]
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+
+
+def html_table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
+    def line(tag: str, cells: Sequence[Any]) -> str:
+        return f"<tr>{''.join(f'<{tag}>{as_html(cell)}</{tag}>' for cell in cells)}</tr>\n"
+
+    return f"<table>\n{line('th', header)}{''.join(line('td', row) for row in rows)}</table>"
+
+
+def shortened(value: Any, width: int) -> str:
+    text = plain(value)
+    return text if len(text) <= width else f"{text[: width - 1]}…"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
