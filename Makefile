@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 RAPIDS := $(VENV)/rapids-pins
 RAPIDS_PINS := dask==2026.7.1 distributed==2026.7.1 'pandas>=3.0,<3.1'
 
-.PHONY: demo demo-hdfs test test-rapids lint bench clean
+.PHONY: serve browser demo demo-hdfs test test-rapids lint bench clean
 
 demo: $(VENV)/.installed
 	@$(BIN)/python -m flows.demo
@@ -13,7 +13,17 @@ demo: $(VENV)/.installed
 demo-hdfs: $(VENV)/.installed
 	@$(BIN)/python -m tests.hdfs.demo
 
-test: $(VENV)/.installed-dev
+serve: $(VENV)/.installed
+	@exec $(BIN)/python -m deployments.serve $(ARGS)
+
+# The tests of the UI need Chromium. Where it cannot be had, they skip, except in CI.
+browser:
+	@command -v chromium >/dev/null || command -v chromium-browser >/dev/null \
+	  || command -v google-chrome >/dev/null || { test "$$(id -u)" = 0 && apt-get update -qq \
+	  && apt-get install -y -qq --no-install-recommends chromium fonts-dejavu-core >/dev/null; } \
+	  || echo "Install Chromium to run the tests of the UI."
+
+test: browser $(VENV)/.installed-dev
 	$(BIN)/python -m pytest $(ARGS)
 
 test-rapids: $(RAPIDS)/.installed

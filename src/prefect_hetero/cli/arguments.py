@@ -5,6 +5,8 @@ import json
 from importlib.metadata import version
 from typing import Any
 
+from prefect_hetero.cli.hosting_arguments import add_up, add_worker
+
 
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
@@ -25,6 +27,13 @@ def build_parser() -> argparse.ArgumentParser:
     _train(command("train", "train an XGBoost model, and save it with a report"))
     _predict(command("predict", "score rows with a saved model"))
     _cluster(command("doctor", "show a cluster's workers, and what does not match"))
+    init = command("init", "write a Prefect project of flows, tasks, Blocks and deployments")
+    init.add_argument("folder", nargs="?", default=".", metavar="DIR", help="(default: here)")
+    add_worker(command("worker", "join this machine's cores and GPUs to a cluster"))
+    purpose = "start a cluster on this machine, print its address, and run until stopped"
+    cluster = commands.add_parser("cluster", help="`cluster up`: " + purpose, allow_abbrev=False)
+    actions = cluster.add_subparsers(required=True, metavar="ACTION")
+    add_up(actions.add_parser("up", help=purpose, description=purpose, allow_abbrev=False))
     return parser
 
 

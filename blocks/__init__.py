@@ -1,0 +1,1 @@
+"""Block presets, and the script that saves them."""

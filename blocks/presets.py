@@ -1,0 +1,28 @@
+"""Blocks to start from. `python -m blocks.save` saves them; after that, edit them in the UI."""
+
+from collections.abc import Callable
+
+from prefect.blocks.core import Block
+
+from prefect_hetero import HDFS, ExistingCluster, LocalMixedCluster, RMMConfig
+
+
+def save_presets(save: Callable[[str, Block], Block]) -> None:
+    """Hand each preset to `save`, which returns the Block that is then saved under that name."""
+    # Others use the card too, so memory goes back to them as soon as it is free.
+    shared_card = save("shared-card", RMMConfig(async_alloc=True, maximum_pool_size=0.5))
+    # A pool makes cuDF and CuPy faster, but XGBoost allocates outside it and needs the rest.
+    dedicated_card = save("dedicated-card", RMMConfig(pool_size=0.25, maximum_pool_size=0.5))
+
+    # With no card, a CPU process stands in for the GPU pool.
+    save("laptop", LocalMixedCluster(cpu_workers=2, gpu_workers=1))
+    save("gpu-box", LocalMixedCluster(rmm=dedicated_card, require_gpu=True))
+    save(
+        "prod",
+        ExistingCluster(
+            address="tcp://127.0.0.1:8786", rmm=shared_card, require_gpu=True, wait_seconds=120
+        ),
+    )
+
+    # It takes the NameNode from each URL, and the rest from the workers' Hadoop settings.
+    save("lake", HDFS())

@@ -1,0 +1,1 @@
+"""The deployments, and a script that serves them on this machine."""

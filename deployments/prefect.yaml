@@ -1,0 +1,74 @@
+# Deploy from the project's folder, where the Prefect worker will then look for the flows:
+#
+#   prefect work-pool create hetero --type process
+#   python -m blocks.save
+#   prefect --no-prompt deploy --all --prefect-file deployments/prefect.yaml
+#
+# As they stand, the deployments use the generated rows that `python -m deployments.samples`
+# writes. Relative paths start from the project's folder. Unless the Dask workers share that
+# folder, give URLs such as hdfs://lake/trips or s3://bucket/trips.
+name: prefect-hetero
+
+definitions:
+  work_pool: &work_pool
+    name: hetero
+  # A Block's name is looked up when a run starts, so editing the Block needs no new deployment.
+  cluster: &cluster hetero-local-cluster/laptop
+  prepare: &prepare tasks.preparing:prepare
+  # For runs that would write to the same place. Later ones wait for their turn.
+  one_at_a_time: &one_at_a_time
+    limit: 1
+    collision_strategy: ENQUEUE
+
+deployments:
+  - name: on-demand
+    entrypoint: flows/ready.py:train_flow
+    work_pool: *work_pool
+    concurrency_limit: *one_at_a_time
+    parameters:
+      data: sample/train
+      valid: sample/valid
+      label: label
+      out: output/model
+      params: {max_depth: 6, eval_metric: auc}
+      rounds: 50
+      prepare: *prepare
+      cluster: *cluster
+
+  - name: nightly
+    entrypoint: flows/ready.py:retrain_flow
+    work_pool: *work_pool
+    concurrency_limit: *one_at_a_time
+    schedules:
+      - cron: "30 2 * * *"
+        timezone: &timezone UTC
+    parameters:
+      # {date} is the day before the scheduled start. For a backfill, run with `-p date=2026-03-01`.
+      data: sample/days/{date}
+      timezone: *timezone
+      success_wait_seconds: 3600
+      min_rows: 1000
+      valid: sample/valid
+      compare: auc
+      tolerance: 0.01
+      label: label
+      out: output/nightly
+      params: {max_depth: 6, eval_metric: auc}
+      rounds: 200
+      early_stopping_rounds: 10
+      prepare: *prepare
+      cluster: *cluster
+
+  - name: batch
+    entrypoint: flows/ready.py:predict_flow
+    work_pool: *work_pool
+    concurrency_limit: *one_at_a_time
+    parameters:
+      # Or output/nightly/latest, for the newest model that has passed its checks.
+      model: output/model
+      data: sample/valid
+      keep: [label]
+      out: output/predictions
+      overwrite: true
+      prepare: *prepare
+      cluster: *cluster

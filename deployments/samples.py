@@ -1,0 +1,24 @@
+"""Writes the generated rows that the deployments use at first: `python -m deployments.samples`."""
+
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+
+from tasks.generated import generate
+
+SAMPLE = Path(__file__).resolve().parents[1] / "sample"
+
+
+def write_samples() -> None:
+    """Write what is missing: a training set, a validation set, and the days around today."""
+    today = datetime.now(UTC).date()
+    days = [today + timedelta(days=offset) for offset in range(-3, 4)]
+    sets = {"train": (20, 0), "valid": (4, 1)} | {f"days/{d}": (8, d.toordinal()) for d in days}
+    for name, (files, seed) in sets.items():
+        if not (marker := SAMPLE / name / "_SUCCESS").exists():
+            generate(marker.parent, files, rows=1_000, seed=seed)
+            marker.touch()
+
+
+if __name__ == "__main__":
+    write_samples()
+    print(f"The generated rows are in {SAMPLE}")
