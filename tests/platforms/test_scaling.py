@@ -95,7 +95,7 @@ def test_each_pool_follows_its_own_demand_unless_scaled_by_hand(prefect_api, tmp
 
         scale("cpu", 2)
         stays(lambda: len(names("cpu")) == 2)
-        with pytest.raises(ScalingError, match="maximum is 2. Raise max_cpu_workers"):
+        with pytest.raises(ScalingError, match=r"maximum is 2\. Raise max_cpu_workers"):
             scale("cpu", 3)
         del busy
         scale("cpu", 1)

@@ -13,6 +13,7 @@ from prefect_hetero.clusters.line import Line
 from prefect_hetero.clusters.scaling.policy import Limits
 from prefect_hetero.clusters.scaling.sizer import SCALING, Orders, Report, Sizer
 from prefect_hetero.errors import HeteroError, PlacementError
+from prefect_hetero.placement.telling import run_logger
 
 _STEP_SECONDS = 0.5
 _INQUIRY_SECONDS = 3
@@ -72,6 +73,7 @@ class Scaler:
     def fill(self) -> None:
         """Start each pool's minimum and wait for it. The first failure is final."""
         deadline = time.monotonic() + self._patience
+        told: set[str] = set()
         while True:
             orders, units = self._ask()
             for pool, count in orders.start.items():
@@ -91,6 +93,9 @@ class Scaler:
                         f"{self._patience:g} s. {reason} Change the cluster's Block, or raise "
                         "wait_seconds."
                     )
+                for text in {trouble.text for trouble in found} - told:
+                    told.add(text)
+                    run_logger().info("%s", text)
             time.sleep(_STEP_SECONDS / 5)
 
     @contextmanager

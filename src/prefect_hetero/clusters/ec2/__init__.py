@@ -1,0 +1,1 @@
+"""A mixed cluster on EC2, through dask-cloudprovider."""

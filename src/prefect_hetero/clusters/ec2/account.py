@@ -1,0 +1,198 @@
+"""What a cluster needs in an AWS account besides instances, and the removal of it all."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import aiobotocore.session
+import botocore.session
+from botocore.config import Config
+from botocore.exceptions import BotoCoreError, ClientError
+from prefect.blocks.core import Block
+
+from prefect_hetero.clusters.ec2.block import EC2Cluster, is_wide_open
+from prefect_hetero.clusters.rented import PORT
+from prefect_hetero.errors import HeteroError
+
+CLUSTER_TAG = "prefect-hetero/cluster"
+CREATED_TAG = "prefect-hetero/created"
+
+_ALIVE = ["pending", "running", "shutting-down", "stopping", "stopped"]
+_CONFIG = Config(connect_timeout=10, read_timeout=30, retries={"mode": "standard"})
+# A GPU instance can take minutes to let go of its security group.
+_REMOVAL_SECONDS = 300
+# Until then, a group with no instances may be that of a run which is just starting.
+_ABANDONED_SECONDS = 3600
+
+
+@contextmanager
+def explained(action: str) -> Iterator[None]:
+    try:
+        yield
+    except (BotoCoreError, ClientError) as error:
+        raise HeteroError(f"AWS could not {action}. {str(error).rstrip('.')}.") from None
+
+
+def parameter_of(cluster: str) -> str:
+    return f"/prefect-hetero/{cluster}"
+
+
+class Account:
+    """One region of it."""
+
+    def __init__(self, block: EC2Cluster) -> None:
+        self._block, self._session = block, botocore.session.get_session()
+        self._keys = None
+        region = block.region
+        if block.credentials:
+            session = _load_session(block.credentials)
+            self._keys, region = session.get_credentials(), region or session.region_name
+        with explained("be reached"):
+            self.ec2, self._ssm = (
+                (session.client if block.credentials else self._session.create_client)(
+                    service, region_name=region, config=_CONFIG
+                )
+                for service in ("ec2", "ssm")
+            )
+        self.region: str = self.ec2.meta.region_name
+
+    def async_session(self) -> Any:
+        session = aiobotocore.session.get_session()
+        if self._keys:
+            keys = self._keys.get_frozen_credentials()
+            session.set_credentials(keys.access_key, keys.secret_key, keys.token)
+        return session
+
+    def find_subnet(self) -> tuple[str, str]:
+        """Return the VPC and the subnet."""
+        if self._block.subnet_id:
+            found = self.ec2.describe_subnets(SubnetIds=[self._block.subnet_id])
+        else:
+            found = self.ec2.describe_subnets(Filters=_filters({"default-for-az": ["true"]}))
+        if not found["Subnets"]:
+            raise HeteroError(f"{self.region} has no default VPC. Give the Block a subnet_id.")
+        subnet = min(found["Subnets"], key=lambda subnet: subnet["AvailabilityZone"])
+        return subnet["VpcId"], subnet["SubnetId"]
+
+    def describe_type(self, name: str) -> tuple[int, int]:
+        """Return the number of cores and of NVIDIA cards."""
+        (found,) = self.ec2.describe_instance_types(InstanceTypes=[name])["InstanceTypes"]
+        gpus = found.get("GpuInfo", {}).get("Gpus", [])
+        cards = sum(gpu["Count"] for gpu in gpus if gpu["Manufacturer"] == "NVIDIA")
+        return found["VCpuInfo"]["DefaultVCpus"], cards
+
+    def check_groups(self) -> None:
+        if not self._block.security_groups:
+            return
+        found = self.ec2.describe_security_groups(GroupIds=self._block.security_groups)
+        for group in found["SecurityGroups"]:
+            for rule in group["IpPermissions"]:
+                ranges = [each["CidrIp"] for each in rule.get("IpRanges", ())]
+                ranges += [each["CidrIpv6"] for each in rule.get("Ipv6Ranges", ())]
+                if wide := next(filter(is_wide_open, ranges), None):
+                    raise HeteroError(
+                        f"The security group {group['GroupId']} lets in {wide}, and a cluster "
+                        "must not be open to the world. Narrow that rule, or leave the group out."
+                    )
+
+    def create_group(self, cluster: str, vpc: str, tags: dict[str, str]) -> str:
+        """The instances reach each other on any port. The flow reaches only the scheduler's."""
+        (network,) = self.ec2.describe_vpcs(VpcIds=[vpc])["Vpcs"]
+        group: str = self.ec2.create_security_group(
+            GroupName=cluster,
+            Description="A Dask cluster of prefect-hetero, for one flow run",
+            VpcId=vpc,
+            TagSpecifications=[{"ResourceType": "security-group", "Tags": _tags(tags)}],
+        )["GroupId"]
+        self.ec2.get_waiter("security_group_exists").wait(
+            GroupIds=[group], WaiterConfig={"Delay": 1, "MaxAttempts": 30}
+        )
+        allowed = [{"CidrIp": cidr} for cidr in self._block.allowed_cidrs or [network["CidrBlock"]]]
+        peers = [{"GroupId": group}]
+        rules = [
+            {"IpProtocol": "tcp", "FromPort": 0, "ToPort": 65535, "UserIdGroupPairs": peers},
+            {"IpProtocol": "tcp", "FromPort": PORT, "ToPort": PORT, "IpRanges": allowed},
+        ]
+        self.ec2.authorize_security_group_ingress(GroupId=group, IpPermissions=rules)
+        return group
+
+    def put_secrets(self, cluster: str, text: str, tags: dict[str, str]) -> None:
+        self._ssm.put_parameter(
+            Name=parameter_of(cluster),
+            Value=text,
+            Type="SecureString",
+            Tier="Intelligent-Tiering",
+            Tags=_tags(tags),
+        )
+
+    def remove(self, cluster: str, known: list[str]) -> None:
+        """Go by the tag, as an interrupted call may have created what it never told us of."""
+        deadline = time.monotonic() + _REMOVAL_SECONDS
+        if alive := sorted({*known, *self._instances(cluster)}):
+            self.terminate(alive)
+        with suppress(self._ssm.exceptions.ParameterNotFound):
+            self._ssm.delete_parameter(Name=parameter_of(cluster))
+        for group in self._groups({f"tag:{CLUSTER_TAG}": [cluster]}):
+            while True:
+                try:
+                    self.ec2.delete_security_group(GroupId=group["GroupId"])
+                    break
+                except ClientError as error:
+                    if _code(error) != "DependencyViolation" or time.monotonic() > deadline:
+                        raise
+                time.sleep(3)
+                self.terminate(self._instances(cluster))
+
+    def terminate(self, instances: list[str]) -> None:
+        try:
+            if instances:
+                self.ec2.terminate_instances(InstanceIds=instances)
+        except ClientError as error:
+            # One that ended long ago is unknown by now, and spoils the call for all.
+            if _code(error) != "InvalidInstanceID.NotFound":
+                raise
+            for instance in instances if len(instances) > 1 else ():
+                self.terminate([instance])
+
+    def sweep(self) -> None:
+        """Remove the groups and keys of killed runs, whose instances have ended themselves."""
+        for group in self._groups({"tag-key": [CREATED_TAG]}):
+            tags = {tag["Key"]: tag["Value"] for tag in group["Tags"]}
+            with suppress(ClientError, KeyError, ValueError):
+                is_old = time.time() - float(tags[CREATED_TAG]) > _ABANDONED_SECONDS
+                if is_old and not self._instances(cluster := tags[CLUSTER_TAG]):
+                    with suppress(self._ssm.exceptions.ParameterNotFound):
+                        self._ssm.delete_parameter(Name=parameter_of(cluster))
+                    self.ec2.delete_security_group(GroupId=group["GroupId"])
+
+    def _instances(self, cluster: str) -> list[str]:
+        wanted = _filters({f"tag:{CLUSTER_TAG}": [cluster], "instance-state-name": _ALIVE})
+        pages = self.ec2.get_paginator("describe_instances").paginate(Filters=wanted)
+        return list(pages.search("Reservations[].Instances[].InstanceId"))
+
+    def _groups(self, wanted: dict[str, list[str]]) -> list[dict[str, Any]]:
+        return list(self.ec2.describe_security_groups(Filters=_filters(wanted))["SecurityGroups"])
+
+
+def _load_session(name: str) -> Any:
+    try:
+        block: Any = Block.load(name, _sync=True)  # type: ignore[call-arg]
+        return block.get_boto3_session()
+    except (ValueError, KeyError, AttributeError) as error:
+        raise HeteroError(
+            f"The credentials {name!r} could not be loaded ({error}). Install prefect-aws, and "
+            "name one of its Blocks as 'aws-credentials/NAME'."
+        ) from None
+
+
+def _code(error: ClientError) -> str:
+    return str(error.response.get("Error", {}).get("Code"))
+
+
+def _filters(wanted: dict[str, list[str]]) -> list[dict[str, Any]]:
+    return [{"Name": name, "Values": values} for name, values in wanted.items()]
+
+
+def _tags(tags: dict[str, str]) -> list[dict[str, str]]:
+    return [{"Key": key, "Value": value} for key, value in tags.items()]

@@ -1,0 +1,146 @@
+"""The Block for a cluster of EC2 instances."""
+
+import ipaddress
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from importlib.util import find_spec
+from typing import Self
+
+from prefect.blocks.fields import SecretDict
+from pydantic import Field, model_validator
+
+from prefect_hetero.clusters.base import Target
+from prefect_hetero.clusters.rented import RentedCluster
+from prefect_hetero.errors import HeteroError
+
+_SHORTEST_PREFIX = 8
+
+
+def is_wide_open(cidr: str) -> bool:
+    """Say whether a range of addresses is too wide to be anybody's own.
+
+    >>> is_wide_open("0.0.0.0/0"), is_wide_open("128.0.0.0/1"), is_wide_open("10.0.0.0/8")
+    (True, True, False)
+    """
+    return ipaddress.ip_network(cidr).prefixlen < _SHORTEST_PREFIX
+
+
+class EC2Cluster(RentedCluster):
+    """A scheduler, CPU instances and GPU instances, started for the length of a run.
+
+    Example:
+        ```python
+        from prefect_hetero import EC2Cluster
+        cluster = EC2Cluster.load("BLOCK_NAME")
+        ```
+    """
+
+    _block_type_name = "Hetero EC2 Cluster"
+    _block_type_slug = "hetero-ec2-cluster"
+
+    ami: str = Field(
+        pattern=r"^ami-\w+$",
+        title="AMI",
+        description="An Ubuntu machine image that has Docker, such as a Deep Learning Base AMI.",
+    )
+    instance_profile: str = Field(
+        min_length=1,
+        title="Instance Profile",
+        description="Its name or ARN. Its role needs ssm:GetParameter on /prefect-hetero/*, "
+        "where each instance finds the run's TLS key.",
+    )
+    gpu_ami: str | None = Field(
+        default=None,
+        pattern=r"^ami-\w+$",
+        title="GPU AMI",
+        description="For GPU instances, if the other lacks NVIDIA's driver and container toolkit.",
+    )
+    gpu_image: str | None = Field(
+        default=None,
+        pattern=r"^[A-Za-z0-9][\w./:@-]*$",
+        title="GPU Image",
+        description="The container image for GPU instances, if it is another.",
+    )
+    region: str | None = Field(
+        default=None, title="Region", description="Leave empty for that of the AWS settings."
+    )
+    credentials: str | None = Field(
+        default=None,
+        pattern=r"^[\w-]+/[^/]+$",
+        title="Credentials",
+        description="An AWS credentials Block, as aws-credentials/NAME. It stays with the flow. "
+        "Leave empty for the AWS settings where the flow runs.",
+    )
+    scheduler_instance_type: str = Field(
+        default="m6i.large", title="Scheduler Instance Type", description="It runs no workers."
+    )
+    cpu_instance_type: str = Field(
+        default="m6i.2xlarge",
+        title="CPU Instance Type",
+        description="Each runs as many workers as fill its cores.",
+    )
+    gpu_instance_type: str = Field(
+        default="g5.xlarge", title="GPU Instance Type", description="Each runs a worker per GPU."
+    )
+    spot: bool = Field(
+        default=False, title="Spot", description="Run the workers on Spot Instances."
+    )
+    disk_gb: int = Field(
+        default=100, ge=8, title="Disk (GB)", description="The size of each root volume."
+    )
+    subnet_id: str | None = Field(
+        default=None, title="Subnet", description="Leave empty for one of the default VPC."
+    )
+    public_ip: bool = Field(
+        default=False,
+        title="Public Addresses",
+        description="For a flow that runs outside the VPC, or a subnet that has no NAT gateway.",
+    )
+    allowed_cidrs: list[str] = Field(
+        default_factory=list,
+        title="Allowed Addresses",
+        description="Where the flow connects from, as in 203.0.113.7/32. Leave empty for the VPC.",
+    )
+    security_groups: list[str] = Field(
+        default_factory=list,
+        title="Further Security Groups",
+        description="Ids of groups to add to the one that is made for the run.",
+    )
+    env: SecretDict = Field(
+        default_factory=lambda: SecretDict({}),
+        title="Environment",
+        description="Variables for the workers. They travel with the TLS key, not in user data.",
+    )
+    setup_commands: list[str] = Field(
+        default_factory=list,
+        title="Setup Commands",
+        description="Shell commands to run before the container, such as a login to ECR. They go "
+        "into user data, so they must hold no secret.",
+    )
+    tags: dict[str, str] = Field(
+        default_factory=dict, title="Tags", description="For all that is created."
+    )
+
+    @model_validator(mode="after")
+    def _is_not_open_to_the_world(self) -> Self:
+        for cidr in self.allowed_cidrs:
+            if ipaddress.ip_network(cidr).version != 4 or is_wide_open(cidr):
+                raise ValueError(
+                    f"allowed_cidrs must be IPv4 ranges of /{_SHORTEST_PREFIX} or narrower, not "
+                    f"{cidr}. Give the address from which the flow connects, as in 203.0.113.7/32."
+                )
+        return self
+
+    @contextmanager
+    def _open(self) -> Iterator[Target]:
+        if not (find_spec("dask_cloudprovider") and find_spec("aiobotocore")):
+            raise HeteroError(
+                "An EC2Cluster needs dask-cloudprovider. Install the `ec2` extra of prefect-hetero "
+                "where the flow runs, and in the image."
+            )
+        from prefect_hetero.clusters.ec2.provider import EC2
+        from prefect_hetero.clusters.life_cycle import rent
+
+        with rent(self, partial(EC2, self)) as target:
+            yield target

@@ -1,0 +1,159 @@
+"""Starts and stops a cluster's instances."""
+
+import asyncio
+import json
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from itertools import count as counter
+from typing import Any
+
+from botocore.exceptions import ClientError
+
+from prefect_hetero.clusters import rented
+from prefect_hetero.clusters.ec2 import boot
+from prefect_hetero.clusters.ec2.account import (
+    CLUSTER_TAG,
+    CREATED_TAG,
+    Account,
+    explained,
+    parameter_of,
+)
+from prefect_hetero.clusters.ec2.block import EC2Cluster
+from prefect_hetero.clusters.ec2.instances import Setting, launch
+from prefect_hetero.clusters.life_cycle import Identity
+from prefect_hetero.clusters.scaling.scaler import Trouble
+from prefect_hetero.errors import HeteroError
+
+_LARGEST_PARAMETER = 8192
+# EC2 accepts a burst of this many calls to start instances.
+_AT_ONCE = 5
+
+
+class EC2:
+    """A `Provider` whose units are instances."""
+
+    def __init__(self, block: EC2Cluster, identity: Identity) -> None:
+        self._block, self._identity = block, identity
+        self._account = Account(block)
+        self._instances: dict[str, dict[str, Any]] = {}
+        self._units: dict[str, str] = {}
+        self._numbers = counter()
+        self._scheduler = f"{identity.name}-scheduler"
+        self._has_created = False
+        # The flow's thread may have an event loop of its own.
+        self._threads = ThreadPoolExecutor(_AT_ONCE, "hetero-ec2")
+
+    def workers_per_unit(self, pool: str) -> int:
+        return self._workers[pool]
+
+    def start_scheduler(self) -> None:
+        block, account, name = self._block, self._account, self._identity.name
+        secrets = self._secrets()
+        with explained("check the cluster's settings"):
+            self._workers = {pool: self._count_workers(pool) for pool in ("cpu", "gpu")}
+            vpc, subnet = account.find_subnet()
+            account.check_groups()
+            account.sweep()
+        tags = block.tags | self._identity.labels
+        tags |= {CLUSTER_TAG: name, CREATED_TAG: str(int(time.time()))}
+        self._has_created = True
+        with explained("prepare the cluster"):
+            groups = [account.create_group(name, vpc, tags), *block.security_groups]
+            account.put_secrets(name, secrets, tags)
+        self._setting = Setting(block, name, tags, account.region, vpc, subnet, groups)
+        timeout = ["--idle-timeout", str(block.idle_timeout_seconds)]
+        self._launch("scheduler", {self._scheduler: rented.scheduler_arguments(block) + timeout})
+
+    def scheduler_address(self) -> str:
+        return self._address("Public" if self._block.public_ip else "Private")
+
+    def scheduler_trouble(self) -> Trouble | None:
+        return self.trouble(self._scheduler) or Trouble(
+            f"Waiting for the instance {self._instances[self._scheduler]['InstanceId']} to answer "
+            f"at {self.scheduler_address()}. From outside the VPC that needs public_ip, and the "
+            "flow's address in allowed_cidrs."
+        )
+
+    def units(self) -> dict[str, str]:
+        return dict(self._units)
+
+    def start(self, pool: str, count: int) -> None:
+        names = [f"{self._identity.name}-{pool}-{next(self._numbers)}" for _ in range(count)]
+        shared = (self._block, pool, self._workers[pool], self._address("Private"))
+        self._launch(pool, {name: rented.worker_arguments(*shared, name) for name in names})
+
+    def stop(self, unit: str) -> None:
+        with explained(f"terminate {unit}"):
+            self._account.terminate([self._instances[unit]["InstanceId"]])
+        del self._units[unit], self._instances[unit]
+
+    def trouble(self, unit: str) -> Trouble | None:
+        id = self._instances[unit]["InstanceId"]
+        try:
+            found = self._account.ec2.describe_instances(InstanceIds=[id])["Reservations"]
+        except ClientError:
+            # A new instance may be unknown for a while.
+            return None
+        instance = found[0]["Instances"][0] if found else {"State": {"Name": "gone"}}
+        if (state := instance["State"]["Name"]) in ("pending", "running"):
+            return None
+        reason = instance.get("StateReason", {}).get("Message") or "no reason given"
+        text = f"The instance {id} ({unit}) is {state} ({reason})."
+        return Trouble(f"{text} {self._last_words(id)}", fatal=True)
+
+    def remove_all(self) -> None:
+        self._threads.shutdown(cancel_futures=True)
+        if self._has_created:
+            known = [instance["InstanceId"] for instance in self._instances.values()]
+            with explained(f"remove all that has the tag {CLUSTER_TAG}={self._identity.name}"):
+                self._account.remove(self._identity.name, known)
+
+    def _secrets(self) -> str:
+        env = {name: str(value) for name, value in self._block.env.get_secret_value().items()}
+        text = json.dumps({"version": boot.VERSION, "files": self._identity.tls_files, "env": env})
+        if len(text) > _LARGEST_PARAMETER:
+            raise HeteroError(
+                f"`env` is {len(text) - _LARGEST_PARAMETER} bytes too large for the parameter "
+                "that carries it. Let the workers fetch large values with their instance profile."
+            )
+        return text
+
+    def _count_workers(self, pool: str) -> int:
+        if not self._block._most(pool):
+            return 1
+        kind = getattr(self._block, f"{pool}_instance_type")
+        cores, cards = self._account.describe_type(kind)
+        if pool == "gpu" and not cards:
+            raise HeteroError(
+                f"gpu_instance_type is {kind}, which has no NVIDIA GPU. Choose one such as "
+                "g5.xlarge."
+            )
+        return cards if pool == "gpu" else max(cores // self._block.cpu_threads, 1)
+
+    def _address(self, kind: str) -> str:
+        return f"tls://{self._instances[self._scheduler][f'{kind}IpAddress']}:{rented.PORT}"
+
+    def _launch(self, role: str, arguments: dict[str, list[str]]) -> None:
+        start = ["python", "-m", boot.__name__, self._account.region]
+        start.append(parameter_of(self._identity.name))
+
+        def one(name: str) -> None:
+            command = [*start, *arguments[name], *rented.tls_arguments(boot.FOLDER)]
+            session = self._account.async_session()
+            self._instances[name] = asyncio.run(launch(session, self._setting, role, name, command))
+            if role != "scheduler":
+                self._units[name] = role
+
+        launches = [self._threads.submit(one, name) for name in arguments]
+        errors = [error for each in launches if (error := each.exception())]
+        with explained(f"start a {getattr(self._block, f'{role}_instance_type')} instance"):
+            if errors:
+                raise errors[0]
+
+    def _last_words(self, id: str) -> str:
+        with suppress(ClientError):
+            output = self._account.ec2.get_console_output(InstanceId=id).get("Output", "")
+            if errors := [line for line in output.splitlines() if "Error" in line]:
+                return f"Its console says: {errors[-1].strip()[-400:]}"
+        return f"`aws ec2 get-console-output --instance-id {id}` may say why."

@@ -1,0 +1,1 @@
+"""Clusters on machines that are already running. Pods and instances run this code too."""

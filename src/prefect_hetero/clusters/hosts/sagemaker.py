@@ -1,0 +1,117 @@
+"""The Block for hosts that all run one script."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import Field, model_validator
+
+from prefect_hetero.clusters.base import Target
+from prefect_hetero.clusters.pooled import PooledCluster
+from prefect_hetero.errors import HeteroError
+
+# The cluster that this process leads, for as long as it does.
+led: list[Target] = []
+
+
+class SageMakerCluster(PooledCluster):
+    """The hosts of a SageMaker training job, or any list of hosts that all run one script.
+
+    The script calls `run_on_hosts(cluster, flow)`. Worker counts are for each host.
+
+    Example:
+        ```python
+        from prefect_hetero import SageMakerCluster
+        cluster = SageMakerCluster.load("BLOCK_NAME")
+        ```
+    """
+
+    _block_type_name = "Hetero SageMaker Cluster"
+    _block_type_slug = "hetero-sagemaker-cluster"
+
+    wait_seconds: float = Field(
+        default=600,
+        ge=0,
+        allow_inf_nan=False,
+        title="Wait (Seconds)",
+        description="How long each host waits for the others to start, and a task for a worker.",
+    )
+    hosts: list[str] = Field(
+        default_factory=list,
+        title="Hosts",
+        description="Names or addresses. The first runs the scheduler and the flow. Leave empty "
+        "on SageMaker, which lists them itself.",
+    )
+    current_host: str | None = Field(
+        default=None,
+        title="Current Host",
+        description="Which of the hosts this is. Leave empty to go by its name and addresses.",
+    )
+    port: int = Field(
+        default=8786, ge=1, le=65535, title="Port", description="The first host's scheduler port."
+    )
+    interface: str | None = Field(
+        default=None,
+        title="Network Interface",
+        description="Such as eth0. Leave empty for the one that links the hosts.",
+    )
+    model_dir: str | None = Field(
+        default=None,
+        title="Model Folder",
+        description="Where the first host saves a Model that the flow returns. On SageMaker, "
+        "leave empty for its own model folder.",
+    )
+    root: str = Field(
+        default="/opt/ml",
+        title="SageMaker Folder",
+        description="Holds input/, model/ and output/. SageMaker's SM_* variables win over it.",
+    )
+    tls_ca_file: str | None = Field(
+        default=None,
+        title="TLS CA File",
+        description="Path, on every host, of the cluster's certificate authority.",
+    )
+    tls_cert_file: str | None = Field(
+        default=None, title="TLS Certificate File", description="Path of the host's certificate."
+    )
+    tls_key_file: str | None = Field(
+        default=None,
+        title="TLS Key File",
+        description="Path of the host's key, unless the certificate's file holds it too.",
+    )
+    insecure: bool = Field(
+        default=False,
+        title="Allow Plain TCP",
+        description="Link the hosts without TLS. Whoever can reach them can then run code there.",
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _paths_are_text(cls, values: Any) -> Any:
+        if not isinstance(values, dict):
+            return values
+        return {key: str(v) if isinstance(v, Path) else v for key, v in values.items()}
+
+    @model_validator(mode="after")
+    def _names_its_hosts(self) -> Self:
+        if len(set(self.hosts)) < len(self.hosts) or not all(self.hosts):
+            raise ValueError("Each of the hosts needs a name, and may be listed only once.")
+        if self.current_host and self.current_host not in self.hosts:
+            raise ValueError(f"current_host ({self.current_host}) must be one of the hosts.")
+        uses_tls = self.tls_ca_file or self.tls_cert_file or self.tls_key_file
+        if uses_tls and not (self.tls_ca_file and self.tls_cert_file):
+            raise ValueError("TLS needs both tls_ca_file and tls_cert_file.")
+        if uses_tls and self.insecure:
+            raise ValueError("insecure and the TLS files exclude each other. Remove one.")
+        return self
+
+    @contextmanager
+    def _open(self) -> Iterator[Target]:
+        if not led:
+            raise HeteroError(
+                "On a SageMakerCluster only the first host runs the flow, and the others serve "
+                "it. Have every host call `run_on_hosts(cluster, flow, ...)` in the flow's place."
+            )
+        yield replace(led[0], client_options=dict(led[0].client_options))

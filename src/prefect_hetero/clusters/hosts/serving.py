@@ -1,0 +1,117 @@
+"""This machine as the head of a cluster, or as one more member of it."""
+
+import errno
+import socket
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+from dask.system import CPU_COUNT
+from distributed import Security
+from distributed.system import MEMORY_LIMIT
+
+from prefect_hetero.clusters.base import Target
+from prefect_hetero.clusters.local import LocalMixedCluster
+from prefect_hetero.clusters.local_plan import Plan, plan_workers
+from prefect_hetero.clusters.local_start import (
+    cards_for,
+    prepare_protocol,
+    start_local_cluster,
+    start_workers,
+)
+from prefect_hetero.clusters.pooled import PooledCluster
+from prefect_hetero.errors import HeteroError
+
+_LEAST_START_SECONDS = 120
+
+
+@dataclass(frozen=True)
+class Member:
+    """The workers that this machine has joined to a cluster."""
+
+    counts: dict[str, int]
+    warnings: tuple[str, ...]
+    is_running: Callable[[], bool]
+
+
+def as_local(block: PooledCluster, **changes: Any) -> LocalMixedCluster:
+    """Return the settings of one machine's workers, out of any Block's."""
+    shared = {name: getattr(block, name) for name in PooledCluster.model_fields}
+    return LocalMixedCluster(**shared).model_copy(update=changes)
+
+
+def without_stand_in(block: LocalMixedCluster) -> LocalMixedCluster:
+    """Among many machines, one with no card adds no GPU worker unless it is told to.
+
+    XGBoost cannot train on cards and stand-ins together, and the cards may be on other machines.
+    """
+    if block.gpu_workers is None and not cards_for(block):
+        return block.model_copy(update={"gpu_workers": 0, "require_gpu": False})
+    return block
+
+
+@contextmanager
+def lead(
+    block: LocalMixedCluster, host: str, port: int, security: Security | None
+) -> Iterator[Target]:
+    """Run a scheduler here, with the Block's workers."""
+    listening: dict[str, Any] = {"host": host, "scheduler_port": port}
+    if security:
+        listening |= {"security": security, "protocol": "tls"}
+    block = _reachable(block, None if host in ("", "0.0.0.0") else host, security)
+    block = block.model_copy(update={"scheduler_options": block.scheduler_options | listening})
+    _check_free(host, port)
+    with start_local_cluster(block) as target:
+        yield target
+
+
+@contextmanager
+def join(
+    block: LocalMixedCluster, address: str, name: str, host: str | None, security: Security | None
+) -> Iterator[Member]:
+    """Run the Block's workers here, as `NAME-cpu-0` and so on.
+
+    With no `host`, they listen on the interface that leads to the scheduler.
+    """
+    plan = plan_workers(
+        _reachable(block, host, security), CPU_COUNT, MEMORY_LIMIT, cards_for(block)
+    )
+    if plan.devices:
+        prepare_protocol(block)
+    seconds = max(block.wait_seconds, _LEAST_START_SECONDS)
+    with ExitStack() as stack:
+        is_running = stack.enter_context(start_workers(address, named(plan, name), seconds))
+        yield Member(plan.counts, plan.warnings, is_running)
+
+
+def named(plan: Plan, prefix: str) -> Plan:
+    def rename(options: dict[str, Any]) -> dict[str, Any]:
+        return options and options | {"name": f"{prefix}-{options['name']}"}
+
+    nannies = list(map(rename, plan.nannies))
+    return replace(plan, nannies=nannies, cuda_worker=rename(plan.cuda_worker))
+
+
+def _reachable(
+    block: LocalMixedCluster, host: str | None, security: Security | None
+) -> LocalMixedCluster:
+    if security and block.protocol != "tcp":
+        raise HeteroError(f"TLS cannot be used with protocol={block.protocol!r}. Leave one out.")
+    options = {"host": host, "security": security}
+    names = ("cpu_worker_options", "gpu_worker_options")
+    return block.model_copy(update={name: getattr(block, name) | options for name in names})
+
+
+def _check_free(host: str, port: int) -> None:
+    """Dask's own error names neither the port nor the cause."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        socket.create_server((host, port), family=family).close()
+    except OSError as error:
+        taken = error.errno == errno.EADDRINUSE
+        reason = "it is in use" if taken else "that is no address of this machine"
+        reason = "that port is reserved" if error.errno == errno.EACCES else reason
+        raise HeteroError(
+            f"The scheduler cannot listen on {host}:{port}, as {reason}. Choose another."
+        ) from None

@@ -1,0 +1,1 @@
+"""A mixed cluster on Kubernetes, through the Dask operator."""

@@ -1,0 +1,220 @@
+"""Creates, resizes and removes the operator's objects.
+
+dask-kubernetes' own `KubeCluster` is not used: it speaks no TLS, waits for ever on a Pending pod,
+and shrinks a group by retiring workers of any group.
+"""
+
+import json
+import os
+import socket
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+import httpx
+import kr8s
+from kr8s._async_utils import as_sync_func
+from kr8s.objects import Deployment, Event, Pod, Secret, Service, new_class
+
+from prefect_hetero.clusters.kubernetes import manifests
+from prefect_hetero.clusters.kubernetes.block import KubernetesCluster
+from prefect_hetero.clusters.kubernetes.diagnosis import explain_deployment, explain_pod
+from prefect_hetero.clusters.kubernetes.manifests import CLUSTER_LABEL, GROUPS
+from prefect_hetero.clusters.life_cycle import Identity
+from prefect_hetero.clusters.rented import PORT
+from prefect_hetero.clusters.scaling.scaler import Trouble
+from prefect_hetero.errors import HeteroError
+
+DaskCluster = new_class("DaskCluster", "kubernetes.dask.org/v1", asyncio=False)
+DaskWorkerGroup = new_class("DaskWorkerGroup", "kubernetes.dask.org/v1", asyncio=False)
+
+_GROUP_LABEL = "dask.org/workergroup-name"
+_HANDLED = "kopf.zalando.org/last-handled-configuration"
+_OPERATOR_SECONDS = 45
+_POLL_SECONDS = 0.25
+_INSTALL = "https://kubernetes.dask.org/en/latest/installing.html"
+
+
+class Kubernetes:
+    """A `Provider` whose units are the operator's Deployments, of one pod each."""
+
+    def __init__(self, block: KubernetesCluster, identity: Identity) -> None:
+        self._block, self._identity, self._name = block, identity, identity.name
+        self._units: dict[str, str] = {}
+        self._forwarding = ExitStack()
+        self._asked = False
+        try:
+            self._api = kr8s.api(kubeconfig=block.kubeconfig, context=block.context)
+        except (ValueError, KeyError, OSError) as error:
+            raise HeteroError(
+                f"No way to reach Kubernetes was found ({error}). Check the Block's kubeconfig "
+                "and context, or run the flow in a pod."
+            ) from None
+        self._namespace = block.namespace or self._api.namespace
+
+    def workers_per_unit(self, pool: str) -> int:
+        return 1
+
+    def start_scheduler(self) -> None:
+        manifest = manifests.dask_cluster(self._block, self._identity, self._namespace)
+        with self._explained("create the cluster"):
+            # If even this fails, there is nothing to remove.
+            self._list(DaskCluster)
+            self._asked = True
+            owner = self._create(DaskCluster, manifest)
+            self._create(Secret, manifests.tls_secret(self._identity, owner))
+            self._create(DaskWorkerGroup, manifests.gpu_group(self._block, self._identity, owner))
+            seconds = min(_OPERATOR_SECONDS, self._block.wait_seconds)
+            if not _wait(lambda: len(self._list(DaskWorkerGroup)) == len(GROUPS), seconds):
+                raise HeteroError(
+                    f"The Dask operator did not set up the cluster within {seconds:g} s. Check "
+                    f"that it is running and watches the namespace {self._namespace!r}, and see "
+                    f"its log. {self._refusal(self._name)}".strip()
+                )
+
+    def scheduler_address(self) -> str | None:
+        with self._explained("find the scheduler"):
+            pods = self._list(Pod, **{"dask.org/component": "scheduler"})
+            if not any(pod.ready() for pod in pods):
+                return None
+            host = manifests.service_host(self._name, self._namespace)
+            if "KUBERNETES_SERVICE_HOST" in os.environ:
+                with suppress(socket.gaierror):
+                    socket.getaddrinfo(host, PORT)
+                    return f"tls://{host}:{PORT}"
+            (service,) = self._list(Service)
+            forward = service.portforward(PORT, local_port="auto")
+            return f"tls://127.0.0.1:{self._forwarding.enter_context(forward)}"
+
+    def scheduler_trouble(self) -> Trouble | None:
+        return self.trouble(f"{self._name}-scheduler")
+
+    def units(self) -> dict[str, str]:
+        return dict(self._units)
+
+    def start(self, pool: str, count: int) -> None:
+        with self._explained(f"add {pool.upper()} workers"):
+            size = self._size(pool) + count
+            self._resize(pool, size)
+            if self._size(pool) < size:
+                refusal = self._refusal(self._group(pool))
+                # The operator acts only on a change, so the next try must be one.
+                self._patch(pool, self._size(pool))
+                raise HeteroError(
+                    f"The Dask operator did not add the workers within {_OPERATOR_SECONDS} s. "
+                    f"See its log. {refusal}".strip()
+                )
+
+    def stop(self, unit: str) -> None:
+        # With the Deployment gone first, the operator has no worker of its own choice to remove.
+        with self._explained(f"remove {unit}"):
+            with suppress(kr8s.NotFoundError):
+                Deployment(unit, namespace=self._namespace, api=self._api).delete()
+            pool = self._units.pop(unit)
+            self._resize(pool, self._size(pool))
+
+    def trouble(self, unit: str) -> Trouble | None:
+        with self._explained(f"look at {unit}"):
+            pods = [pod for pod in self._list(Pod) if pod.name.startswith(f"{unit}-")]
+            if pods:
+                return explain_pod(pods[-1].raw, self._events(pods[-1].name))
+            found = [each for each in self._list(Deployment) if each.name == unit]
+            return explain_deployment(found[0].raw) if found else None
+
+    def remove_all(self) -> None:
+        if not self._asked:
+            return
+        # The forwarding ends last, as that waits for connections which the scheduler may hold open.
+        with self._forwarding, self._explained(f"delete the DaskCluster {self._name}"):
+            # The garbage collector would see to the others, but not to a group that the operator
+            # has made and not yet adopted.
+            for kind in (DaskCluster, DaskWorkerGroup, Deployment):
+                for each in self._list(kind):
+                    with suppress(kr8s.NotFoundError):
+                        each.delete()
+                if not _wait(lambda: not self._list(kind), _OPERATOR_SECONDS):  # noqa: B023
+                    run = f"The {kind.kind} is still there. Is the Dask operator running?"
+                    raise HeteroError(run)
+
+    def _group(self, pool: str) -> str:
+        return f"{self._name}-{GROUPS[pool]}"
+
+    def _size(self, pool: str) -> int:
+        return list(self._units.values()).count(pool)
+
+    def _resize(self, pool: str, size: int) -> None:
+        """Wait for the operator, which would otherwise act on one size while we set the next."""
+        group = self._patch(pool, size)
+
+        def is_handled() -> bool:
+            group.refresh()
+            handled = json.loads(group.annotations.get(_HANDLED, "{}"))
+            return bool(handled.get("spec", {}).get("worker", {}).get("replicas") == size)
+
+        _wait(is_handled, _OPERATOR_SECONDS)
+        found = self._list(Deployment, **{_GROUP_LABEL: self._group(pool)})
+        names = {each.name: pool for each in found}
+        self._units = {u: p for u, p in self._units.items() if p != pool or u in names} | names
+
+    def _patch(self, pool: str, size: int) -> Any:
+        group = DaskWorkerGroup(self._group(pool), namespace=self._namespace, api=self._api)
+        group.patch({"spec": {"worker": {"replicas": size}}})
+        return group
+
+    def _create(self, kind: Any, manifest: manifests.Manifest) -> manifests.Manifest:
+        """Unless asked to be strict, Kubernetes drops a mistyped field of a template in silence."""
+
+        async def post() -> Any:
+            async with self._api.call_api(
+                "POST",
+                version=kind.version,
+                url=kind.endpoint,
+                namespace=self._namespace,
+                params={"fieldValidation": "Strict"},
+                content=json.dumps(manifest),
+            ) as response:
+                return response.json()
+
+        created: manifests.Manifest = as_sync_func(post)()
+        return created
+
+    def _list(self, kind: Any, **labels: str) -> list[Any]:
+        selector = {CLUSTER_LABEL: self._name, **labels}
+        return list(self._api.get(kind, namespace=self._namespace, label_selector=selector))
+
+    def _events(self, name: str) -> list[Any]:
+        with suppress(kr8s.ServerError):
+            selector = {"involvedObject.name": name}
+            found = self._api.get(Event, namespace=self._namespace, field_selector=selector)
+            return [event.raw for event in found]
+        return []
+
+    def _refusal(self, name: str) -> str:
+        errors = [e.get("message", "") for e in self._events(name) if e.get("type") == "Error"]
+        return errors[-1][:500] if errors else ""
+
+    @contextmanager
+    def _explained(self, action: str) -> Iterator[None]:
+        try:
+            yield
+        except kr8s.ServerError as error:
+            missing = error.response is not None and error.response.status_code == 404
+            if missing and not self._asked:
+                raise HeteroError(
+                    f"This Kubernetes cluster does not know the Dask operator's resources. Install "
+                    f"the operator: {_INSTALL}"
+                ) from None
+            raise HeteroError(f"Kubernetes refused to {action}: {error}") from None
+        except (httpx.TransportError, kr8s.APITimeoutError) as error:
+            raise HeteroError(
+                f"Kubernetes did not answer at {self._api.auth.server} when asked to {action} "
+                f"({str(error) or type(error).__name__}). Check that `kubectl` can reach it."
+            ) from None
+
+
+def _wait(condition: Callable[[], bool], seconds: float) -> bool:
+    deadline = time.monotonic() + seconds
+    while not (met := condition()) and time.monotonic() < deadline:
+        time.sleep(_POLL_SECONDS)
+    return met

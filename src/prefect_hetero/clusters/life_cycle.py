@@ -1,0 +1,143 @@
+"""The life of a rented cluster: start, wait for the pools, run, tear down."""
+
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Protocol
+
+from distributed import Security
+from prefect.context import FlowRunContext
+
+from prefect_hetero.clusters.base import Target
+from prefect_hetero.clusters.hosts.network import is_loopback
+from prefect_hetero.clusters.line import Line
+from prefect_hetero.clusters.quiet import quiet_dask
+from prefect_hetero.clusters.rented import FLOW_RUN, RentedCluster
+from prefect_hetero.clusters.rmm import starvation_warning
+from prefect_hetero.clusters.scaling.policy import Limits, prospects
+from prefect_hetero.clusters.scaling.scaler import Platform, Scaler, Trouble
+from prefect_hetero.errors import HeteroError
+from prefect_hetero.placement.telling import run_logger
+
+_POLL_SECONDS = 0.5
+
+
+@dataclass(frozen=True)
+class Identity:
+    """What sets one run's cluster apart.
+
+    Attributes:
+        labels: For all that is created.
+        security: A certificate made for this run, which every process of the cluster shows.
+    """
+
+    name: str
+    labels: dict[str, str]
+    security: Security
+
+    @property
+    def tls_files(self) -> dict[str, str]:
+        return {"tls.crt": self.security.tls_worker_cert, "tls.key": self.security.tls_worker_key}
+
+
+class Provider(Platform, Protocol):
+    """A platform that runs the scheduler too."""
+
+    def workers_per_unit(self, pool: str) -> int:
+        """Known once the scheduler has been asked for."""
+
+    def start_scheduler(self) -> None:
+        """Create the scheduler and what it needs. It may answer later."""
+
+    def scheduler_address(self) -> str | None:
+        """Return the address at which this process can try it, once there is one."""
+
+    def scheduler_trouble(self) -> Trouble | None:
+        """Look into a scheduler that does not answer."""
+
+    def remove_all(self) -> None:
+        """Remove all that was created, however far that got."""
+
+
+@contextmanager
+def rent(block: RentedCluster, provide: Callable[[Identity], Provider]) -> Iterator[Target]:
+    identity = _new_identity()
+    provider = provide(identity)
+    with ExitStack() as stack:
+        stack.enter_context(quiet_dask())
+        stack.callback(_remove, provider, identity)
+        run_logger().info("Starting the cluster %s.", identity.name)
+        provider.start_scheduler()
+        # Workers come second, so that none is paid for while the scheduler cannot end it.
+        line = _reach(provider, identity.security, block.wait_seconds, stack)
+        limits = {pool: _limits(block, pool, provider) for pool in ("cpu", "gpu")}
+        scaler = Scaler(line, provider, limits, block.scale_down_seconds, block.wait_seconds)
+        scaler.fill()
+        stack.enter_context(scaler.running())
+        warning = block.rmm and starvation_warning(block.rmm, 0)
+        yield Target(
+            line.address,
+            client_options={"security": identity.security},
+            expect={pool: each.minimum * each.workers for pool, each in limits.items()},
+            fixed=True,
+            on_demand=prospects(limits),
+            rmm_applied=True,
+            warnings=(warning,) if warning else (),
+        )
+
+
+def _new_identity() -> Identity:
+    run = FlowRunContext.get()
+    if run and is_loopback(run.client.api_url.host):
+        raise HeteroError(
+            f"The cluster's workers must report to the Prefect API, but it is at "
+            f"{run.client.api_url.host}, which they cannot reach. Set PREFECT_API_URL to a server "
+            "that they can, or to Prefect Cloud."
+        )
+    labels = {FLOW_RUN: str(run.flow_run.id)} if run and run.flow_run else {}
+    return Identity(f"hetero-{uuid.uuid4().hex[:10]}", labels, Security.temporary())
+
+
+def _limits(block: RentedCluster, pool: str, provider: Provider) -> Limits:
+    least, resources = getattr(block, f"{pool}_workers"), getattr(block, f"{pool}_resources")
+    workers = provider.workers_per_unit(pool)
+    return Limits.of(pool, least, block._most(pool) or 0, resources, block.cpu_threads, workers)
+
+
+def _reach(provider: Provider, security: Security, seconds: float, stack: ExitStack) -> Line:
+    deadline = time.monotonic() + seconds
+    line, silence, told = None, "", set()
+    while True:
+        if line is None and (address := provider.scheduler_address()):
+            line = stack.enter_context(Line(address, security))
+        if line and not (silence := line.silence()):
+            return line
+        trouble = provider.scheduler_trouble()
+        if trouble and trouble.fatal:
+            raise HeteroError(f"The cluster's scheduler failed to start. {trouble.text}")
+        if time.monotonic() >= deadline:
+            reason = f"Nothing answers at {line.address} ({silence})." if line else ""
+            raise HeteroError(
+                f"The cluster's scheduler did not start within {seconds:g} s. "
+                f"{trouble.text if trouble else reason} Change the cluster's Block, or raise "
+                "wait_seconds."
+            )
+        if trouble and trouble.text not in told:
+            told.add(trouble.text)
+            run_logger().info("%s", trouble.text)
+        time.sleep(_POLL_SECONDS)
+
+
+def _remove(provider: Provider, identity: Identity) -> None:
+    """A failure here must not hide how the flow ended."""
+    try:
+        provider.remove_all()
+    except Exception as error:
+        run_logger().error(
+            "The cluster %s could not be removed in full. %s Whatever of it still runs ends "
+            "itself after its idle timeout.",
+            identity.name,
+            error,
+        )

@@ -1,0 +1,51 @@
+"""Running one flow from a script that many hosts run."""
+
+import asyncio
+from contextlib import suppress
+from typing import Any
+
+from prefect import Flow
+
+from prefect_hetero.clusters.base import load_cluster
+from prefect_hetero.clusters.hosts import channels
+from prefect_hetero.clusters.hosts.job import find_job
+from prefect_hetero.clusters.hosts.sagemaker import SageMakerCluster
+from prefect_hetero.clusters.hosts.together import follow, lead_hosts
+from prefect_hetero.errors import HeteroError
+from prefect_hetero.models.model import Model
+from prefect_hetero.runner import HeteroTaskRunner
+
+
+def run_on_hosts(
+    cluster: SageMakerCluster | str, flow: "Flow[Any, Any]", /, **parameters: Any
+) -> Any:
+    """Make a cluster of the hosts that call this, and run a flow on the first.
+
+    There it returns the flow's result, after saving it to the model folder if it is a `Model`. On
+    the other hosts it never returns: they exit when the flow has ended. If the flow fails, or a
+    host does not join, it raises on all of them.
+    """
+    block = load_cluster(cluster) if isinstance(cluster, str) else cluster
+    if not isinstance(block, SageMakerCluster) or not isinstance(flow, Flow):
+        raise HeteroError(
+            "run_on_hosts needs a SageMakerCluster and a flow, but was given a "
+            f"{type(block).__name__} and a {type(flow).__name__}."
+        )
+    job = find_job(block)
+    try:
+        with channels.announced(job.channels):
+            if job.current != job.hosts[0]:
+                follow(block, job)
+                raise SystemExit(0)
+            with lead_hosts(block, job):
+                runner: Any = HeteroTaskRunner(block)
+                result = flow.with_options(task_runner=runner)(**parameters)
+                result = asyncio.run(result) if flow.isasync else result
+                if isinstance(result, Model) and job.model_dir:
+                    result.save(job.model_dir)
+                return result
+    except Exception as error:
+        if job.failure_file:
+            with suppress(OSError):
+                job.failure_file.write_text(f"{type(error).__name__}: {error}\n")
+        raise
