@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 RAPIDS := $(VENV)/rapids-pins
 RAPIDS_PINS := dask==2026.7.1 distributed==2026.7.1 'pandas>=3.0,<3.1'
 
-.PHONY: serve browser demo demo-hdfs test test-rapids lint bench clean
+.PHONY: serve browser demo demo-hdfs test test-platforms test-rapids lint bench clean
 
 demo: $(VENV)/.installed
 	@$(BIN)/python -m flows.demo
@@ -25,6 +25,9 @@ browser:
 
 test: browser $(VENV)/.installed-dev
 	$(BIN)/python -m pytest $(ARGS)
+
+test-platforms: $(VENV)/.installed-dev
+	$(BIN)/python -m tests.platforms.real $(ARGS)
 
 test-rapids: $(RAPIDS)/.installed
 	PYTHONPATH=$(abspath $(RAPIDS)) $(BIN)/python -m pytest tests/placement tests/models $(ARGS)
