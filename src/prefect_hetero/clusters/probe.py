@@ -6,11 +6,16 @@ import only what Dask itself needs.
 
 import os
 import platform
+import re
 import socket
 from importlib import metadata
+from importlib.util import find_spec
 from typing import Any
 
 import psutil
+
+# The version of a package that can be imported, but was not installed as one.
+UNKNOWN = "unknown"
 
 
 def describe(packages: list[str]) -> dict[str, Any]:
@@ -36,10 +41,13 @@ def _version(name: str) -> str | None:
     # GPU builds carry their CUDA version in their name.
     for suffix in ("", "-cpu", "-cu13", "-cu12", "-cuda13x", "-cuda12x"):
         try:
-            return metadata.version(name + suffix)
+            found = metadata.distribution(name + suffix)
         except metadata.PackageNotFoundError:
             continue
-    return None
+        # Every run asks, and parsing all of the metadata would take ten times as long.
+        line = re.search(r"^Version: *(\S+)", found.read_text("METADATA") or "", re.MULTILINE)
+        return line[1] if line else found.version
+    return UNKNOWN if find_spec(name.replace("-", "_")) else None
 
 
 def _card() -> dict[str, Any] | None:

@@ -1,13 +1,17 @@
 """What each process of a cluster has, and where they disagree."""
 
+import asyncio
+import functools
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from distributed import Client
 
 from prefect_hetero.clusters import probe
+from prefect_hetero.errors import HeteroError
 
 Versions = Mapping[str, str | None]
 
@@ -15,7 +19,11 @@ Versions = Mapping[str, str | None]
 _EVERYWHERE = {"python": 2, "prefect-hetero": 2, "dask": 2, "distributed": 2}
 _ON_WORKERS = {"prefect": 2, "xgboost": 1, "pandas": 1, "numpy": 1, "pyarrow": 0, "cloudpickle": 1}
 _ON_CARDS = ("dask-cuda", "cupy", "cudf")
-PACKAGES = [*_EVERYWHERE, *_ON_WORKERS, *_ON_CARDS]
+_NEEDED = [*_EVERYWHERE, *_ON_WORKERS]
+PACKAGES = [*_NEEDED, *_ON_CARDS]
+
+_ANSWER_SECONDS = 5
+_MOST_SHOWN = 5
 
 
 @dataclass(frozen=True)
@@ -28,11 +36,64 @@ class Mismatch:
 
 def ask_all(client: Client, function: str) -> tuple[Any, Any, dict[str, Any]]:
     """Call a function of `probe` here, on the scheduler and on each worker."""
-    code = (
-        f"(exec({inspect.getsource(probe)!r}, found := {{}}), found[{function!r}]({PACKAGES}))[1]"
-    )
+    code = _call_of(function, PACKAGES)
     here = getattr(probe, function)(PACKAGES)
-    return here, client.run_on_scheduler(eval, code, {}), client.run(eval, code, {})
+    return here, client.run_on_scheduler(eval, code, {}), run_on_workers(client, eval, code, {})
+
+
+def run_on_workers(
+    client: Client, function: Callable[..., Any], *args: Any, workers: list[str] | None = None
+) -> dict[str, Any]:
+    """Like `Client.run`, but a worker that is frozen or leaving only goes without an answer."""
+
+    async def ask(address: str, answers: dict[str, Any]) -> None:
+        with suppress(OSError):
+            call = client.run(function, *args, workers=[address], on_error="ignore")
+            answers.update(await asyncio.wait_for(call, _ANSWER_SECONDS))
+
+    async def ask_each() -> dict[str, Any]:
+        answers: dict[str, Any] = {}
+        addresses = await client.nthreads() if workers is None else workers
+        await asyncio.gather(*(ask(address, answers) for address in addresses))
+        return answers
+
+    found: dict[str, Any] = client.sync(ask_each)
+    return found
+
+
+def check_cluster(client: Client) -> None:
+    """Refuse a cluster on which a run cannot work, naming each process that is at fault."""
+    code, here = _call_of("versions", _NEEDED), own_versions()
+    problems = mismatches("The scheduler", client.run_on_scheduler(eval, code, {}), here, False)
+    workers = run_on_workers(client, eval, code, {})
+    if odd := {at: found for at, found in workers.items() if found != here}:
+        known = client.sync(client.scheduler.identity, n_workers=-1)["workers"]
+        for at, found in odd.items():
+            who = f"The worker {known.get(at, {}).get('name', '')} ({at})"
+            problems += mismatches(who, found, here, True)
+    _refuse(problems)
+
+
+def check_this_worker(name: object, flow: Versions) -> None:
+    """The same, on a worker that may have joined after the run began."""
+    _refuse(mismatches(f"The worker {name}", own_versions(), flow, True))
+
+
+@functools.cache
+def own_versions() -> Versions:
+    return probe.versions(_NEEDED)
+
+
+def _refuse(problems: list[Mismatch]) -> None:
+    if fatal := [problem.text for problem in problems if problem.fatal]:
+        shown = [*fatal[:_MOST_SHOWN], "`prefect-hetero doctor` lists all that differs."]
+        raise HeteroError("\n".join(shown))
+
+
+def _call_of(function: str, packages: list[str]) -> str:
+    return (
+        f"(exec({inspect.getsource(probe)!r}, found := {{}}), found[{function!r}]({packages}))[1]"
+    )
 
 
 def mismatches(
@@ -44,7 +105,7 @@ def mismatches(
         theirs, ours = found.get(name), here.get(name)
         if ours and not theirs:
             differences.append(Mismatch(f"{who} lacks {name}. Install {name}=={ours} there.", True))
-        elif ours and theirs and theirs != ours:
+        elif ours and theirs and theirs != ours and probe.UNKNOWN not in (ours, theirs):
             fatal = theirs.split(".")[:parts] != ours.split(".")[:parts]
             remedy = "Install the same version." if fatal else "That usually works."
             text = f"{who} has {name} {theirs}, but the flow has {ours}. {remedy}"

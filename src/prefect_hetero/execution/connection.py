@@ -16,8 +16,11 @@ from prefect_dask.client import PrefectDaskClient
 from prefect_hetero.clusters.base import ClusterSettings, Target
 from prefect_hetero.clusters.rmm import dask_cuda_options
 from prefect_hetero.clusters.rmm_setup import RMMInstaller
+from prefect_hetero.clusters.survey import check_cluster
 from prefect_hetero.errors import HeteroError, PlacementError
+from prefect_hetero.execution.api_route import lend_api
 from prefect_hetero.execution.monitor import Monitor
+from prefect_hetero.execution.project import Project
 from prefect_hetero.placement import confinement, shared
 from prefect_hetero.placement.calls import SchedulerLost
 from prefect_hetero.placement.labels import Label
@@ -44,13 +47,13 @@ class Connection:
     """What submitting tasks needs to know of the cluster.
 
     Attributes:
-        shared_path: The folders from which workers can import what this process can.
+        project: The run's own code.
         on_failure: Called when the cluster can no longer finish the run's work.
     """
 
     def __init__(self, scope: Scope) -> None:
         self.scope = scope
-        self.shared_path: tuple[str, ...] = ()
+        self.project = Project(scope, ())
         self.on_failure: list[Callable[[Exception], None]] = []
         self.address: str = scope.client.scheduler.address
         self._all_there_will_be: tuple[Run, list[WorkerInfo]] | None = None
@@ -101,6 +104,8 @@ def connect(target: Target, settings: ClusterSettings) -> Iterator[Connection]:
             flow_client=client,
         )
         connection = Connection(scope)
+        if not target.local:
+            check_cluster(client)
         _register(client, Coordinator(), "scheduler")
         _register(client, PoolMember(), "workers")
         workers = _wait_for_workers(scope, target.expect, settings.wait_seconds)
@@ -114,11 +119,13 @@ def connect(target: Target, settings: ClusterSettings) -> Iterator[Connection]:
         stack.callback(shared.forget_shared, client.id)
         stack.callback(shared.flow_clients.pop, client.id)
         stack.callback(confinement.flow_labels.pop, client)
+        if not target.local:
+            stack.enter_context(lend_api(scope))
         stack.callback(_flush_workers, connection)
         if target.fixed:
             connection._all_there_will_be = (run, possible)
         if target.local:
-            connection.shared_path = tuple(sys.path)
+            connection.project = Project(scope, tuple(sys.path))
         if settings.rmm and dask_cuda_options(settings.rmm) and not target.rmm_applied:
             client.register_plugin(RMMInstaller(client.id, settings.rmm))
 

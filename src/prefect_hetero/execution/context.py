@@ -12,13 +12,14 @@ from prefect.context import FlowRunContext, SettingsContext, SyncClientContext
 from prefect.logging.configuration import ensure_logging_setup
 from prefect.task_runners import TaskRunner
 
-from prefect_hetero.errors import HeteroError
+from prefect_hetero.clusters import survey
 from prefect_hetero.execution import prefect_internals
+from prefect_hetero.execution.api_route import find_api
 from prefect_hetero.execution.parcels import Parcel, pack
+from prefect_hetero.execution.shipping import Cargo
 from prefect_hetero.placement.scope import Scope
 from prefect_hetero.placement.worker import on_run_end
 
-_API_CHECK_SECONDS = 20
 _DRAIN_SECONDS = 10
 
 
@@ -31,9 +32,10 @@ class RunContext:
     parameters: Parcel
     deployment: dict[str, Any] = field(repr=False)
     runner: TaskRunner[Any]
+    versions: survey.Versions = field(default_factory=survey.own_versions)
 
     @classmethod
-    def capture(cls, scope: Scope, runner: TaskRunner[Any], modules: Any) -> "RunContext":
+    def capture(cls, scope: Scope, runner: TaskRunner[Any], cargo: Cargo | None) -> "RunContext":
         """Read the current context. `runner` is what a task's own `.submit` calls will use."""
         settings_context, run = SettingsContext.get(), FlowRunContext.get()
         assert settings_context is not None
@@ -46,10 +48,8 @@ class RunContext:
             flow = run.model_copy(update={"flow": None, "parameters": None}).serialize()
             # The real flow would drag along everything that its function refers to.
             flow["flow"] = run.flow and Flow(elsewhere, run.flow.name, version=run.flow.version)
-            parameters = {
-                k: _portable(v, scope, modules) for k, v in (run.parameters or {}).items()
-            }
-        packed = pack(parameters, scope.label, modules=modules)
+            parameters = {k: _portable(v, scope, cargo) for k, v in (run.parameters or {}).items()}
+        packed = pack(parameters, scope.label, cargo=cargo)
         return cls(settings, flow, packed, prefect_internals.deployment_context(), runner)
 
 
@@ -58,12 +58,13 @@ class _Rebuilt:
 
     def __init__(self, context: RunContext, scope: Scope) -> None:
         prefect_internals.prepare_worker()
-        self.settings = SettingsContext(**context.settings)
+        survey.check_this_worker(get_worker().name, context.versions)
+        self._route, flow_run = ExitStack(), (context.flow.get("flow_run") or {}).get("id")
+        self.settings = find_api(SettingsContext(**context.settings), flow_run, scope, self._route)
         self.url = self.settings.settings.api.url
         self.users, self.ended = 0, False
         with self.settings.model_copy():
             ensure_logging_setup()
-            _check_api(str(self.url))
             self.api = SyncClientContext()
             self.api.client.__enter__()
             self.flow = None
@@ -81,6 +82,7 @@ class _Rebuilt:
             with self.settings.model_copy():
                 prefect_internals.drain(_DRAIN_SECONDS)
         self.api.client.__exit__(None, None, None)
+        self._route.close()
 
 
 _rebuilt: dict[tuple[str, int], _Rebuilt] = {}
@@ -122,21 +124,10 @@ def _end(run: str) -> None:
                 live.close(all(other.url != live.url for other in _rebuilt.values()))
 
 
-def _check_api(url: str) -> None:
-    with get_client(sync_client=True, httpx_settings={"timeout": _API_CHECK_SECONDS}) as client:
-        error = client.api_healthcheck()
-    if error:
-        raise HeteroError(
-            f"The Dask worker {get_worker().name} cannot reach the Prefect API at {url} "
-            f"({str(error) or type(error).__name__}). Workers report their own task states and "
-            "logs: set the flow's PREFECT_API_URL to an address that they can reach."
-        )
-
-
-def _portable(value: Any, scope: Scope, modules: Any) -> Any:
+def _portable(value: Any, scope: Scope, cargo: Cargo | None) -> Any:
     """A parameter that cannot be pickled matters only to a task that is given it."""
     try:
-        pack(value, scope.label, modules=modules)
+        pack(value, scope.label, cargo=cargo)
     except Exception:
         return f"<{type(value).__name__}>"
     return value

@@ -6,14 +6,13 @@ annotations come back wrapped twice.
 
 import io
 import pickle
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from importlib import import_module
-from types import FunctionType, ModuleType
+from types import FunctionType
 from typing import Any
 
-import cloudpickle
 from dask.array import Array
 from dask.bag import Bag
 from dask.dataframe.dask_expr import FrameBase
@@ -23,7 +22,7 @@ from distributed import Future
 from prefect.futures import PrefectFuture
 from prefect.utilities.annotations import BaseAnnotation
 
-from prefect_hetero.execution.shipping import by_value
+from prefect_hetero.execution.shipping import Cargo, Pickler
 from prefect_hetero.placement import confinement
 from prefect_hetero.placement.labels import Label
 from prefect_hetero.placement.pinning import receive
@@ -71,7 +70,7 @@ def pack(
     value: Any,
     maker: Label,
     on_future: Callable[[PrefectFuture[Any]], Reduced] | None = None,
-    modules: Iterable[ModuleType] = (),
+    cargo: Cargo | None = None,
 ) -> Parcel:
     """Pickle a value. A Prefect future in it becomes its result, unless `on_future` says how."""
     keys: dict[Key, None] = {}
@@ -79,12 +78,11 @@ def pack(
 
     def dump(what: Any, found: list[Any] | None) -> bytes:
         file = io.BytesIO()
-        _Pickler(file, keys, found, on_future or _as_result).dump(what)
+        _Pickler(file, keys, found, on_future or _as_result, cargo).dump(what)
         return file.getvalue()
 
-    with by_value(modules):
-        body = dump(value, collections)
-        apart = dump(collections, None) if collections else b""
+    body = dump(value, collections)
+    apart = dump(collections, None) if collections else b""
     return Parcel(body, apart, tuple(keys), maker)
 
 
@@ -96,15 +94,16 @@ def as_value(value: Any) -> Reduced:
     return _same, (value,)
 
 
-class _Pickler(cloudpickle.Pickler):
+class _Pickler(Pickler):
     def __init__(
         self,
         file: io.BytesIO,
         keys: dict[Key, None],
         collections: list[Any] | None,
         on_future: Callable[[PrefectFuture[Any]], Reduced],
+        cargo: Cargo | None,
     ) -> None:
-        super().__init__(file, protocol=pickle.HIGHEST_PROTOCOL)
+        super().__init__(file, cargo)
         self._keys, self._collections, self._on_future = keys, collections, on_future
 
     def reducer_override(self, obj: Any) -> Any:

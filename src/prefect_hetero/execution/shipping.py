@@ -1,47 +1,135 @@
-"""Sends the flow's own modules along with its tasks, so that workers need not have them.
+"""Pickles the flow's own code so that it can be loaded where its modules are not installed.
 
-They travel by value with each task and are never imported on a worker. So every run uses its own
-current code, whatever earlier runs, or other projects with the same package names, have sent.
+Functions and classes travel by value, with only what they refer to: no module's top level runs on
+the cluster. A module that cannot travel so goes as source, and all pickles name it in its bundle.
 """
 
 import functools
+import logging
+import pickle
 import sys
-import sysconfig
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from importlib.machinery import PathFinder
-from pathlib import Path
-from types import ModuleType
+from dataclasses import dataclass, field
+from importlib import import_module
+from types import FunctionType, ModuleType
+from typing import Any
 
 import cloudpickle
 
-_STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib")).resolve()
+from prefect_hetero.execution.sources import Bundle, fetch
+
+CachedFunction = type(functools.cache(len))
+
 _lock = threading.RLock()
 
 
-def own_modules(roots: Iterable[str], shared_path: tuple[str, ...]) -> list[ModuleType]:
-    """List the imported modules under `roots`, less those that workers find on `shared_path`."""
-    names = _own_names(tuple(roots), shared_path, len(sys.modules))
-    return [module for name in names if (module := sys.modules.get(name))]
+@dataclass(frozen=True)
+class Cargo:
+    """How the flow's own modules travel.
+
+    Attributes:
+        modules: Those that are imported, by name.
+        bundle: Those that go as source.
+        whole: The packages in the bundle that are there for their own sake, not their modules'.
+        needs: Pickling adds the packages that must be installed where the pickle is loaded.
+    """
+
+    modules: Mapping[str, ModuleType] = field(default_factory=dict)
+    bundle: Bundle | None = None
+    whole: frozenset[str] = frozenset()
+    needs: set[str] = field(default_factory=set)
 
 
-def root_of(module_name: str) -> str | None:
-    """Return the folder that a module was imported from, above its top-level package."""
-    file = getattr(sys.modules.get(module_name), "__file__", None)
-    if not file:
-        return None
-    path = Path(file).resolve()
-    depth = module_name.count(".") + (path.stem == "__init__")
-    return str(path.parents[min(depth, len(path.parents) - 1)])
+class Pickler(cloudpickle.Pickler):
+    """With no cargo, this is cloudpickle's."""
+
+    def __init__(self, file: Any, cargo: Cargo | None = None, **options: Any) -> None:
+        super().__init__(file, **{"protocol": pickle.HIGHEST_PROTOCOL} | options)
+        self._cargo = cargo
+
+    def dump(self, obj: Any) -> None:
+        with _by_value(self._cargo.modules if self._cargo else {}):
+            super().dump(obj)
+
+    def reducer_override(self, obj: Any) -> Any:
+        if self._cargo is not None:
+            if isinstance(obj, FunctionType | type | CachedFunction):
+                return self._definition(obj, self._cargo)
+            if isinstance(obj, ModuleType):
+                return self._module(obj, self._cargo)
+            if type(obj) is logging.Logger and obj.level and not obj.name.startswith("prefect"):
+                # Its module does not run there, and with it the call that set its level.
+                return _logger, (obj.name, obj.level)
+        return super().reducer_override(obj)
+
+    def _definition(self, obj: Any, cargo: Cargo) -> Any:
+        home, bundle = getattr(obj, "__module__", None) or "", cargo.bundle
+        module = cargo.modules.get(home)
+        if module and bundle and home in bundle.files and (path := _path_to(obj, module)):
+            return fetch, (f"{bundle.name}.{home}", path)
+        if module and isinstance(obj, CachedFunction):
+            raise pickle.PicklingError(f"{obj!r} can only be pickled by its name")
+        reduced = super().reducer_override(obj)
+        if reduced is NotImplemented:
+            cargo.needs.add(home.partition(".")[0])
+        elif bundle and isinstance(obj, FunctionType):
+            owner, namespace = obj.__globals__.get("__name__"), reduced[1][1]
+            if owner == "__main__" or owner in cargo.modules:
+                package = obj.__globals__.get("__package__") or ""
+                namespace["__package__"] = f"{bundle.name}.{package}".rstrip(".")
+        return reduced
+
+    def _module(self, module: ModuleType, cargo: Cargo) -> Any:
+        name, bundle = module.__name__, cargo.bundle
+        if name not in cargo.modules:
+            if name in sys.modules:
+                cargo.needs.add(name.partition(".")[0])
+            return NotImplemented
+        # A package's attributes include modules that the bundle may lack.
+        is_plain = not hasattr(module, "__path__") or name in cargo.whole
+        if bundle and name in bundle.files and is_plain:
+            return import_module, (f"{bundle.name}.{name}",)
+        # As its content comes second, modules may refer to each other.
+        content = {key: value for key, value in vars(module).items() if key not in _LEFT_BEHIND}
+        return _empty_module, (name,), content
+
+
+_LEFT_BEHIND = ("__builtins__", "__spec__", "__loader__", "__path__")
+
+
+def _empty_module(name: str) -> ModuleType:
+    return ModuleType(name)
+
+
+def _logger(name: str, level: int) -> logging.Logger:
+    logger = logging.getLogger(name)
+    logger.setLevel(level)
+    return logger
+
+
+def _path_to(obj: Any, module: ModuleType) -> list[str] | None:
+    """Return the attributes that lead from a module to a definition, through any decorators."""
+    path = obj.__qualname__.split(".")
+    found: Any = functools.reduce(lambda at, name: getattr(at, name, None), path, module)
+    while found is not obj:
+        step = "fn" if hasattr(found, "fn") else "__wrapped__"
+        if (found := getattr(found, step, None)) is None or len(path) > 20:
+            return None
+        path.append(step)
+    return path
 
 
 @contextmanager
-def by_value(modules: Iterable[ModuleType]) -> Iterator[None]:
+def _by_value(modules: Mapping[str, ModuleType]) -> Iterator[None]:
     """Have cloudpickle write out these modules' code rather than their names."""
+    if not modules:
+        yield
+        return
     with _lock:
         registered = cloudpickle.list_registry_pickle_by_value()
-        ours = [module for module in modules if module.__name__ not in registered]
+        ours = [m for name, m in modules.items() if name in sys.modules and name not in registered]
         for module in ours:
             cloudpickle.register_pickle_by_value(module)
         try:
@@ -49,28 +137,3 @@ def by_value(modules: Iterable[ModuleType]) -> Iterator[None]:
         finally:
             for module in ours:
                 cloudpickle.unregister_pickle_by_value(module)
-
-
-@functools.lru_cache(maxsize=8)
-def _own_names(roots: tuple[str, ...], shared_path: tuple[str, ...], _imported: int) -> list[str]:
-    folders = [Path(root).resolve() for root in roots]
-    names = []
-    for name, module in sys.modules.copy().items():
-        file = vars(module).get("__file__") if type(module) is ModuleType else None
-        if not isinstance(file, str) or "-packages" in file or not file.endswith(".py"):
-            continue
-        top = name.partition(".")[0]
-        if top in sys.stdlib_module_names or top in ("__main__", "prefect_hetero"):
-            continue
-        path = Path(file).resolve()
-        if module.__name__ != name or path.is_relative_to(_STANDARD_LIBRARY):
-            continue
-        if any(map(path.is_relative_to, folders)) and not _is_found(top, path, shared_path):
-            names.append(name)
-    return names
-
-
-def _is_found(top: str, file: Path, search_path: tuple[str, ...]) -> bool:
-    spec = PathFinder.find_spec(top, list(search_path))
-    places = (spec.submodule_search_locations or [spec.origin]) if spec else []
-    return any(file.is_relative_to(Path(place).resolve()) for place in places if place)

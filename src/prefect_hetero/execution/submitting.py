@@ -7,6 +7,7 @@ import re
 import threading
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 from uuid import UUID, uuid4
 
@@ -15,7 +16,6 @@ from distributed import Future, KilledWorker
 from prefect import State, Task, states
 from prefect.context import (
     AssetContext,
-    FlowRunContext,
     SettingsContext,
     TagsContext,
     TaskRunContext,
@@ -27,7 +27,7 @@ from prefect.utilities.collections import visit_collection
 from prefect.utilities.engine import collect_task_run_inputs_sync
 
 from prefect_hetero.errors import HeteroError, PlacementError
-from prefect_hetero.execution import prefect_internals, shipping
+from prefect_hetero.execution import prefect_internals
 from prefect_hetero.execution.connection import Connection
 from prefect_hetero.execution.context import RunContext, elsewhere
 from prefect_hetero.execution.describing import describe
@@ -86,10 +86,11 @@ class Submitter:
         self._scope.check_cancelled()
         task_run_id = uuid4()
         upstream: list[HeteroFuture[Any]] = []
+        needs: set[str] = set()
         call = (task, parameters, dependencies, _own_context(task, task_run_id, parameters))
         job = Job(
-            self._pack(task, call, upstream),
-            self._pack(task, wait_for, upstream) if wait_for else None,
+            self._pack(task, call, upstream, needs),
+            self._pack(task, wait_for, upstream, needs) if wait_for else None,
         )
         submission = _Submission(
             task,
@@ -101,7 +102,9 @@ class Submitter:
             bool(upstream) and _allows_failure((parameters, wait_for)),
             contextvars.copy_context(),
         )
-        refusal = self._connection.refusal(f"Task {task.name!r}", need or CPU_POOL)
+        what, project = f"Task {task.name!r}", self._connection.project
+        refusal = self._connection.refusal(what, need or CPU_POOL)
+        refusal = refusal or project.refusal(what, needs, pool_of(need or CPU_POOL))
         sent = Future(uuid4().hex) if refusal else self._send(submission)
         future: HeteroFuture[Any] = HeteroFuture(task_run_id, sent, self._scope)
         self._pending[future] = submission
@@ -129,14 +132,9 @@ class Submitter:
         for future in list(self._pending):
             self._end(future, states.Crashed(message=str(error), data=error))
 
-    def _modules(self, task: Task[Any, Any]) -> list[Any]:
-        run = FlowRunContext.get()
-        functions = [task.fn, run.flow.fn] if run and run.flow else [task.fn]
-        roots = {shipping.root_of(getattr(fn, "__module__", "") or "") for fn in functions}
-        folders = sorted(filter(None, roots | {self._scope.folder}))
-        return shipping.own_modules(folders, self._connection.shared_path)
-
-    def _pack(self, task: Task[Any, Any], value: Any, upstream: list[HeteroFuture[Any]]) -> Parcel:
+    def _pack(
+        self, task: Task[Any, Any], value: Any, upstream: list[HeteroFuture[Any]], needs: set[str]
+    ) -> Parcel:
         def on_future(future: PrefectFuture[Any]) -> Reduced:
             if isinstance(future, HeteroFuture) and future.scope.client is self._scope.client:
                 upstream.append(future)
@@ -145,9 +143,10 @@ class Submitter:
             return as_value(future.state)
 
         try:
-            return pack(value, self._scope.label, on_future, self._modules(task))
+            dump = partial(pack, value, self._scope.label, on_future)
+            return self._connection.project.pack(task.fn, needs, dump)
         except Exception:
-            # A module of the project may hold a lock, say. Then the workers must have it.
+            # If the project's code cannot travel, the workers must have it.
             try:
                 return pack(value, self._scope.label, on_future)
             except Exception as error:
@@ -160,7 +159,8 @@ class Submitter:
     def _shared_context(self, task: Task[Any, Any]) -> Shared[RunContext]:
         settings = SettingsContext.get()
         if self._run_context is None or self._run_context[0] is not settings:
-            captured = RunContext.capture(self._scope, self._nested_runner, self._modules(task))
+            cargo = self._connection.project.cargo(task.fn)
+            captured = RunContext.capture(self._scope, self._nested_runner, cargo)
             with self._scope.entered():
                 self._run_context = (settings, Shared(captured))
         return self._run_context[1]

@@ -28,6 +28,7 @@ from prefect_hetero.placement.records import (
     Usage,
     WorkerLog,
 )
+from prefect_hetero.placement.relay import RELAY, Relay
 from prefect_hetero.placement.restrictions import label_of
 
 WANT = "prefect-hetero-want"
@@ -59,6 +60,7 @@ class Coordinator(SchedulerPlugin):
         self._keepers: set[Key] = set()
         self._dispatch_due = False
         scheduler.handlers[HANDLER] = self._answer
+        scheduler.handlers[RELAY] = Relay().handle
         scheduler.stream_handlers[WANT] = self._want
         scheduler.stream_handlers[JOB] = self._take_job
         scheduler.stream_handlers[LINE] = self._take_line

@@ -1,0 +1,167 @@
+"""How a worker reaches the flow's Prefect API: directly, or else through Dask's connections.
+
+A flow's server often listens on loopback only, as the temporary one always does. A worker that
+cannot reach it opens a port on its own loopback, which leads through the scheduler to the flow's
+process, and from there to that server alone.
+"""
+
+import asyncio
+import logging
+import socket
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from typing import Any
+from urllib.parse import urlsplit
+from urllib.request import getproxies
+from uuid import UUID
+
+from distributed import get_worker
+from distributed.comm import Comm, connect
+from distributed.utils import sync
+from prefect import get_client
+from prefect.context import FlowRunContext, SettingsContext
+from prefect.settings import PREFECT_API_URL
+
+from prefect_hetero.errors import HeteroError
+from prefect_hetero.placement.records import Notice
+from prefect_hetero.placement.relay import RELAY, End, splice
+from prefect_hetero.placement.scheduler import Coordinator
+from prefect_hetero.placement.scope import Scope
+from prefect_hetero.storage.urls import redact
+
+_CONNECT_SECONDS = 4
+_ANSWER_SECONDS = 20
+_CHUNK = 2**16
+
+
+@contextmanager
+def lend_api(scope: Scope) -> Iterator[None]:
+    """In the flow's process, pass workers' connections on to its API while the context lasts."""
+    flow, client = FlowRunContext.get(), scope.client
+    api = urlsplit(str(flow.client.api_url) if flow else "")
+    if api.scheme != "http":
+        yield
+        return
+    answering: set[asyncio.Task[None]] = set()
+
+    async def answer(call: str) -> None:
+        with suppress(OSError):
+            comm = await _open(client, "answer", call)
+            try:
+                await _join(comm, *await asyncio.open_connection(api.hostname, api.port or 80))
+            except OSError:
+                comm.abort()
+
+    async def listen(bell: Comm) -> None:
+        with suppress(OSError):
+            while True:
+                answering.add(task := asyncio.create_task(answer(await bell.read())))
+                task.add_done_callback(answering.discard)
+
+    async def start() -> Comm:
+        bell = await _open(client, "listen", scope.label.run)
+        await bell.read()
+        answering.add(asyncio.create_task(listen(bell)))
+        return bell
+
+    def stop() -> None:
+        bell.abort()
+        for task in list(answering):
+            task.cancel()
+
+    loop, bell = client.loop, sync(client.loop, start, callback_timeout=_ANSWER_SECONDS)
+    try:
+        yield
+    finally:
+        with suppress(RuntimeError):
+            loop.add_callback(stop)
+
+
+def find_api(
+    settings: SettingsContext, flow_run: UUID | None, scope: Scope, stack: ExitStack
+) -> SettingsContext:
+    """On a worker, return settings whose API answers. Closing `stack` ends any detour."""
+    url = str(settings.settings.api.url)
+    if not (problem := _unreachable(url) or _check(settings, flow_run)):
+        return settings
+    api = urlsplit(url)
+    if api.scheme == "http" and flow_run:
+        port = stack.enter_context(_detour(scope.label.run))
+        user = api.netloc.rpartition("@")[0]
+        nearby = api._replace(netloc=f"{user}@127.0.0.1:{port}".lstrip("@")).geturl()
+        changed = settings.settings.copy_with_update({PREFECT_API_URL: nearby})
+        settings = SettingsContext(profile=settings.profile, settings=changed)
+        if not _check(settings, flow_run):
+            text = (
+                f"Some workers cannot reach the Prefect API at {redact(url)}, so their task states "
+                "and logs go through the Dask scheduler and this process."
+            )
+            scope.ask(Coordinator.put_notice, Notice(logging.INFO, text))
+            return settings
+        stack.close()
+    raise HeteroError(
+        f"The Dask worker {get_worker().name} cannot reach the Prefect API at {redact(url)} "
+        f"({redact(problem)}). Workers report their own task states and logs: set the flow's "
+        "PREFECT_API_URL to an address that they can reach."
+    )
+
+
+def _unreachable(url: str) -> str | None:
+    """Prefect's client would try a silent address again and again, for minutes."""
+    api = urlsplit(url)
+    if getproxies().keys() & {api.scheme, "all"}:
+        return None
+    try:
+        port = api.port or (443 if api.scheme == "https" else 80)
+        socket.create_connection((api.hostname, port), _CONNECT_SECONDS).close()
+    except OSError as error:
+        return str(error) or type(error).__name__
+    return None
+
+
+def _check(settings: SettingsContext, flow_run: UUID | None) -> str | None:
+    """Ask for the flow run, as the same loopback address may hold another server here."""
+    options = {"timeout": _ANSWER_SECONDS}
+    try:
+        with settings.model_copy(), get_client(sync_client=True, httpx_settings=options) as client:
+            if flow_run:
+                client.read_flow_run(flow_run)
+            else:
+                client.hello()
+    except Exception as error:
+        return str(error).partition("\n")[0] or type(error).__name__
+    return None
+
+
+@contextmanager
+def _detour(run: str) -> Iterator[int]:
+    worker = get_worker()
+
+    async def dial(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        with suppress(OSError), closing(writer):
+            await _join(await _open(worker, "dial", run), reader, writer)
+
+    server = sync(worker.loop, asyncio.start_server, dial, "127.0.0.1", 0)
+    try:
+        yield server.sockets[0].getsockname()[1]
+    finally:
+        worker.loop.add_callback(server.close)
+
+
+async def _open(node: Any, action: str, name: str) -> Comm:
+    comm: Comm = await connect(node.scheduler.address, **node.connection_args)
+    await comm.write({"op": RELAY, "action": action, "name": name, "reply": False})
+    return comm
+
+
+async def _join(comm: Comm, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    async def write(data: bytes) -> None:
+        writer.write(data)
+        await writer.drain()
+
+    stream: End = (lambda: reader.read(_CHUNK), write)
+    try:
+        await splice((comm.read, comm.write), stream)
+    finally:
+        writer.close()
+        await comm.close()

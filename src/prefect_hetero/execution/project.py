@@ -1,0 +1,266 @@
+"""Finds a flow's own modules, and sees to it that the cluster has what its tasks refer to."""
+
+import functools
+import io
+import re
+import sys
+import sysconfig
+import threading
+import weakref
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import replace
+from importlib.machinery import PathFinder
+from pathlib import Path
+from types import ModuleType
+from typing import Any, TypeVar
+
+import cloudpickle
+from distributed import Client
+from distributed.protocol import pickle as dask_pickle
+from prefect.context import FlowRunContext
+
+from prefect_hetero.clusters.survey import run_on_workers
+from prefect_hetero.execution import sources
+from prefect_hetero.execution.imports import Tree
+from prefect_hetero.execution.shipping import CachedFunction, Cargo, Pickler
+from prefect_hetero.placement import confinement
+from prefect_hetero.placement.pools import Resources
+from prefect_hetero.placement.scope import Scope
+
+T = TypeVar("T")
+
+_STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib")).resolve()
+_NEVER_OWN = {*sys.stdlib_module_names, "__main__", "__mp_main__", "prefect_hetero"}
+# A worker that lacks one of these has been named when the run began.
+_EVERYWHERE = {
+    *_NEVER_OWN,
+    *("", "cloudpickle", "dask", "distributed", "fsspec", "numpy", "pandas", "prefect"),
+    *("prefect_dask", "pyarrow", "pydantic", "pydantic_core", "typing_extensions", "xgboost"),
+}
+_STAY_AT_HOME = (
+    CachedFunction,
+    type(threading.Lock()),
+    type(threading.RLock()),
+    threading.local,
+    threading.Condition,
+    threading.Event,
+    threading.Semaphore,
+)
+
+_projects: weakref.WeakKeyDictionary[Client, "weakref.ref[Project]"] = weakref.WeakKeyDictionary()
+
+
+class Project:
+    """The code of one run: the modules under its working folder, its flow's and its tasks'.
+
+    Args:
+        shared_path: The folders from which workers can import what this process can.
+    """
+
+    def __init__(self, scope: Scope, shared_path: tuple[str, ...]) -> None:
+        self._scope, self._shared_path = scope, shared_path
+        self._roots = {Path(scope.folder).resolve()}
+        self._entries: set[str] = set()
+        self._flows: set[str] = set()
+        self._unfit: frozenset[str] = frozenset()
+        self._cargo, self._imported = Cargo(), 0
+        self._lacks: dict[tuple[str, ...], dict[str, list[str]]] = {}
+        self._lock = threading.RLock()
+        if scope.flow_client:
+            _projects[scope.flow_client] = weakref.ref(self)
+            _watch_graphs()
+
+    def cargo(self, function: Callable[..., Any] | None = None) -> Cargo | None:
+        """Say how the code of the current flow and of this task is to be pickled."""
+        if self._scope.lineage:
+            # Inside a task, all of the project's code has arrived in a form that can go on.
+            return None
+        run = FlowRunContext.get()
+        flows = {_home(run.flow.fn)} if run and run.flow else set()
+        with self._lock:
+            if new := {*flows, _home(function)} - self._entries:
+                self._entries |= new
+                self._flows |= flows
+                self._roots.update(filter(None, map(_root_of, new)))
+            if new or self._imported != len(sys.modules):
+                self._adopt(self._plan(self._unfit))
+            return self._cargo
+
+    def pack(
+        self, function: Callable[..., Any] | None, needs: set[str], dump: Callable[[Any], T]
+    ) -> T:
+        """Call `dump` with a cargo that works, and add the packages that it needs to `needs`."""
+        if (cargo := self.cargo(function)) is None:
+            return dump(None)
+        try:
+            return dump(replace(cargo, needs=needs))
+        except Exception:
+            unfit = {name for name, module in cargo.modules.items() if _holds_unpicklable(module)}
+            if unfit <= self._unfit:
+                raise
+        with self._lock:
+            cargo = self._plan(self._unfit | unfit)
+            packed = dump(replace(cargo, needs=needs))
+            self._unfit |= unfit
+            self._adopt(cargo)
+        return packed
+
+    def refusal(self, what: str, needs: set[str], pool: Resources) -> str | None:
+        """Name the workers of a pool that lack one of these packages."""
+        needs = {name for name in needs - _EVERYWHERE if not name.startswith(sources.PREFIX)}
+        if self._shared_path or not needs:
+            return None
+        known = self._lacks.setdefault(tuple(sorted(pool)), {})
+        if new := sorted(needs - known.keys()):
+            names = {worker.address: worker.name for worker in self._scope.workers(pool)}
+            found = run_on_workers(self._scope.client, sources.lacking, new, workers=list(names))
+            for package in new:
+                known[package] = [names[at] for at, lacks in found.items() if package in lacks]
+        if missing := sorted(package for package in needs if known[package]):
+            workers = sorted({name for package in missing for name in known[package]})
+            return (
+                f"{what} needs {', '.join(missing)}, which {', '.join(workers[:8])} cannot import. "
+                "Install it on those workers. Only modules under the flow's own folder are sent "
+                "along with a task."
+            )
+        return None
+
+    def _plan(self, unfit: frozenset[str]) -> Cargo:
+        """Send as source what a function imports when it runs, and what cannot go by value."""
+        files = {
+            name: file
+            for name, module in sys.modules.copy().items()
+            if (file := _file_of(name, module)) and self._is_own(name, file)
+        }
+        modules = {name: module for name in files if (module := sys.modules.get(name))}
+        script = _file_of("__main__", sys.modules.get("__main__"))
+        tree = Tree(self._is_own, files | ({"__main__": script} if script else {}))
+        reached = tree.reached_from(self._entries)
+        late = {name for each in reached for name in tree.imports_of(each).late}
+        # The flow's own module is left for as long as can be: importing it may do anything.
+        candidates = (reached.keys() & modules.keys()) - self._flows
+        unfit |= {name for name in candidates if _holds(modules[name], _STAY_AT_HOME)}
+        wanted = tree.reached_from((late | unfit) - {"__main__"})
+        wanted.pop("__main__", None)
+        contents = {
+            name: (str(file), file.read_bytes() if file.is_file() else b"")
+            for name, file in wanted.items()
+        }
+        return Cargo(modules, sources.Bundle(contents) if contents else None, unfit)
+
+    def _adopt(self, cargo: Cargo) -> None:
+        if cargo.bundle and cargo.bundle != self._cargo.bundle:
+            self._scope.client.register_plugin(
+                sources.Delivery(cargo.bundle, self._scope.label.run)
+            )
+        self._cargo, self._imported = cargo, len(sys.modules)
+
+    def _is_own(self, name: str, file: Path) -> bool:
+        top = name.partition(".")[0]
+        if top in _NEVER_OWN or top.startswith(sources.PREFIX) or file.suffix != ".py":
+            return False
+        file = file.resolve()
+        return (
+            not _is_installed(str(file))
+            and not file.is_relative_to(_STANDARD_LIBRARY)
+            and any(map(file.is_relative_to, self._roots))
+            and not _is_found(top, file, self._shared_path)
+        )
+
+
+def _home(function: Callable[..., Any] | None) -> str:
+    return getattr(function, "__module__", None) or ""
+
+
+def _is_installed(file: str) -> bool:
+    return "site-packages" in file or "dist-packages" in file
+
+
+def _file_of(name: str, module: object) -> Path | None:
+    """Return the file of an imported module, unless it is plainly not a project's."""
+    if type(module) is not ModuleType:
+        return None
+    about = vars(module)
+    file = about.get("__file__")
+    if file is None and getattr(about.get("__spec__"), "origin", "") is None:
+        with suppress(KeyError, TypeError, StopIteration):
+            file = f"{next(iter(about['__path__']))}/__init__.py"
+    is_usable = isinstance(file, str) and not _is_installed(file) and about.get("__name__") == name
+    return Path(file) if file and is_usable else None
+
+
+def _root_of(name: str) -> Path | None:
+    """Return the folder that a module was imported from, above its top-level package."""
+    if name.startswith("prefect_hetero.") or not (file := _file_of(name, sys.modules.get(name))):
+        return None
+    above = file.resolve().parents
+    return above[min(name.count(".") + (file.stem == "__init__"), len(above) - 1)]
+
+
+def _is_found(top: str, file: Path, search_path: tuple[str, ...]) -> bool:
+    spec = PathFinder.find_spec(top, list(search_path)) if search_path else None
+    places = (spec.submodule_search_locations or [spec.origin]) if spec else []
+    return any(file.is_relative_to(Path(place).resolve()) for place in places if place)
+
+
+def _holds(module: ModuleType, kinds: tuple[type, ...]) -> bool:
+    return any(
+        isinstance(value, kinds)
+        and (not isinstance(value, CachedFunction) or value.__module__ == module.__name__)
+        for value in _values(module)
+    )
+
+
+def _holds_unpicklable(module: ModuleType) -> bool:
+    try:
+        cloudpickle.dumps([value for value in _values(module) if not callable(value)])
+    except Exception:
+        return True
+    return _holds(module, _STAY_AT_HOME)
+
+
+def _values(module: ModuleType) -> Iterable[Any]:
+    """List a module's globals, and the attributes of the classes that it defines."""
+    for name, value in list(vars(module).items()):
+        if not name.startswith("__"):
+            yield value
+            if isinstance(value, type) and value.__module__ == module.__name__:
+                inner = [getattr(each, "__func__", each) for each in vars(value).values()]
+                yield from (each for each in inner if isinstance(each, _STAY_AT_HOME))
+
+
+@functools.cache
+def _watch_graphs() -> None:
+    """Dask pickles a graph that the flow itself computes, and would only name its functions."""
+    stock = dask_pickle.dumps
+
+    @functools.wraps(stock)
+    def dumps(value: Any, *, buffer_callback: Any = None, **options: Any) -> Any:
+        client = confinement.current_client.get()
+        project = client and not client.asynchronous and client in _projects and _projects[client]()
+        if not project or not (cargo := project.cargo()) or not cargo.modules:
+            return stock(value, buffer_callback=buffer_callback, **options)
+        buffers: list[Any] = []
+        keep = buffer_callback and buffers.append
+
+        def dump(cargo: Cargo) -> bytes:
+            buffers.clear()
+            Pickler(file := io.BytesIO(), cargo, buffer_callback=keep).dump(value)
+            return file.getvalue()
+
+        pickled = stock(value, buffer_callback=keep, **options)
+        if _mention_of(tuple(cargo.modules)).search(pickled):
+            pickled = project.pack(None, set(), dump)
+        for buffer in buffers:
+            buffer_callback(buffer)
+        return pickled
+
+    dask_pickle.dumps = dumps
+
+
+@functools.lru_cache(maxsize=4)
+def _mention_of(modules: tuple[str, ...]) -> re.Pattern[bytes]:
+    """Match a module's name as a pickle has it, after its length."""
+    names = (name.encode()[:255] for name in modules)
+    return re.compile(b"\x8c(?:%s)" % b"|".join(re.escape(bytes([len(n)]) + n) for n in names))

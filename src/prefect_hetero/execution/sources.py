@@ -1,0 +1,179 @@
+"""A project's source files, importable on a cluster under a name that is theirs alone.
+
+`tasks.util` becomes `_project_<digest>.tasks.util`. The digest is that of the files, so neither an
+edit nor another project's `tasks` can be mistaken for it. The scheduler imports this module too.
+"""
+
+import asyncio
+import builtins
+import functools
+import hashlib
+import os
+import pickle
+import re
+import socket
+import sys
+import threading
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from importlib import import_module
+from importlib.abc import Loader, MetaPathFinder, SourceLoader
+from importlib.machinery import ModuleSpec
+from importlib.util import find_spec, spec_from_loader
+from types import ModuleType
+from typing import Any
+
+from distributed import Scheduler, SchedulerPlugin, Worker, WorkerPlugin
+
+PREFIX = "_project_"
+
+_SEND_SECONDS = 30
+
+
+def _this_process() -> tuple[str, int]:
+    return socket.gethostname(), os.getpid()
+
+
+@dataclass(frozen=True)
+class Bundle:
+    """Source files, each as its path on the flow's machine and its content, by module name."""
+
+    files: Mapping[str, tuple[str, bytes]] = field(repr=False)
+    origin: tuple[str, int] = field(default_factory=_this_process)
+
+    @functools.cached_property
+    def name(self) -> str:
+        digest = hashlib.sha256(repr(sorted(self.files.items())).encode())
+        return PREFIX + digest.hexdigest()[:12]
+
+
+class Delivery(SchedulerPlugin):
+    """Keeps a bundle on the scheduler and on all workers, late ones too, until its run ends."""
+
+    def __init__(self, bundle: Bundle, run: str) -> None:
+        # The coordinator removes the worker plugins whose names end in that of a finished run.
+        self.name, self._bundle, self._run = f"prefect-hetero{bundle.name}-{run}", bundle, run
+
+    async def start(self, scheduler: Scheduler) -> None:
+        _add(self._bundle, self)
+        plugin = pickle.dumps(_Holder(self._bundle))
+        sending = scheduler.register_worker_plugin(None, plugin, self.name, idempotent=True)
+        # A frozen or dying worker must not hold the run up.
+        with suppress(OSError):
+            await asyncio.wait_for(sending, _SEND_SECONDS)
+
+    def remove_client(self, scheduler: Scheduler, client: str) -> None:
+        if client == self._run:
+            scheduler.remove_plugin(self.name)
+            _remove(self._bundle, self)
+
+
+class _Holder(WorkerPlugin):
+    def __init__(self, bundle: Bundle) -> None:
+        self._bundle = bundle
+
+    def setup(self, worker: Worker) -> None:
+        _add(self._bundle, self)
+
+    def teardown(self, worker: Worker) -> None:
+        _remove(self._bundle, self)
+
+
+def fetch(module: str, attributes: Sequence[str]) -> Any:
+    """Return what a pickle names in a bundle."""
+    return functools.reduce(getattr, attributes, import_module(module))
+
+
+def lacking(packages: Iterable[str]) -> list[str]:
+    """Return those that this process could not import."""
+    return [name for name in packages if name not in sys.modules and not find_spec(name)]
+
+
+_bundles: dict[str, Bundle] = {}
+_users: dict[str, set[object]] = {}
+_lock = threading.Lock()
+
+
+def _add(bundle: Bundle, user: object) -> None:
+    with _lock:
+        if bundle.origin != _this_process():
+            if bundle.name not in _bundles:
+                _forget_modules(bundle.name)
+            _bundles[bundle.name] = bundle
+            _users.setdefault(bundle.name, set()).add(user)
+            _redirect_imports()
+
+
+def _remove(bundle: Bundle, user: object) -> None:
+    with _lock:
+        _users.get(bundle.name, set()).discard(user)
+        if bundle.name in _users and not _users[bundle.name]:
+            del _users[bundle.name], _bundles[bundle.name]
+            _forget_modules(bundle.name)
+
+
+def _forget_modules(top: str) -> None:
+    for name in [name for name in sys.modules.copy() if name.partition(".")[0] == top]:
+        sys.modules.pop(name, None)
+
+
+@functools.cache
+def _redirect_imports() -> None:
+    """Have `import tasks` mean the bundle's, in that project's code alone.
+
+    Such code is known by its `__package__`, which also stays with a function that is pickled by
+    value, however often Dask passes it on.
+    """
+    stock = builtins.__import__
+
+    @functools.wraps(stock)
+    def redirected(
+        name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
+    ) -> ModuleType:
+        package = globals.get("__package__") if type(globals) is dict and not level else None
+        bundle = _bundles.get(package.partition(".")[0]) if type(package) is str else None
+        if bundle is None or (top := name.partition(".")[0]) not in bundle.files:
+            return stock(name, globals, locals, fromlist, level)
+        module = stock(f"{bundle.name}.{name}", None, None, fromlist, 0)
+        return module if fromlist else sys.modules[f"{bundle.name}.{top}"]
+
+    builtins.__import__ = redirected
+
+
+class _Finder(MetaPathFinder):
+    def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
+        if not name.startswith(PREFIX):
+            return None
+        top, _, inner = name.partition(".")
+        if not re.fullmatch(rf"{PREFIX}[0-9a-f]{{12}}", top):
+            return None
+        if not inner:
+            return ModuleSpec(name, None, is_package=True)
+        if (bundle := _bundles.get(top)) is None:
+            return ModuleSpec(name, _Original(inner))
+        return spec_from_loader(name, _Source(*file)) if (file := bundle.files.get(inner)) else None
+
+
+class _Source(SourceLoader):
+    def __init__(self, path: str, content: bytes) -> None:
+        self._path, self._content = path, content
+
+    def get_filename(self, fullname: str | None = None) -> str:
+        return self._path
+
+    def get_data(self, path: str) -> bytes:
+        return self._content
+
+
+class _Original(Loader):
+    """In the flow's process, where results come back, a bundle's module is the real one."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def exec_module(self, module: ModuleType) -> None:
+        sys.modules[module.__name__] = import_module(self._name)
+
+
+sys.meta_path.insert(0, _Finder())
