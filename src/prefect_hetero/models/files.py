@@ -4,10 +4,12 @@ import os
 import uuid
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.placement.scope import current_scope
+from prefect_hetero.storage.failures import tidy_after_failure
 from prefect_hetero.storage.stores import Store, explained, is_local, redact
 
 
@@ -55,8 +57,7 @@ class Folder:
             ) from None
         finally:
             for draft in drafts.values():
-                with suppress(OSError, HeteroError):
-                    fs.rm_file(draft)
+                tidy_after_failure(self.url, partial(fs.rm_file, draft))
 
     def remove(self, names: list[str]) -> None:
         fs, path = self.store.open(self.url)
