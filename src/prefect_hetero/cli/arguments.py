@@ -55,6 +55,7 @@ def _train(parser: argparse.ArgumentParser) -> None:
     _repeated(parser, "--exclude", "COL", "a column that is not a feature")
     add("--weight", metavar="COL", help="the column of row weights")
     add("--resume", action="store_true", help="go on from an interrupted run's checkpoint in DIR")
+    add("--performance-report", action="store_true", help="also write Dask's report to DIR")
     _cluster(parser)
     _reading(parser)
 
@@ -94,6 +95,7 @@ def _reading(parser: argparse.ArgumentParser) -> None:
     _repeated(group, "--na-value", "TEXT", "a cell that means 'missing'")
     add("--skip-footer", type=int, metavar="N", help="lines to drop from the end of each file")
     _repeated(group, "--dtype", "COL=TYPE", "a column's type, such as float64 or string", _pair)
+    add("--prepare", metavar="MODULE:FUNCTION", help="your feature step, from frame to frame")
     add("--node-local", action="store_true", help="each host reads its own files under DATA")
 
 

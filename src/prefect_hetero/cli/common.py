@@ -58,6 +58,7 @@ def flow_options(arguments: argparse.Namespace, paths: list[str]) -> dict[str, A
     }
     return {
         "cluster": cluster_of(arguments),
+        "prepare": arguments.prepare,
         "storage": arguments.storage,
         "storage_options": SecretDict(secrets) if secrets else None,
         "read_options": {name: value for name, value in reading.items() if value is not None},

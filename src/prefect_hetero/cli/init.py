@@ -28,7 +28,7 @@ def run(arguments: argparse.Namespace) -> None:
             kept.append(name)
         except OSError as error:
             raise _cannot_write(target / name, error) from None
-    print(f"Wrote {written} files to {target}.")
+    print(f"Wrote {written} file{'s' * (written != 1)} to {target}.")
     if kept:
         print(f"Kept {len(kept)} that were there already: {', '.join(map(str, kept))}")
     print(f"To try it:\n\n  cd {shlex.quote(str(target))} && python -m deployments.serve")

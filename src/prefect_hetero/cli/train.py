@@ -27,6 +27,7 @@ def run(arguments: argparse.Namespace) -> None:
         exclude=arguments.exclude,
         weight=arguments.weight,
         resume=arguments.resume,
+        performance_report=arguments.performance_report,
         **options,
     )
     print(f"\n{placement_table(report)}\n")

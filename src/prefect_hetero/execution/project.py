@@ -64,7 +64,9 @@ class Project:
         self._entries: set[str] = set()
         self._flows: set[str] = set()
         self._unfit: frozenset[str] = frozenset()
-        self._cargo, self._imported = Cargo(), 0
+        self._cargo = Cargo()
+        self._planned_for: list[int] = []
+        self._sent: set[str] = set()
         self._lacks: dict[tuple[str, ...], dict[str, list[str]]] = {}
         self._lock = threading.RLock()
         if scope.flow_client:
@@ -83,7 +85,7 @@ class Project:
                 self._entries |= new
                 self._flows |= flows
                 self._roots.update(filter(None, map(_root_of, new)))
-            if new or self._imported != len(sys.modules):
+            if self._planned_for != self._imports():
                 self._adopt(self._plan(self._unfit))
             return self._cargo
 
@@ -150,11 +152,14 @@ class Project:
         return Cargo(modules, sources.Bundle(contents) if contents else None, unfit)
 
     def _adopt(self, cargo: Cargo) -> None:
-        if cargo.bundle and cargo.bundle != self._cargo.bundle:
-            self._scope.client.register_plugin(
-                sources.Delivery(cargo.bundle, self._scope.label.run)
-            )
-        self._cargo, self._imported = cargo, len(sys.modules)
+        if (bundle := cargo.bundle) and bundle.name not in self._sent:
+            self._scope.client.register_plugin(sources.Delivery(bundle, self._scope.label.run))
+            self._sent.add(bundle.name)
+        self._cargo, self._planned_for = cargo, self._imports()
+
+    def _imports(self) -> list[int]:
+        """Return something that changes when modules are imported or replaced."""
+        return [len(sys.modules), *(id(sys.modules.get(name)) for name in self._entries)]
 
     def _is_own(self, name: str, file: Path) -> bool:
         top = name.partition(".")[0]

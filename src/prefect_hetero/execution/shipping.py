@@ -103,9 +103,18 @@ def _empty_module(name: str) -> ModuleType:
     return ModuleType(name)
 
 
+class _LevelledLogger(logging.Logger):
+    """Keeps its level when Dask passes it on to another worker."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _logger, (self.name, self.level)
+
+
 def _logger(name: str, level: int) -> logging.Logger:
     logger = logging.getLogger(name)
     logger.setLevel(level)
+    if type(logger) is logging.Logger:
+        logger.__class__ = _LevelledLogger
     return logger
 
 

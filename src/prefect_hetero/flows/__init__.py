@@ -1,0 +1,8 @@
+"""The ready flows, which the command line runs and which deploy as they stand."""
+
+from prefect_hetero.flows.prediction import predict_flow
+from prefect_hetero.flows.retraining import retrain_flow
+from prefect_hetero.flows.settings import Cluster, Storage
+from prefect_hetero.flows.training import train_flow
+
+__all__ = ["Cluster", "Storage", "predict_flow", "retrain_flow", "train_flow"]

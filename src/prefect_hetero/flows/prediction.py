@@ -1,0 +1,70 @@
+"""The flow that scores rows with a saved model."""
+
+from dataclasses import asdict
+from typing import Any
+
+from prefect_hetero.data.writing import write_data
+from prefect_hetero.flows.preparing import NOTE, Rows, mismatch
+from prefect_hetero.flows.settings import (
+    Cluster,
+    Paths,
+    Storage,
+    StorageOptions,
+    access_to,
+    check_cluster,
+    ready_flow,
+)
+from prefect_hetero.flows.training import folder_at
+from prefect_hetero.models.files import Folder
+from prefect_hetero.models.model import Model
+from prefect_hetero.models.prediction import predict
+from prefect_hetero.placement.telling import warn
+from prefect_hetero.report.current import flow_scope, placement_report, reach
+from prefect_hetero.storage.stores import is_local, redact
+
+
+@ready_flow("hetero-predict")
+def predict_flow(
+    model: str,
+    data: Paths,
+    out: str,
+    keep: list[str] | None = None,
+    overwrite: bool = False,
+    cluster: Cluster = None,
+    storage: Storage = None,
+    storage_options: StorageOptions = None,
+    read_options: dict[str, Any] | None = None,
+    prepare: str | None = None,
+) -> dict[str, Any]:
+    """Score rows with a saved model, and write the predictions.
+
+    Args:
+        model: The folder or URL of a saved model, or the `latest` of nightly retraining.
+        data: The rows to score: a file, folder, glob or URL, or several.
+        out: The file, folder or URL for the predictions. Its ending decides the format.
+        keep: Columns to copy beside each prediction, such as an id.
+        overwrite: Replace earlier predictions, once the new ones are whole.
+        cluster: A cluster Block, or its "type-slug/name". Leave empty to use this machine.
+        storage: The Block with the store's credentials, or its "type-slug/name".
+        storage_options: Further options for the store, as fsspec takes them. Keep any that are
+            secret in a Secret Block.
+        read_options: Further arguments of `read_data`, such as format, sep or dtypes.
+        prepare: The feature step that the model was trained with, as "module:function".
+
+    Returns:
+        Where the predictions are, and where the work ran.
+    """
+    check_cluster(cluster)
+    access = access_to(storage, storage_options)
+    rows = Rows(prepare, access, read_options)
+    loaded = Model.load(model) if is_local(model) else reach(folder_at(model, access), load)
+    if warning := mismatch(loaded.notes.get(NOTE, ""), rows.prepare):
+        with flow_scope("predict_flow").entered():
+            warn(warning)
+    scored = predict.submit(loaded, rows.submit(data), keep=keep or ())
+    write_data.submit(scored, out, overwrite=overwrite, **access).result()
+    return {"predictions": redact(out), "placement": asdict(placement_report())}
+
+
+def load(folder: Folder) -> Model:
+    return Model.load(folder.url, folder.store)

@@ -1,0 +1,222 @@
+"""The flow that trains on each day's data, and keeps `latest` pointing at the best to use."""
+
+import datetime
+import time
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+from uuid import uuid4
+
+from prefect import get_run_logger
+from prefect.runtime import flow_run
+from pydantic import Field
+
+from prefect_hetero.errors import HeteroError
+from prefect_hetero.flows import nightly
+from prefect_hetero.flows.prediction import load
+from prefect_hetero.flows.preparing import NOTE, Rows, mismatch
+from prefect_hetero.flows.settings import (
+    Cluster,
+    Count,
+    Paths,
+    Storage,
+    StorageOptions,
+    access_to,
+    ready_flow,
+)
+from prefect_hetero.flows.training import (
+    check_settings,
+    columns_of,
+    fit,
+    folder_at,
+    inside,
+    output,
+    report_on,
+)
+from prefect_hetero.models.evaluation import evaluate
+from prefect_hetero.models.files import Folder
+from prefect_hetero.models.matrix import make_dmatrix
+from prefect_hetero.models.model import Model
+from prefect_hetero.report.current import flow_scope, reach
+
+LATEST = "latest"
+_MARKER = "_SUCCESS"
+_LONGEST_PAUSE = 30
+
+
+@ready_flow("hetero-retrain")
+def retrain_flow(
+    data: Paths,
+    label: str,
+    out: str,
+    valid: Paths | None = None,
+    date: datetime.date | None = None,
+    timezone: str = "UTC",
+    success_wait_seconds: Annotated[float, Field(ge=0)] | None = None,
+    min_rows: Count = 1,
+    compare: Literal["auc", "logloss", "accuracy", "rmse", "mae"] | None = None,
+    tolerance: Annotated[float, Field(ge=0)] = 0,
+    rounds: Count = 100,
+    params: dict[str, Any] | None = None,
+    early_stopping_rounds: Count | None = None,
+    features: list[str] | None = None,
+    exclude: list[str] | None = None,
+    weight: str | None = None,
+    prepare: str | None = None,
+    cluster: Cluster = None,
+    storage: Storage = None,
+    storage_options: StorageOptions = None,
+    read_options: dict[str, Any] | None = None,
+    performance_report: bool = False,
+) -> dict[str, Any]:
+    """Train on a day's data in a folder of its own, and move `latest` there if the checks pass.
+
+    Args:
+        data: The training rows: a file, folder, glob or URL, or several. `{date}` becomes the
+            day, as does `{date:%Y/%m/%d}` in a format of your own.
+        label: The column to predict.
+        out: The folder or URL that holds `latest`, and a folder for each run under `runs`.
+        valid: Rows to score after each round and to compare on, given like the training rows.
+        date: The day to train for, in a backfill. Leave empty for the day before the run's
+            scheduled start.
+        timezone: The time zone in which days are counted, such as Europe/Berlin.
+        success_wait_seconds: How long to wait for a `_SUCCESS` file beside the training rows,
+            and beside dated validation rows. Leave empty to need none.
+        min_rows: Fail if there are fewer training rows than this.
+        compare: Fail if by this metric, on the validation rows, the new model is worse than the
+            current one. Leave empty not to compare.
+        tolerance: By what share of the current score the new one may be worse, such as 0.01.
+        rounds: How many boosting rounds to train.
+        params: XGBoost's parameters. The objective is inferred from the label if none is given.
+        early_stopping_rounds: Stop after this many rounds with no better validation score.
+        features: The columns to predict from. Leave empty for all the others.
+        exclude: Columns that are not features.
+        weight: The column of row weights.
+        prepare: Your feature step, as "module:function". It takes and returns a Dask dataframe.
+        cluster: A cluster Block, or its "type-slug/name". Leave empty to use this machine.
+        storage: The Block with the store's credentials, or its "type-slug/name".
+        storage_options: Further options for the store, as fsspec takes them. Keep any that are
+            secret in a Secret Block.
+        read_options: Further arguments of `read_data`, such as format, sep or dtypes.
+        performance_report: Also write Dask's performance report to the run's folder.
+
+    Returns:
+        The content of `report.json`, and whether `latest` has moved.
+    """
+    check_settings(cluster, params, early_stopping_rounds, valid)
+    if compare and not valid:
+        raise HeteroError("Comparing models needs validation data. Give it as `valid`.")
+    now = datetime.datetime.now(datetime.UTC)
+    day = nightly.day_of(date, flow_run.scheduled_start_time, now, timezone)
+    if nightly.dated(out, day) != out or not out.strip():
+        raise HeteroError("`out` must name one folder, with no {date}: it holds all days' runs.")
+    training = [nightly.dated(path, day) for path in _listed(data)]
+    validation = [nightly.dated(path, day) for path in _listed(valid)]
+    access = access_to(storage, storage_options)
+    rows = Rows(prepare, access, read_options)
+    get_run_logger().info("Training for %s (%s).", day, timezone)
+
+    home = folder_at(out, access)
+    # A damaged pointer is better found now than after training.
+    reach(home, _read_latest)
+    if success_wait_seconds is not None:
+        daily = [path for path in validation if path not in _listed(valid)]
+        _wait_for_markers([*training, *daily], access, success_wait_seconds)
+    this = nightly.Latest(f"runs/{day}-{now:%Y%m%dT%H%M%SZ}-{uuid4().hex[:6]}", day, now)
+    columns = columns_of(label, features, exclude, weight)
+    with output(inside(home, this.folder).url, access, performance_report) as target:
+        matrix = make_dmatrix.submit(rows.submit(training), **columns)
+        held_out = rows.submit(validation) if validation else None
+        if (found := matrix.result().num_row()) < min_rows:
+            raise HeteroError(
+                f"Training needs {min_rows:,} rows, but {day} has {found:,}. `{LATEST}` stays as "
+                "it is. Run again once the data is whole, or lower `min_rows`."
+            )
+        model = fit(
+            matrix,
+            None if held_out is None else make_dmatrix.submit(held_out, **columns),
+            target,
+            rows,
+            params=params,
+            rounds=rounds,
+            early_stopping_rounds=early_stopping_rounds,
+            resume=False,
+        )
+        # Another run may have finished meanwhile.
+        current, comparison = reach(home, _read_latest), None
+        if compare and current and this.follows(current):
+            rival = inside(home, current.folder)
+            comparison = _compare(model, rival, held_out, rows, label, compare, tolerance)
+        report = report_on(model, target, date=str(day), comparison=comparison)
+
+    if comparison and not comparison["passed"]:
+        raise HeteroError(
+            f"The new model's {compare} is {comparison['new']:.5g}, but the current one's is "
+            f"{comparison['current']:.5g}, so `{LATEST}` stays as it is. The new one is in "
+            f"{target}. To take it all the same, run again with a higher `tolerance`."
+        )
+    latest = reach(home, _advance, this)
+    if latest == this:
+        get_run_logger().info("`%s` now points at %s.", LATEST, target)
+    else:
+        get_run_logger().info("`%s` stays at a newer model, of %s.", LATEST, latest.day)
+    return report | {"is_latest": latest == this}
+
+
+def _listed(paths: str | list[str] | None) -> list[str]:
+    return [paths] if isinstance(paths, str) and paths else list(paths or ())
+
+
+def _wait_for_markers(paths: list[str], access: Mapping[str, Any], seconds: float) -> None:
+    """Look from a CPU worker, as that is where the rows will be read."""
+    deadline, client = time.monotonic() + seconds, flow_scope("retrain_flow").client
+    for url in dict.fromkeys(map(nightly.marker_folder, paths)):
+        folder, pause = folder_at(url, access), 0.0
+        while _MARKER not in client.submit(Folder.names, folder, pure=False).result():
+            if (left := deadline - time.monotonic()) <= 0:
+                raise HeteroError(
+                    f"There is no {_MARKER} in {folder} after {seconds:g} s, so its data may be "
+                    f"incomplete. `{LATEST}` stays as it is. Run again once the data is there."
+                )
+            if not pause:
+                get_run_logger().info("Waiting up to %.0f s for %s in %s.", left, _MARKER, folder)
+            pause = min(pause + 0.5, _LONGEST_PAUSE)
+            time.sleep(min(pause, left))
+
+
+def _compare(
+    model: Model, rival: Folder, frame: Any, rows: Rows, label: str, metric: str, tolerance: float
+) -> dict[str, Any]:
+    """Score the new model and the current one on the same rows."""
+    scoring = evaluate.submit(model, frame, label=label, metrics=[metric])
+    new = float(scoring.result()[metric])
+    try:
+        current = reach(rival, load)
+        if warning := mismatch(current.notes.get(NOTE, ""), rows.prepare):
+            get_run_logger().warning("Scoring the current model: %s", warning)
+        old = float(evaluate.submit(current, frame, label=label, metrics=[metric]).result()[metric])
+    except HeteroError as error:
+        raise HeteroError(
+            f"The current model, in {rival}, cannot be scored on these validation rows: {error} "
+            f"`{LATEST}` stays as it is. To replace it unseen, run once with `compare` empty."
+        ) from None
+    get_run_logger().info("The new model's %s is %.5g; the current one's, %.5g.", metric, new, old)
+    passed = nightly.is_good_enough(metric, new, old, tolerance)
+    return {"metric": metric, "new": new, "current": old, "against": str(rival), "passed": passed}
+
+
+def _read_latest(home: Folder) -> nightly.Latest | None:
+    if LATEST not in home.names():
+        return None
+    try:
+        stored = home.read(LATEST)
+    except IsADirectoryError:
+        stored = b""
+    return nightly.Latest.from_bytes(stored, str(inside(home, LATEST)))
+
+
+def _advance(home: Folder, this: nightly.Latest) -> nightly.Latest:
+    """Point `latest` at a run, unless it points at a newer one. Return where it points."""
+    if (current := _read_latest(home)) and not this.follows(current):
+        return current
+    home.write({LATEST: this.to_bytes()})
+    return this

@@ -1,0 +1,81 @@
+"""The parameters that the ready flows share: where they run, and how they reach their data."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Annotated, Any, ParamSpec, TypeAlias, TypeVar
+
+from prefect import Flow
+from prefect.blocks.core import Block
+from prefect.blocks.fields import SecretDict
+from prefect.blocks.system import Secret
+from pydantic import Field, InstanceOf
+from pydantic.json_schema import SkipJsonSchema
+
+from prefect_hetero._blocks import EC2Cluster, ExistingCluster, KubernetesCluster, LocalMixedCluster
+from prefect_hetero.clusters.base import ClusterBlock, is_block_name
+from prefect_hetero.errors import HeteroError
+from prefect_hetero.runner import HeteroTaskRunner
+from prefect_hetero.storage.hdfs import HDFS
+from prefect_hetero.storage.urls import redact
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+if TYPE_CHECKING:
+    Cluster: TypeAlias = ClusterBlock | str | None
+    Storage: TypeAlias = Block | str | None
+    StorageOptions: TypeAlias = Secret[Any] | SecretDict | None
+else:
+    # The UI offers a list of saved Blocks for each type that is named here. Others pass too.
+    _Name = Annotated[str, Field(title="By name")]
+    _Offered = ExistingCluster | LocalMixedCluster | KubernetesCluster | EC2Cluster
+    Cluster = _Offered | SkipJsonSchema[InstanceOf[ClusterBlock]] | _Name | None
+    Storage = HDFS | SkipJsonSchema[InstanceOf[Block]] | _Name | None
+    StorageOptions = Secret | Annotated[SecretDict, Field(title="Options")] | None
+
+Paths = Annotated[str, Field(title="One path")] | Annotated[list[str], Field(title="Several")]
+Count = Annotated[int, Field(ge=1)]
+
+
+class _DiscreetFlow(Flow[P, R]):
+    """Keeps the passwords and signatures in URLs out of the parameters that Prefect stores."""
+
+    def serialize_parameters(self, parameters: dict[str, Any]) -> dict[str, Any]:
+        stored: dict[str, Any] = _redacted(super().serialize_parameters(parameters))
+        return stored
+
+
+def ready_flow(name: str) -> Callable[[Callable[P, R]], Flow[P, R]]:
+    def decorate(function: Callable[P, R]) -> Flow[P, R]:
+        # The rest of the docstring describes the parameters, which the UI shows in their form.
+        purpose = (function.__doc__ or "").partition("\n")[0]
+        return _DiscreetFlow(function, name, description=purpose, task_runner=HeteroTaskRunner())
+
+    return decorate
+
+
+def check_cluster(cluster: Cluster) -> None:
+    if cluster and isinstance(cluster, str) and not is_block_name(cluster):
+        raise HeteroError(
+            "`cluster` must be a cluster Block or its name, such as "
+            f"'hetero-existing-cluster/prod', but is {redact(cluster)!r}. For an address, give an "
+            "ExistingCluster."
+        )
+
+
+def access_to(storage: Storage, options: StorageOptions) -> dict[str, Any]:
+    """Return the arguments by which our tasks take credentials."""
+    given = options.get() if isinstance(options, Secret) else options and options.get_secret_value()
+    if given and not isinstance(given, dict):
+        raise HeteroError(
+            "The Secret Block in `storage_options` must hold a JSON object of options, such as "
+            f'{{"key": "...", "secret": "..."}}, but holds a {type(given).__name__}.'
+        )
+    return {"storage": storage or None, "storage_options": given or None}
+
+
+def _redacted(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _redacted(each) for name, each in value.items()}
+    if isinstance(value, list):
+        return [_redacted(each) for each in value]
+    return redact(value) if isinstance(value, str) else value

@@ -1,0 +1,193 @@
+"""The flow that trains a model and saves it with its reports."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+from prefect_hetero.errors import HeteroError
+from prefect_hetero.flows.preparing import NOTE, Rows
+from prefect_hetero.flows.settings import (
+    Cluster,
+    Count,
+    Paths,
+    Storage,
+    StorageOptions,
+    access_to,
+    check_cluster,
+    ready_flow,
+)
+from prefect_hetero.models import checkpoints
+from prefect_hetero.models.files import Folder
+from prefect_hetero.models.matrix import make_dmatrix
+from prefect_hetero.models.model import Model
+from prefect_hetero.models.parameters import check_parameters
+from prefect_hetero.models.training import train_xgboost
+from prefect_hetero.placement.pools import CPU_POOL
+from prefect_hetero.report import performance
+from prefect_hetero.report.card import model_figures
+from prefect_hetero.report.current import flow_scope, publish_card, reach, write_figures
+from prefect_hetero.storage.stores import Store, is_local
+
+
+@ready_flow("hetero-train")
+def train_flow(
+    data: Paths,
+    label: str,
+    out: str,
+    valid: Paths | None = None,
+    rounds: Count = 100,
+    params: dict[str, Any] | None = None,
+    early_stopping_rounds: Count | None = None,
+    features: list[str] | None = None,
+    exclude: list[str] | None = None,
+    weight: str | None = None,
+    resume: bool = False,
+    cluster: Cluster = None,
+    storage: Storage = None,
+    storage_options: StorageOptions = None,
+    read_options: dict[str, Any] | None = None,
+    prepare: str | None = None,
+    performance_report: bool = False,
+) -> dict[str, Any]:
+    """Read on the CPU workers, train XGBoost on the GPU workers, and save the model.
+
+    Args:
+        data: The training rows: a file, folder, glob or URL, or several.
+        label: The column to predict.
+        out: The folder or URL for the model, its manifest and the reports.
+        valid: Rows to score after each round, given like the training rows.
+        rounds: How many boosting rounds to train.
+        params: XGBoost's parameters. The objective is inferred from the label if none is given.
+        early_stopping_rounds: Stop after this many rounds with no better validation score.
+        features: The columns to predict from. Leave empty for all the others.
+        exclude: Columns that are not features.
+        weight: The column of row weights.
+        resume: Go on from the checkpoint that an interrupted run left in the output folder.
+        cluster: A cluster Block, or its "type-slug/name". Leave empty to use this machine.
+        storage: The Block with the store's credentials, or its "type-slug/name".
+        storage_options: Further options for the store, as fsspec takes them. Keep any that are
+            secret in a Secret Block.
+        read_options: Further arguments of `read_data`, such as format, sep or dtypes.
+        prepare: Your feature step, as "module:function". It takes and returns a Dask dataframe.
+        performance_report: Also write Dask's performance report to the output folder.
+
+    Returns:
+        The content of `report.json`.
+    """
+    check_settings(cluster, params, early_stopping_rounds, valid)
+    access = access_to(storage, storage_options)
+    rows = Rows(prepare, access, read_options)
+    columns = columns_of(label, features, exclude, weight)
+    with output(out, access, performance_report) as target:
+        model = fit(
+            make_dmatrix.submit(rows.submit(data), **columns),
+            make_dmatrix.submit(rows.submit(valid), **columns) if valid else None,
+            target,
+            rows,
+            params=params,
+            rounds=rounds,
+            early_stopping_rounds=early_stopping_rounds,
+            resume=resume,
+        )
+        return report_on(model, target)
+
+
+def check_settings(cluster: Cluster, params: Any, early_stopping: int | None, valid: Any) -> None:
+    """Refuse what can be refused before a cluster has started."""
+    check_cluster(cluster)
+    check_parameters(params or {})
+    if early_stopping and not valid:
+        raise HeteroError("Early stopping needs validation data. Give it as `valid`.")
+
+
+def columns_of(label: str, features: Any, exclude: Any, weight: str | None) -> dict[str, Any]:
+    """Return `make_dmatrix`'s arguments. An empty field of a form means that none was given."""
+    chosen = {"features": features or None, "exclude": exclude or (), "weight": weight or None}
+    return {"label": label, **chosen}
+
+
+def folder_at(url: str, access: Mapping[str, Any]) -> Folder:
+    with flow_scope("A ready flow").entered():
+        return Folder(url, Store(**access))
+
+
+def inside(folder: Folder, name: str) -> Folder:
+    return Folder(f"{folder.url.rstrip('/')}/{name}", folder.store)
+
+
+@contextmanager
+def output(url: str, access: Mapping[str, Any], performance_report: bool) -> Iterator[Folder]:
+    """Give the folder for a model, once it is known that it can be written."""
+    if not url.strip():
+        raise HeteroError("`out` is empty. Name a folder or URL for the model.")
+    target = folder_at(url, access)
+    reach(target, _claim)
+    with ExitStack() as stack:
+        if is_local(target.url):
+            stack.callback(_remove_if_empty, inside(target, "checkpoints"), target)
+        if performance_report:
+
+            def write(path: str, content: bytes) -> None:
+                reach(target, Folder.write, {path.rpartition("/")[2]: content})
+
+            stack.enter_context(performance.recorded(f"{target}/", write))
+        yield target
+
+
+def fit(matrix: Any, valid: Any, target: Folder, rows: Rows, resume: bool, **options: Any) -> Model:
+    """Train a model, and save it."""
+    checkpoint = inside(target, "checkpoints")
+    model: Model = train_xgboost.submit(
+        matrix,
+        evals=None if valid is None else {"valid": valid},
+        checkpoint=checkpoint.url if _workers_see(target, resume) else None,
+        storage=target.store,
+        resume=resume,
+        **options,
+    ).result()
+    if rows.prepare:
+        model.notes[NOTE] = rows.prepare
+    reach(target, _save, model, checkpoint)
+    return model
+
+
+def report_on(model: Model, target: Folder, **more: Any) -> dict[str, Any]:
+    figures = {"model": str(target), **model_figures(model), **more}
+    report = write_figures(target, figures)
+    publish_card(report)
+    return report
+
+
+def _claim(target: Folder) -> None:
+    target.write({".writable": b""})
+    target.remove([".writable"])
+
+
+def _remove_if_empty(*folders: Folder) -> None:
+    """A failed run leaves no folder that looks like a result."""
+    for folder in folders:
+        with suppress(OSError):
+            os.rmdir(folder.url)
+
+
+def _workers_see(target: Folder, resume: bool) -> bool:
+    """Say whether checkpoints can go to the folder. Otherwise they stay in the cluster."""
+    if not is_local(target.url):
+        return True
+    scope = flow_scope("A ready flow")
+    workers = [worker.address for worker in scope.workers(CPU_POOL)]
+    seen = bool(workers) and all(
+        scope.client.run(os.access, target.url, os.W_OK, workers=workers).values()
+    )
+    if resume and not seen:
+        raise HeteroError(
+            f"Resuming needs the CPU workers to read checkpoints in {target}, but they cannot see "
+            "that folder. Give a URL or a shared folder as the output."
+        )
+    return seen
+
+
+def _save(target: Folder, model: Model, checkpoint: Folder) -> None:
+    model.save(target.url, target.store)
+    checkpoints.clear(checkpoint)
