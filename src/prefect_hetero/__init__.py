@@ -16,9 +16,11 @@ if TYPE_CHECKING:
     from prefect_hetero.data.reading import read_data
     from prefect_hetero.data.writing import write_data
     from prefect_hetero.hosts import run_on_hosts
+    from prefect_hetero.models.evaluation import evaluate
     from prefect_hetero.models.matrix import make_dmatrix
     from prefect_hetero.models.model import Model
     from prefect_hetero.models.prediction import predict
+    from prefect_hetero.models.splitting import split_data
     from prefect_hetero.models.training import train_xgboost
     from prefect_hetero.report.current import placement_report, publish_model_card, write_report
     from prefect_hetero.runner import HeteroTaskRunner
@@ -38,6 +40,7 @@ __all__ = [
     "RMMConfig",
     "SageMakerCluster",
     "ScalingError",
+    "evaluate",
     "make_dmatrix",
     "placement_report",
     "predict",
@@ -45,6 +48,7 @@ __all__ = [
     "read_data",
     "run_on_hosts",
     "scale",
+    "split_data",
     "to_cpu",
     "to_gpu",
     "train_xgboost",
@@ -63,6 +67,7 @@ _HOMES = {
     "Model": "models.model",
     "RMMConfig": "clusters.rmm",
     "SageMakerCluster": "clusters.hosts.sagemaker",
+    "evaluate": "models.evaluation",
     "make_dmatrix": "models.matrix",
     "placement_report": "report.current",
     "predict": "models.prediction",
@@ -70,6 +75,7 @@ _HOMES = {
     "read_data": "data.reading",
     "run_on_hosts": "hosts",
     "scale": "scaling",
+    "split_data": "models.splitting",
     "to_cpu": "data.backends",
     "to_gpu": "data.backends",
     "train_xgboost": "models.training",

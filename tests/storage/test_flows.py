@@ -180,7 +180,7 @@ def test_the_commands_train_and_predict_in_a_store(kind, hdfs, block, folder, s3
 
 def test_a_model_loads_from_a_web_server_but_is_not_saved_to_one(tmp_path):
     booster = xgboost.train({}, xgboost.DMatrix(ROWS[["x"]], ROWS.label), 1)
-    model = Model(booster, ["x"], {})
+    model = Model(booster)
     model.save(tmp_path / "model")
     with web_server(partial(Quiet, directory=tmp_path)) as site:
         assert Model.load(f"{site}/model").booster.save_raw() == booster.save_raw()

@@ -9,9 +9,10 @@ import xgboost
 
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.models import history as histories
+from prefect_hetero.models.boosters import load_booster
 from prefect_hetero.models.files import Folder
 from prefect_hetero.models.history import History
-from prefect_hetero.models.model import load_booster, plain
+from prefect_hetero.models.recipe import plain
 
 FORMAT_VERSION = 1
 _ATTRIBUTE = "prefect_hetero_checkpoint"
@@ -24,21 +25,30 @@ class Checkpoint:
     """A training's state after some round.
 
     Attributes:
-        origin: What it was made from: "data", "features" and "parameters".
+        origin: What it was made from: the data, the features, the parameters and so on.
+        inherited: How many of the booster's rounds came with the model that was continued.
+        device: What the last rounds were trained on.
+        ended: Whether a callback has declared the training over.
     """
 
     booster: xgboost.Booster
     history: History
     origin: dict[str, Any]
+    inherited: int = 0
+    device: str = ""
+    ended: bool = False
 
     @property
     def rounds(self) -> int:
-        return int(self.booster.num_boosted_rounds())
+        return int(self.booster.num_boosted_rounds()) - self.inherited
 
     def to_bytes(self) -> bytes:
         ours = {
             "format_version": FORMAT_VERSION,
             "origin": self.origin,
+            "inherited": self.inherited,
+            "device": self.device,
+            "ended": self.ended,
             "history": histories.to_json(self.history),
         }
         self.booster.set_attr(**{_ATTRIBUTE: json.dumps(ours, default=plain)})
@@ -49,8 +59,6 @@ class Checkpoint:
 
     @classmethod
     def from_bytes(cls, raw: bytes, most_rounds: int | None = None) -> "Checkpoint":
-        if not raw:
-            raise ValueError("the file is empty")
         booster = load_booster(raw)
         ours = json.loads(booster.attr(_ATTRIBUTE) or "")
         if ours["format_version"] > FORMAT_VERSION:
@@ -59,9 +67,11 @@ class Checkpoint:
                 f"reads up to {FORMAT_VERSION}. Upgrade prefect-hetero."
             )
         booster.set_attr(**{_ATTRIBUTE: None})
-        if most_rounds is not None and booster.num_boosted_rounds() > most_rounds:
-            booster = booster[:most_rounds]
-        return cls(booster, histories.from_json(ours["history"], most_rounds), ours["origin"])
+        inherited, ended = ours["inherited"], ours["ended"]
+        if most_rounds is not None and booster.num_boosted_rounds() > inherited + most_rounds:
+            booster, ended = booster[: inherited + most_rounds], False
+        history = histories.from_json(ours["history"], most_rounds)
+        return cls(booster, history, ours["origin"], inherited, ours["device"], ended)
 
     def check_origin(self, origin: dict[str, Any], where: str) -> None:
         now = json.loads(json.dumps(origin, default=plain))

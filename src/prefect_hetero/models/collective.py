@@ -15,10 +15,11 @@ from xgboost.tracker import RabitTracker
 
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.models import capacity
+from prefect_hetero.models.course import Course
 from prefect_hetero.models.crew import Crew, pause
-from prefect_hetero.models.matrix import Piece
 from prefect_hetero.models.parameters import first_line
-from prefect_hetero.models.rank import Course, train_rank
+from prefect_hetero.models.pieces import Piece
+from prefect_hetero.models.rank import train_rank
 from prefect_hetero.placement import confinement
 from prefect_hetero.placement.scheduler import Coordinator
 from prefect_hetero.placement.scope import Scope
@@ -102,7 +103,9 @@ def _blame(
                 return capacity.out_of_memory(sizes[address], *crew[address])
             if not isinstance(error, XGBoostError):
                 return error  # type: ignore[no-any-return]
-            if not any(word in first_line(error).lower() for word in _NETWORK_WORDS):
+        for error in errors.values():
+            message = str(error).partition("Stack trace:")[0].lower()
+            if not any(word in message for word in _NETWORK_WORDS):
                 return HeteroError(f"XGBoost stopped: {first_line(error)}")
         pause(scope)
     reasons = "; ".join(first_line(error) for error in errors.values()) or "it was cancelled"

@@ -10,59 +10,82 @@ from typing import Any
 from prefect_hetero.errors import HeteroError
 
 _MOST_LISTED = 12
+_TEXT = ("str", "object", "large_string")
 
 
 @dataclass(frozen=True)
 class Columns:
-    """The frame's own names for the columns that go into a matrix."""
+    """The frame's own names for the columns that go into a matrix.
+
+    Attributes:
+        coded: The features, and the label, that hold text or categories.
+    """
 
     features: tuple[Hashable, ...]
-    label: Hashable | None = None
+    label: Hashable
     weight: Hashable | None = None
+    group: Hashable | None = None
+    base_margin: tuple[Hashable, ...] = ()
+    coded: frozenset[Hashable] = frozenset()
 
     @property
     def all(self) -> list[Hashable]:
-        return [*self.features, *(name for name in (self.label, self.weight) if name is not None)]
+        named = [*self.features, self.label, self.weight, self.group, *self.base_margin]
+        return [name for name in dict.fromkeys(named) if name is not None]
 
 
 def choose_columns(
     dtypes: Mapping[Hashable, Any],
     label: Hashable,
-    features: Iterable[Hashable] | None,
-    exclude: Iterable[Hashable],
-    weight: Hashable | None,
-    bookkeeping: Collection[str],
+    features: Iterable[Hashable] | None = None,
+    exclude: Iterable[Hashable] = (),
+    weight: Hashable | None = None,
+    group: Hashable | None = None,
+    base_margin: Hashable | Iterable[Hashable] | None = None,
+    bookkeeping: Collection[str] = (),
 ) -> Columns:
     """Resolve the user's names. By default, every column not otherwise used is a feature."""
     (label,) = find([label], dtypes, "label")
-    weight = None if weight is None else find([weight], dtypes, "weight")[0]
-    if weight == label:
-        raise HeteroError(f"The column {label!r} cannot be both the label and the weight.")
+    weights = [] if weight is None else find([weight], dtypes, "weight")
+    groups = [] if group is None else find([group], dtypes, "group")
+    margins = [] if base_margin is None else find(base_margin, dtypes, "base margin")
+    for role, names in (("weight", weights), ("group", groups), ("base margin", margins)):
+        if label in names:
+            raise HeteroError(f"The column {label!r} cannot be both the label and the {role}.")
     left_out = set(find(exclude, dtypes, "excluded"))
     if features is None:
-        used = {label, weight}
+        used = {label, *weights, *groups, *margins}
         named = [name for name in dtypes if name not in used and name not in bookkeeping]
     else:
         named = find(features, dtypes, "feature")
-        for role, name in (("label", label), ("weight", weight)):
-            if name in named:
-                raise HeteroError(f"The {role} {name!r} is also among the features. Remove it.")
+        for role, names in (("label", [label]), ("weight", weights)):
+            if names and names[0] in named:
+                raise HeteroError(f"The {role} {names[0]!r} is also among the features. Remove it.")
     chosen = tuple(name for name in dict.fromkeys(named) if name not in left_out)
     if not chosen:
         raise HeteroError(
             f"No column is left to be a feature. The data has {listed(dtypes)}. If that is not "
             "what the file holds, check its separator."
         )
-    check_numeric(dtypes, [label], "label", "Turn it into numbers, such as 0 and 1, first.")
-    check_numeric(dtypes, [] if weight is None else [weight], "weight", "Choose another column.")
-    check_numeric(dtypes, chosen, "feature", "Encode as numbers, or leave out with `exclude`.")
-    return Columns(chosen, label, weight)
+    coded = frozenset(name for name in (*chosen, label) if is_coded(dtypes[name]))
+    kinds = "a number, a boolean, text or a category"
+    check_numeric(dtypes, {label} - coded, f"label must be {kinds}", "Convert it first.")
+    check_numeric(
+        dtypes,
+        [name for name in chosen if name not in coded],
+        f"feature must be {kinds}",
+        "Make numbers of it, such as the hour of a time, or leave it out with `exclude`.",
+    )
+    check_numeric(dtypes, weights, "weight must be a number", "Choose another column.")
+    check_numeric(dtypes, margins, "base margin must be a number", "Choose another column.")
+    weight, group = next(iter(weights), None), next(iter(groups), None)
+    return Columns(chosen, label, weight, group, tuple(margins), coded)
 
 
-def find(names: Iterable[Hashable], columns: Iterable[Hashable], role: str) -> list[Hashable]:
+def find(names: Any, columns: Iterable[Hashable], role: str) -> list[Hashable]:
     """Return the frame's names for these. The column 0 and the column "0" go by either name."""
     by_text = {str(column): column for column in columns}
-    names = [names] if isinstance(names, str | int) else list(names)
+    names = list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
     if missing := [str(name) for name in names if str(name) not in by_text]:
         close = difflib.get_close_matches(missing[0], by_text, n=1)
         raise HeteroError(
@@ -80,11 +103,16 @@ def dtypes_of(frame: Any) -> dict[Hashable, Any]:
 
 
 def check_numeric(
-    dtypes: Mapping[Hashable, Any], names: Iterable[Hashable], role: str, remedy: str
+    dtypes: Mapping[Hashable, Any], names: Iterable[Hashable], rule: str, remedy: str
 ) -> None:
     if unfit := [name for name in names if not _is_numeric(dtypes[name])]:
         found = ", ".join(f"{name!r} is {_kind(dtypes[name])}" for name in unfit[:_MOST_LISTED])
-        raise HeteroError(f"A {role} must be a number or a boolean, but {found}. {remedy}")
+        raise HeteroError(f"A {rule}, but {found}. {remedy}")
+
+
+def is_coded(dtype: Any) -> bool:
+    """Say whether a column of this type holds text or categories."""
+    return _kind(dtype) == "text" or str(dtype).startswith(("category", "dictionary"))
 
 
 def booster_names(features: Sequence[str]) -> list[str]:
@@ -116,4 +144,4 @@ def _is_numeric(dtype: Any) -> bool:
 
 def _kind(dtype: Any) -> str:
     text = str(dtype)
-    return "text" if text.startswith(("str", "object", "large_string")) else text
+    return "text" if text.startswith(_TEXT) and not text.startswith("struct") else text

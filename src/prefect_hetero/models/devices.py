@@ -1,6 +1,5 @@
 """The few steps that differ between host memory and a card's."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -26,27 +25,32 @@ def arrays_for(on_card: bool) -> Any:
     return cupy
 
 
+def moved(array: Any, on_card: bool) -> Any:
+    """Return the array on the card, or on the host. It is copied only if it is not there."""
+    if is_on_card(array) == on_card:
+        return array
+    return arrays_for(True).asarray(array) if on_card else array.get()
+
+
 def column_values(column: Any, dtype: str) -> Any:
     """Return a pandas or cuDF column as floats, where it lies, with NaN for what is missing."""
     if is_on_card(column):
         return column.astype(dtype).to_cupy(na_value=np.nan)
     with np.errstate(over="ignore"):
-        if isinstance(column.dtype, np.dtype) and column.dtype.kind != "O":
+        if is_plain(column):
             return column.to_numpy(dtype)
         return column.to_numpy(dtype, na_value=np.nan)
 
 
-def join(arrays: Sequence[Any], on_card: bool) -> Any:
-    """Stack arrays by rows. Each goes straight to its place, with no second copy in between."""
-    if len(arrays) == 1 and is_on_card(arrays[0]) == on_card:
-        return arrays[0]
-    joined = arrays_for(on_card).empty((sum(map(len, arrays)), *arrays[0].shape[1:]), "float32")
-    start = 0
-    for array in filter(len, arrays):
-        place = joined[start : start + len(array)]
-        if on_card and not is_on_card(array):
-            place.set(array)
-        else:
-            place[...] = array if on_card or not is_on_card(array) else array.get()
-        start += len(array)
-    return joined
+def is_plain(column: Any) -> bool:
+    """Say whether a column is a NumPy array of numbers, which can be read without a copy."""
+    dtype = column.dtype
+    return not is_on_card(column) and isinstance(dtype, np.dtype) and dtype.kind in "biuf"
+
+
+def put(target: Any, rows: Any, array: Any) -> None:
+    """Copy an array into some rows of another, with no second copy in between if they adjoin."""
+    if is_on_card(target) and not is_on_card(array) and isinstance(rows, slice):
+        target[rows].set(np.ascontiguousarray(array))
+    else:
+        target[rows] = moved(array, is_on_card(target))

@@ -32,10 +32,11 @@ class Folder:
             return sorted(name.rpartition("/")[2] for name in fs.ls(path, detail=False))
         return []
 
-    def read(self, name: str) -> bytes:
+    def read(self, name: str = "") -> bytes:
+        """Read a file in the folder or, with no name, the file that the URL itself names."""
         fs, path = self.store.open(self.url)
         with explained(self.url):
-            return bytes(fs.cat_file(f"{path.rstrip('/')}/{name}"))
+            return bytes(fs.cat_file(f"{path.rstrip('/')}/{name}" if name else path))
 
     def write(self, files: Mapping[str, bytes]) -> None:
         """Replace files. None takes its name until all are written out."""

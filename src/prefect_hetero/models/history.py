@@ -3,28 +3,31 @@
 import math
 from collections.abc import Mapping, Sequence
 
+import numpy as np
+
 History = dict[str, dict[str, list[float]]]
 
 _HIGHER_IS_BETTER = ("auc", "aucpr", "pre", "map", "ndcg", "ams", "interval-regression-accuracy")
 
 
-def best_round(history: History) -> tuple[int, float]:
+def best_round(history: History, maximize: bool | None = None) -> tuple[int, float]:
     """Return the first round with the best value of the last set's last metric, as XGBoost does.
 
     >>> best_round({"valid": {"logloss": [3, 2, 1], "auc": [0.6, 0.8, 0.8]}})
     (1, 0.8)
     """
     metric, values = list(list(history.values())[-1].items())[-1]
-    sign = -1 if metric.partition("@")[0].rstrip("-") in _HIGHER_IS_BETTER else 1
-    scores = [math.inf if math.isnan(value) else sign * value for value in values]
-    best = scores.index(min(scores))
+    if maximize is None:
+        maximize = metric.partition("@")[0].rstrip("-") in _HIGHER_IS_BETTER
+    losses = np.array(values, "float64") * (-1 if maximize else 1)
+    best = int(np.where(np.isnan(losses), np.inf, losses).argmin())
     return best, values[best]
 
 
-def has_stalled(history: History, patience: int | None) -> bool:
-    return bool(patience and history) and rounds_in(history) - 1 - best_round(history)[0] >= (
-        patience or 0
-    )
+def has_stalled(history: History, patience: int | None, maximize: bool | None = None) -> bool:
+    if not (patience and history):
+        return False
+    return rounds_in(history) - 1 - best_round(history, maximize)[0] >= patience
 
 
 def rounds_in(history: History) -> int:

@@ -7,8 +7,8 @@ from distributed import Future
 
 from prefect_hetero.models import checkpoints
 from prefect_hetero.models.checkpoints import Checkpoint
+from prefect_hetero.models.course import Course
 from prefect_hetero.models.files import Folder
-from prefect_hetero.models.rank import Course
 from prefect_hetero.placement.pools import CPU_POOL
 from prefect_hetero.placement.scheduler import Coordinator
 from prefect_hetero.placement.scope import Scope

@@ -3,79 +3,130 @@
 import hashlib
 import json
 import os
-from dataclasses import asdict, dataclass, field
+from contextlib import suppress
+from dataclasses import asdict
 from typing import Any, Self
 
 import xgboost
 
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.models import history as histories
+from prefect_hetero.models.boosters import XGBoostEngine
+from prefect_hetero.models.engines import Engine, engine_class
 from prefect_hetero.models.files import Folder
 from prefect_hetero.models.history import History
+from prefect_hetero.models.recipe import Recipe, plain
+from prefect_hetero.placement.pools import CPU_POOL, GPU_MARKER
+from prefect_hetero.placement.scope import current_scope
+from prefect_hetero.storage.failures import on_this_worker
+from prefect_hetero.storage.stores import is_local
+
+__all__ = ["Model", "as_model", "plain"]
 
 FORMAT_VERSION = 1
-MODEL_FILE, MANIFEST_FILE = "model.ubj", "manifest.json"
-
-
-@dataclass(frozen=True)
-class Recipe:
-    """How a model was made, as its manifest records it.
-
-    Attributes:
-        types: Each feature's type in the training frame.
-        categories: The values of each categorical feature.
-        device: "cuda" or "cpu": what the model was really trained on.
-    """
-
-    label: str = ""
-    types: dict[str, str] = field(default_factory=dict)
-    categories: dict[str, list[Any]] = field(default_factory=dict)
-    parameters: dict[str, Any] = field(default_factory=dict)
-    rows: int = 0
-    device: str = ""
+MANIFEST_FILE = "manifest.json"
+_POINTER_VERSION = 1
+_LARGEST_POINTER = 2**16
+_ABSENT = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
 
 
 class Model:
-    """A trained XGBoost model.
+    """A trained model. `Model(booster)` wraps an `xgboost.Booster` that was trained elsewhere.
 
     Attributes:
-        booster: The model itself, set up for the CPU. After early stopping it has `best_iteration`.
-        features: The columns that it predicts from, in the booster's order.
         history: Each metric's value per round, as `{set: {metric: [values]}}`.
         notes: Text of your own by name, which `save` and `load` carry along.
     """
 
-    def __init__(self, booster: xgboost.Booster, features: list[str], history: History) -> None:
-        self.booster, self.features, self.history = booster, features, history
+    def __init__(
+        self,
+        estimator: xgboost.Booster | Engine,
+        history: History | None = None,
+        _recipe: Recipe | None = None,
+    ) -> None:
+        if not isinstance(estimator, xgboost.Booster | Engine):
+            raise HeteroError(
+                f"A Model is made from an xgboost.Booster, not a {type(estimator).__name__}."
+            )
+        self._engine = estimator if isinstance(estimator, Engine) else XGBoostEngine(estimator)
+        self._recipe = _recipe or self._engine.recipe()
+        self.history = history or {}
         self.notes: dict[str, str] = {}
-        self._recipe = Recipe()
+
+    @property
+    def estimator(self) -> Any:
+        """The model itself, as its own library has it."""
+        return self._engine.estimator
+
+    @property
+    def booster(self) -> xgboost.Booster:
+        """The XGBoost model, set up for the CPU. After early stopping it has `best_iteration`."""
+        if not isinstance(self._engine, XGBoostEngine):
+            raise AttributeError(f"A {self._engine.kind} model has no booster. Use `estimator`.")
+        return self._engine.estimator
+
+    @property
+    def features(self) -> list[str]:
+        """The columns that it predicts from, in the estimator's order."""
+        return list(self._recipe.features)
+
+    @property
+    def categories(self) -> dict[str, list[Any]]:
+        """The values of each categorical feature. The estimator sees their places."""
+        return {name: list(levels) for name, levels in self._recipe.categories.items()}
+
+    @property
+    def classes(self) -> list[Any]:
+        """A classifier's classes, in the estimator's order. Other models have none."""
+        count = {"binary": 2, "multiclass": self._engine.width}.get(self._engine.purpose, 0)
+        return list(self._recipe.classes or range(count))
 
     def save(self, folder: str | os.PathLike[str], storage: Any = None) -> None:
         """Write `model.ubj`, which plain XGBoost opens, and `manifest.json` to a folder or URL."""
         raw, manifest = self._stored()
-        Folder(folder, storage).write({MODEL_FILE: raw, MANIFEST_FILE: manifest})
+        Folder(folder, storage).write({self._engine.file: raw, MANIFEST_FILE: manifest})
 
     @classmethod
     def load(cls, folder: str | os.PathLike[str], storage: Any = None) -> Self:
-        """Read a model that `save` wrote. Nothing is unpickled or imported."""
+        """Read a folder that `save` wrote, a pointer to one, or an XGBoost file. No pickles."""
         source = Folder(folder, storage)
+        with suppress(*_ABSENT):
+            return cls._load_folder(source)
         try:
-            manifest, raw = source.read(MANIFEST_FILE), source.read(MODEL_FILE)
-        except (FileNotFoundError, NotADirectoryError):
+            raw = source.read()
+            if target := _pointed_to(raw, source):
+                return cls._load_folder(source := target)
+        except _ABSENT:
             raise HeteroError(
-                f"There is no model at {source}: a folder with {MODEL_FILE} and {MANIFEST_FILE} "
-                "is needed, such as the one that `prefect-hetero train --out` writes."
+                f"There is no model at {source}{on_this_worker()}. Give an XGBoost file, or a "
+                f"folder with a {MANIFEST_FILE}, such as `prefect-hetero train --out` writes."
             ) from None
-        return cls._restore(raw, manifest, str(source))
+        try:
+            return cls(XGBoostEngine.from_bytes(raw))
+        except ValueError:
+            raise HeteroError(
+                f"{source} is not a whole XGBoost model in JSON or UBJSON. Write one with "
+                "`booster.save_model('model.ubj')`: pickles are never opened."
+            ) from None
+
+    @classmethod
+    def _load_folder(cls, source: Folder) -> Self:
+        manifest = _parse(source.read(MANIFEST_FILE), str(source))
+        file = engine_class(manifest["kind"], str(source)).file
+        try:
+            return cls._restore(source.read(file), manifest, str(source))
+        except _ABSENT:
+            raise HeteroError(
+                f"The model at {source} has its {MANIFEST_FILE}, but no {file}. Copy both files."
+            ) from None
 
     def _stored(self) -> tuple[bytes, bytes]:
-        raw = bytes(self.booster.save_raw("ubj"))
+        raw = self._engine.to_bytes()
         manifest = {
             "format_version": FORMAT_VERSION,
-            "kind": "xgboost",
+            "kind": self._engine.kind,
             "sha256": hashlib.sha256(raw).hexdigest(),
-            "xgboost_version": xgboost.__version__,
-            "features": self.features,
+            "versions": self._engine.versions(),
             **asdict(self._recipe),
             "notes": self.notes,
             "history": histories.to_json(self.history),
@@ -83,43 +134,98 @@ class Model:
         return raw, json.dumps(manifest, indent=1, default=plain).encode()
 
     @classmethod
-    def _restore(cls, raw: bytes, stored: bytes, where: str) -> Self:
+    def _restore(cls, raw: bytes, manifest: dict[str, Any], where: str) -> Self:
+        kind = engine_class(manifest["kind"], where)
         try:
-            manifest = json.loads(stored)
-            if (version := manifest["format_version"]) > FORMAT_VERSION:
-                raise HeteroError(
-                    f"The model at {where} has format version {version}, but this release reads "
-                    f"up to {FORMAT_VERSION}. Upgrade prefect-hetero."
-                )
             if manifest["sha256"] != hashlib.sha256(raw).hexdigest():
                 raise HeteroError(
-                    f"{MODEL_FILE} at {where} is not the file that {MANIFEST_FILE} describes: it "
+                    f"{kind.file} at {where} is not the file that {MANIFEST_FILE} describes: it "
                     "is damaged or was replaced. Copy both files again, or save the model again."
                 )
-            history = histories.from_json(manifest["history"])
-            model = cls(load_booster(raw), list(manifest["features"]), history)
-            model.notes = dict(manifest["notes"])
-            model._recipe = Recipe(**{k: manifest[k] for k in asdict(Recipe()) if k in manifest})
+            history, recipe = histories.from_json(manifest["history"]), Recipe.from_json(manifest)
+            notes = dict(manifest["notes"])
         except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise _not_a_manifest(where, error) from None
+        try:
+            model = cls(kind.from_bytes(raw), history, recipe)
+        except ValueError:
             raise HeteroError(
-                f"{MANIFEST_FILE} at {where} is not a model's manifest ({error!r}). "
-                "Copy it again, or save the model again."
+                f"{kind.file} at {where} was written with {manifest.get('versions')}, and cannot "
+                f"be opened{on_this_worker()}. Install those versions or later ones."
             ) from None
+        model.notes = notes
         return model
 
+    @classmethod
+    def _unpickle(cls, raw: bytes, stored: bytes) -> Self:
+        return cls._restore(raw, _parse(stored, "a pickle"), "a pickle")
+
     def __reduce__(self) -> tuple[Any, ...]:
-        # A pickled Booster opens only in the XGBoost that wrote it.
-        return type(self)._restore, (*self._stored(), "a pickle")
+        # A pickled estimator opens only in the version of the library that wrote it.
+        return type(self)._unpickle, self._stored()
 
     def __repr__(self) -> str:
-        rounds = self.booster.num_boosted_rounds()
-        return f"<Model of {rounds} rounds on {len(self.features)} features>"
+        engine = self._engine
+        return f"<Model: {engine.kind}, {engine.purpose}, {len(self.features)} features>"
 
 
-def load_booster(raw: bytes) -> xgboost.Booster:
-    return xgboost.Booster(model_file=bytearray(raw))
+def as_model(model: Any, storage: Any, taker: str) -> Model:
+    """Return a task's `model` argument as a Model, loading it if it is a path or a URL."""
+    if isinstance(model, Model):
+        return model
+    if isinstance(model, xgboost.Booster):
+        return Model(model)
+    if not isinstance(model, str | os.PathLike):
+        raise HeteroError(
+            f"{taker} needs a Model, an xgboost.Booster, or the path or URL of either, but was "
+            f"given a {type(model).__name__}."
+        )
+    source, scope = Folder(model, storage), current_scope()
+    if scope is None or GPU_MARKER not in scope.label.pool or is_local(source.url):
+        return Model.load(source.url, source.store)
+    # GPU workers need no credentials, and no route to the store.
+    with scope.using(CPU_POOL).entered():
+        loaded: Model = scope.client.submit(_load_from, source, pure=False).result()
+    return loaded
 
 
-def plain(value: Any) -> Any:
-    """Return something that JSON can hold, for a parameter given as a NumPy value or the like."""
-    return value.tolist() if hasattr(value, "tolist") else str(value)
+def _load_from(source: Folder) -> Model:
+    return Model.load(source.url, source.store)
+
+
+def _pointed_to(raw: bytes, source: Folder) -> Folder | None:
+    """Return the folder that a pointer file names, or None if the file is something else."""
+    try:
+        pointer = json.loads(raw[:_LARGEST_POINTER])
+        folder, is_later = str(pointer["folder"]), pointer["format_version"] > _POINTER_VERSION
+    except (ValueError, KeyError, TypeError):
+        return None
+    if is_later:
+        raise HeteroError(f"A later prefect-hetero wrote {source}. Upgrade this one.")
+    if ".." in folder.split("/"):
+        raise HeteroError(
+            f"{source} may only point to a folder beside or below it, not {folder!r}."
+        )
+    return Folder(f"{source.url.rpartition('/')[0]}/{folder}", source.store)
+
+
+def _parse(stored: bytes, where: str) -> dict[str, Any]:
+    try:
+        manifest = dict(json.loads(stored))
+        if (version := manifest["format_version"]) > FORMAT_VERSION:
+            raise HeteroError(
+                f"The model at {where} has format version {version}, but this release reads "
+                f"up to {FORMAT_VERSION}. Upgrade prefect-hetero."
+            )
+        if not (isinstance(manifest["kind"], str) and manifest["features"]):
+            raise ValueError("it names no kind of model, or no features")
+    except (ValueError, KeyError, TypeError) as error:
+        raise _not_a_manifest(where, error) from None
+    return manifest
+
+
+def _not_a_manifest(where: str, error: Exception) -> HeteroError:
+    return HeteroError(
+        f"{MANIFEST_FILE} at {where} is not a model's manifest ({error!r}). "
+        "Copy it again, or save the model again."
+    )

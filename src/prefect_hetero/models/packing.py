@@ -1,164 +1,129 @@
-"""Turns dataframe partitions into float32 parts, and deals their rows out. No I/O.
+"""Turns a dataframe partition into float32, with no value spoiled unseen. No I/O."""
 
-A part is a dict of arrays under the names that `xgboost.dask` expects, and its `facts`.
-"""
-
-from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from prefect_hetero.errors import HeteroError
+from prefect_hetero.models import categories
 from prefect_hetero.models.columns import Columns
-from prefect_hetero.models.devices import arrays_for, column_values, is_on_card, join
+from prefect_hetero.models.devices import arrays_for, column_values, is_on_card, is_plain
+from prefect_hetero.models.parts import LABEL, Facts, Part
 
-Part = dict[str, Any]
-
-ARRAYS = ("data", "label", "weight")
-MOST_CLASSES = 20
+MOST_CLASSES = 1024
 # Up to here, float32 holds every whole number.
 _EXACT = 2**24
-_FINGERPRINT_ROWS = 2**16
-
-
-@dataclass(frozen=True)
-class Facts:
-    """What was seen while packing some rows.
-
-    Attributes:
-        labels: The label's values, or None if they are too many, or not fit, to be classes.
-        blurred: The whole-number columns in which float32 has changed a value.
-    """
-
-    rows: int = 0
-    labels: frozenset[int] | None = frozenset()
-    blurred: frozenset[str] = frozenset()
-
-    @classmethod
-    def of_all(cls, each: Iterable["Facts"]) -> "Facts":
-        rows, blurred = 0, frozenset[str]()
-        labels: frozenset[int] | None = frozenset()
-        for facts in each:
-            rows, blurred = rows + facts.rows, blurred | facts.blurred
-            labels = None if labels is None or facts.labels is None else labels | facts.labels
-        return cls(rows, labels, blurred)
+_CACHE_BYTES = 2**20
+_FEWEST_ROWS = 2**11
 
 
 def pack(partition: Any, columns: Columns) -> Part:
+    """Pack a partition. Its codes are its own, until `parts` aligns them with the others'."""
     blurred: set[str] = set()
-    part = {"data": pack_features(partition, columns.features, blurred)}
-    for role, name in (("label", columns.label), ("weight", columns.weight)):
-        if name is not None:
-            part[role] = _floats(partition, name, role, blurred)
-            _check_complete(part[role], name, role)
-    return part | {"facts": Facts(len(partition), _classes(part["label"]), frozenset(blurred))}
+    codes, levels = {}, {}
+    for at, name in [*enumerate(columns.features), (LABEL, columns.label)]:
+        if name in columns.coded:
+            codes[name], levels[at] = categories.learn(partition[name], name)
+    part = {"data": pack_table(partition, columns.features, "feature", codes, blurred)}
+    label = pack_table(partition, [columns.label], "label", codes, blurred)
+    part["label"] = complete(label, [columns.label], "label")[:, 0]
+    if columns.weight is not None:
+        part["weight"] = pack_weights(partition, columns.weight)
+    if columns.base_margin:
+        part["base_margin"] = pack_margins(partition, columns.base_margin)
+    if columns.group is not None:
+        part["query"] = categories.hash_values(partition[columns.group], columns.group, "group")
+    facts = _label_facts(part["label"])
+    return part | {"facts": replace(facts, blurred=frozenset(blurred), levels=levels)}
 
 
-def pack_features(partition: Any, features: Sequence[Hashable], blurred: set[str]) -> Any:
-    xp = arrays_for(is_on_card(partition))
-    # Filling by column and transposing once is faster than writing each column across the rows.
-    by_column = xp.empty((len(features), len(partition)), "float32")
-    for index, name in enumerate(features):
-        by_column[index] = _floats(partition, name, "feature", blurred)
-    return xp.ascontiguousarray(by_column.T)
+def pack_table(
+    partition: Any,
+    names: Sequence[Hashable],
+    role: str,
+    codes: Mapping[Hashable, Any] | None = None,
+    blurred: set[str] | None = None,
+) -> Any:
+    """Return columns as float32 rows. Those in `codes` are taken from there."""
+    on_card, rows, codes = is_on_card(partition), len(partition), codes or {}
+    xp = arrays_for(on_card)
+    table = xp.empty((rows, len(names)), "float32")
+    if not rows:
+        return table
+    sources = [codes[name] if name in codes else _numbers(partition, name, role) for name in names]
+    # A block that fits the cache is filled by column, checked, and only then laid out by row.
+    step = rows if on_card else max(_FEWEST_ROWS, _CACHE_BYTES // (4 * len(names)))
+    buffer = xp.empty((len(names), min(step, rows)), "float32")
+    is_large = xp.zeros(len(names), bool)
+    with np.errstate(over="ignore"):
+        for start in range(0, rows, step):
+            block = buffer[:, : min(step, rows - start)]
+            for target, source in zip(block, sources, strict=True):
+                target[:] = source[start : start + step]
+            table[start : start + step] = block.T
+            is_large |= (xp.abs(block, out=block) >= _EXACT).any(axis=1)
+    for at in xp.flatnonzero(is_large).tolist():
+        if _is_blurred(partition[names[at]], table[:, at], names[at], role) and blurred is not None:
+            blurred.add(str(names[at]))
+    return table
 
 
-def share_bounds(rows: int, index: int, share: int, shares: int) -> tuple[int, int]:
-    """Return the rows of partition `index` that go to one of several workers.
-
-    Every partition is cut for all workers, so that no row counts are needed beforehand. The
-    spare rows go to a different worker each time.
-
-    >>> [share_bounds(5, index=1, share=share, shares=3) for share in range(3)]
-    [(4, 5), (0, 2), (2, 4)]
-    """
-    turn = (share - index) % shares
-    each, spare = divmod(rows, shares)
-    start = turn * each + min(turn, spare)
-    return start, start + each + (turn < spare)
+def pack_weights(partition: Any, name: Hashable) -> Any:
+    weights = complete(pack_table(partition, [name], "weight"), [name], "weight")[:, 0]
+    if (weights < 0).any():
+        raise HeteroError(
+            f"A weight cannot be negative, but {name!r} holds {float(weights.min()):g}. "
+            "Drop or clip those rows first."
+        )
+    return weights
 
 
-def cut(part: Part, index: int, share: int, shares: int) -> Part:
-    start, stop = share_bounds(len(part["data"]), index, share, shares)
-    arrays = {name: part[name][start:stop] for name in ARRAYS if name in part}
-    return arrays | {"facts": replace(part["facts"], rows=stop - start)}
+def pack_margins(partition: Any, names: Sequence[Hashable]) -> Any:
+    margins = complete(pack_table(partition, names, "base margin"), names, "base margin")
+    return margins[:, 0] if len(names) == 1 else margins
 
 
-def join_parts(parts: Sequence[Part], on_card: bool) -> Part:
-    names = [name for name in ARRAYS if name in parts[0]]
-    arrays = {name: join([part[name] for part in parts], on_card) for name in names}
-    return arrays | {"facts": Facts.of_all(part["facts"] for part in parts)}
+def complete(table: Any, names: Sequence[Hashable], role: str) -> Any:
+    """Return the table, if no value is missing in it."""
+    for name, missing in zip(names, (table != table).sum(axis=0).tolist(), strict=True):
+        if missing:
+            raise categories.incomplete(name, role, missing, len(table))
+    return table
 
 
-def select(part: Part, features: Sequence[int]) -> Part:
-    xp = arrays_for(is_on_card(part["data"]))
-    return part | {"data": xp.ascontiguousarray(part["data"][:, list(features)])}
-
-
-def facts_of(part: Part) -> Facts:
-    facts: Facts = part["facts"]
-    return facts
-
-
-def fingerprint(part: Part) -> int:
-    """Return a checksum of the rows. Summed over parts, it ignores their order and their cuts."""
-    xp, total = arrays_for(is_on_card(part["data"])), 0
-    for start in range(0, len(part["data"]), _FINGERPRINT_ROWS):
-        chunk = [part[name][start : start + _FINGERPRINT_ROWS] for name in ARRAYS if name in part]
-        bits = xp.column_stack(chunk).view("uint32").astype("uint64")
-        position = _mix(xp.arange(1, bits.shape[1] + 1, dtype="uint64")) | np.uint64(1)
-        total += int(_mix((bits * position).sum(axis=1)).sum())
-    return total % 2**64
-
-
-def _mix(values: Any) -> Any:
-    for _ in range(2):
-        values = (values ^ (values >> np.uint64(31))) * np.uint64(0x9E3779B97F4A7C15)
-    return values
-
-
-def _floats(partition: Any, name: Hashable, role: str, blurred: set[str]) -> Any:
+def _numbers(partition: Any, name: Hashable, role: str) -> Any:
     column = partition[name]
     try:
-        values = column_values(column, "float32")
+        return column.to_numpy() if is_plain(column) else column_values(column, "float32")
     except (TypeError, ValueError) as error:
         raise HeteroError(
             f"The {role} {name!r} must hold numbers, but: {error}. Clean that column first."
         ) from None
-    large = abs(values) >= _EXACT
-    if not large.any():
-        return values
+
+
+def _is_blurred(column: Any, packed: Any, name: Hashable, role: str) -> bool:
+    """Look closer at a column with large values. Raise if one is, or has become, infinite."""
     exact = column_values(column, "float64")
-    if (infinite := abs(values) == np.inf).any():
+    if (infinite := abs(packed) == np.inf).any():
         value = float(exact[infinite][0])
         found = "an infinite value" if abs(value) == np.inf else f"{value:g}, too large for float32"
         remedy = (
             "Make those values missing, or clip them" if role == "feature" else "Drop those rows"
         )
         raise HeteroError(f"The {role} {name!r} must be finite, but holds {found}. {remedy} first.")
-    if (exact[large] != values[large]).any() and not (exact % 1 > 0).any():
-        blurred.add(str(name))
-    return values
+    large = abs(packed) >= _EXACT
+    return bool((exact[large] != packed[large]).any() and not (exact % 1 > 0).any())
 
 
-def _check_complete(values: Any, name: Hashable, role: str) -> None:
-    if missing := int((values != values).sum()):
-        raise HeteroError(
-            f"Every row needs a {role}, but {name!r} is missing in {missing} of the "
-            f"{len(values)} rows of one partition. Drop or fill those rows first."
-        )
-    if role == "weight" and (values < 0).any():
-        raise HeteroError(
-            f"A weight cannot be negative, but {name!r} holds {float(values.min()):g}. "
-            "Drop or clip those rows first."
-        )
-
-
-def _classes(labels: Any) -> frozenset[int] | None:
-    if len(labels) and (labels.min() < 0 or labels.max() >= MOST_CLASSES):
-        return None
-    whole = labels.astype("int32")
-    if (whole != labels).any():
-        return None
-    return frozenset(arrays_for(is_on_card(labels)).unique(whole).tolist())
+def _label_facts(labels: Any) -> Facts:
+    if not len(labels):
+        return Facts()
+    xp = arrays_for(is_on_card(labels))
+    least, most = float(labels.min()), float(labels.max())
+    whole = bool((xp.floor(labels) == labels).all())
+    seen = None
+    if whole and least >= 0 and most < MOST_CLASSES:
+        seen = frozenset(xp.flatnonzero(xp.bincount(labels.astype("int32"))).tolist())
+    return Facts(len(labels), seen, least, most, whole)

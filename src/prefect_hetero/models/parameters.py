@@ -10,6 +10,9 @@ import numpy as np
 import xgboost
 
 from prefect_hetero.errors import HeteroError
+from prefect_hetero.models.columns import listed
+from prefect_hetero.models.parts import Facts
+from prefect_hetero.models.recipe import Recipe
 
 _INSTEAD = {
     "n_estimators": "rounds",
@@ -17,7 +20,11 @@ _INSTEAD = {
     "num_round": "rounds",
     "rounds": "rounds",
     "early_stopping_rounds": "early_stopping_rounds",
+    "callbacks": "callbacks",
+    "maximize": "maximize",
 }
+# A label of 0, 1, 2, ... with more values than this is more likely a count than a class.
+_MOST_INFERRED_CLASSES = 20
 # What XGBoost accepts, though the configuration that it reports may not show it.
 _ALSO_KNOWN = {
     *("eval_metric", "verbosity", "use_rmm", "use_cuda_async_pool", "silent"),
@@ -31,6 +38,11 @@ def check_parameters(params: Mapping[str, Any]) -> None:
         raise HeteroError(
             f"{name!r} is not a parameter of XGBoost's booster. Give it as `{_INSTEAD[name]}`."
         )
+    for name, argument in (("objective", "objective"), ("eval_metric", "metric")):
+        if callable(params.get(name)):
+            raise HeteroError(
+                f"The parameter {name!r} takes a name. Give a function as `{argument}`."
+            )
     trial = {**params, "device": "cpu", "verbosity": 0, "validate_parameters": False}
     if str(params.get("objective")).startswith("multi:"):
         trial.setdefault("num_class", 2)
@@ -53,40 +65,87 @@ def check_parameters(params: Mapping[str, Any]) -> None:
 
 
 def with_objective(
-    params: Mapping[str, Any], labels: frozenset[int] | None
+    params: Mapping[str, Any], recipe: Recipe, facts: Facts, custom: bool = False
 ) -> tuple[dict[str, Any], str | None]:
     """Complete the parameters from the label's values. Also say what was inferred, and why.
 
-    >>> with_objective({}, frozenset({0, 1, 2}))[0]
+    With a `custom` objective, numbers are not taken for classes: predictions stay raw scores.
+
+    >>> with_objective({}, Recipe(classes=["a", "b", "c"]), Facts())[0]
     {'objective': 'multi:softprob', 'num_class': 3}
     """
     params, note = dict(params), None
-    if "objective" not in params:
-        if "num_class" in params:
-            objective, reason = "multi:softprob", "num_class is given"
-        elif labels and labels <= {0, 1}:
-            objective, reason = "binary:logistic", "the label holds only 0 and 1"
-        elif labels and labels == set(range(len(labels))):
-            objective, reason = "multi:softprob", f"the label holds only 0 to {max(labels)}"
-        else:
-            objective, reason = "reg:squarederror", "the label is not a set of classes 0, 1, ..."
-        params["objective"] = objective
-        note = f"No objective was given. Using {objective}, as {reason}."
-    if str(params["objective"]).startswith("multi:") and "num_class" not in params:
+    labels = frozenset(range(len(recipe.classes))) if recipe.classes else facts.labels
+    if "objective" not in params and (not custom or recipe.classes or "num_class" in params):
+        params["objective"], reason = _infer(params, recipe, labels)
+        note = f"No objective was given. Using {params['objective']}, as {reason}."
+    if str(params.get("objective")).startswith("multi:") and "num_class" not in params:
         if not labels:
             raise HeteroError(
-                f"{params['objective']} needs labels 0, 1, 2 and so on. If they are such, "
-                "give their number as the parameter num_class."
+                f"{params['objective']} needs a label of 0, 1, 2 and so on, or of text, but "
+                f"{recipe.label!r} holds other numbers, from {facts.least:g} to {facts.most:g}. "
+                "If those are classes, convert the column with `astype('category')`."
             )
         params["num_class"] = max(max(labels) + 1, 2)
     return params, note
 
 
+def check_fit(params: Mapping[str, Any], recipe: Recipe, facts: Facts, which: str) -> None:
+    """Raise if a set's label, group or base margin does not suit the objective."""
+    objective, label = str(params.get("objective")), f"the label {recipe.label!r} of {which}"
+    is_multi, is_binary = objective.startswith("multi:"), objective.startswith("binary:")
+    count = int(params["num_class"]) if is_multi else 2
+    if objective.startswith("rank:") and not recipe.group:
+        raise HeteroError(
+            f"{objective} needs to know each row's query. Give its column to `make_dmatrix` as "
+            f"`group`, for {which}."
+        )
+    if recipe.classes:
+        if not (is_multi or is_binary) or len(recipe.classes) != count:
+            fitting = "binary:logistic" if len(recipe.classes) == 2 else "multi:softprob"
+            raise HeteroError(
+                f"{objective}{f' with num_class={count}' * is_multi} does not suit {label}, which "
+                f"has {len(recipe.classes)} classes: {listed(recipe.classes)}. Use {fitting} and "
+                "leave num_class out, or turn the label into numbers."
+            )
+    elif (is_multi or is_binary) and (
+        facts.least < 0 or facts.most > count - 1 or (is_multi and not facts.whole)
+    ):
+        raise HeteroError(
+            f"{objective} needs {'whole ' * is_multi}labels from 0 to {count - 1}, but {label} "
+            f"runs from {facts.least:g} to {facts.most:g}. If those are classes, convert the "
+            "column with `astype('category')`."
+        )
+    if is_multi and recipe.base_margin and len(recipe.base_margin) != count:
+        raise HeteroError(
+            f"{objective} needs a base margin for each of its {count} classes, but {which} has "
+            f"{len(recipe.base_margin)}. Give `base_margin` a list of columns."
+        )
+
+
+def _infer(
+    params: Mapping[str, Any], recipe: Recipe, labels: frozenset[int] | None
+) -> tuple[str, str]:
+    if "num_class" in params:
+        return "multi:softprob", "num_class is given"
+    if recipe.classes:
+        objective = "binary:logistic" if len(recipe.classes) <= 2 else "multi:softprob"
+        return objective, f"the label has the classes {listed(recipe.classes)}"
+    if recipe.group:
+        return "rank:ndcg", "the rows are grouped into queries"
+    if labels and labels <= {0, 1}:
+        return "binary:logistic", "the label holds only 0 and 1"
+    if labels and labels == set(range(len(labels))) and len(labels) <= _MOST_INFERRED_CLASSES:
+        return "multi:softprob", f"the label holds only 0 to {max(labels)}"
+    return "reg:squarederror", "the label is not a small set of classes 0, 1, ..."
+
+
 def first_line(error: BaseException) -> str:
     """Return XGBoost's message, without its clock, source position and C++ stack."""
     message = str(error).partition("Stack trace:")[0].strip()
-    lines = re.sub(r"^\[[\d:]+\] \S+:\d+: *", "", message).strip().splitlines()
-    return " ".join(line.strip() for line in lines[:2] if "candidate" not in line)
+    lines = re.sub(r"\[[\d:]+\] \S+:\d+: *|(- )?\[\S+:\d+\|[\d:]+\]: *", "", message).splitlines()
+    lines = [line.strip() for line in lines if line.strip()]
+    return " ".join(line for line in lines[:2] if "candidate" not in line)
 
 
 def _setting_names(config: Any) -> Iterator[str]:

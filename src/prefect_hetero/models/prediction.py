@@ -1,63 +1,65 @@
 """Scores a dataframe, partition by partition."""
 
 import functools
-import json
-from collections.abc import Hashable, Iterable
-from typing import Any
+import os
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable
+from importlib import import_module
+from typing import Any, Literal, get_args
 
 import dask.dataframe as dd
+import numpy as np
 import xgboost
 from prefect import task
 from prefect.cache_policies import NO_CACHE
 
-from prefect_hetero.clusters.cards import card
 from prefect_hetero.errors import HeteroError
-from prefect_hetero.models.columns import check_numeric, dtypes_of, find
-from prefect_hetero.models.devices import arrays_for, is_on_card
+from prefect_hetero.models.columns import dtypes_of, find, listed
+from prefect_hetero.models.devices import is_on_card, moved
+from prefect_hetero.models.engines import Score
 from prefect_hetero.models.frames import as_dask_frame
-from prefect_hetero.models.model import Model, load_booster
-from prefect_hetero.models.packing import pack_features
+from prefect_hetero.models.model import Model, as_model
+from prefect_hetero.models.scoring import Scorer
 from prefect_hetero.placement.pinning import pin, unpin
-from prefect_hetero.placement.pools import GPU_MARKER
-from prefect_hetero.placement.scope import current_scope
-from prefect_hetero.placement.shared import Shared
+
+Output = Literal["class", "probability", "margin", "contributions"]
 
 _COLUMN = "prediction"
 
 
 @task(cache_policy=NO_CACHE, persist_result=False)
-def predict(model: Model, frame: Any, *, keep: Iterable[Hashable] = ()) -> dd.DataFrame:
+def predict(
+    model: Model | xgboost.Booster | str | os.PathLike[str],
+    frame: Any,
+    *,
+    keep: Iterable[Hashable] = (),
+    output: Output | None = None,
+    storage: Any = None,
+) -> dd.DataFrame:
     """Return a lazy dataframe of the `keep` columns and `prediction`, row for row with `frame`.
 
     Features are found by name, and a model that stopped early predicts with its best round. The
-    prediction is a probability for a binary model, and the likeliest class for a multiclass one.
-    It is computed on the CPU workers, unless the task is tagged `gpu` or the frame is cuDF.
-    """
-    if not isinstance(model, Model):
-        raise HeteroError(
-            f"predict needs a Model, but was given a {type(model).__name__}. "
-            "`Model.load(folder)` reads a saved one."
-        )
-    frame = as_dask_frame(frame, "predict")
-    dtypes = dtypes_of(frame)
-    features = find(model.features, dtypes, "feature")
-    kept = list(dict.fromkeys(find(keep, dtypes, "`keep`")))
-    if _COLUMN in kept:
-        raise HeteroError(f"A kept column is named {_COLUMN!r}, as the result is. Rename it first.")
-    check_numeric(dtypes, features, "feature", "Prepare it as it was for training.")
+    work is done on the CPU workers, unless the task is tagged `gpu` or the frame is cuDF.
 
-    scope = current_scope()
-    use_card = bool(scope and GPU_MARKER in scope.label.pool)
-    maker = None
-    if is_on_card(frame._meta):
-        (frame, maker), use_card = unpin(frame), True
-    scorer = _Scorer(model)
-    meta = frame._meta[kept].copy()
-    meta[_COLUMN] = arrays_for(is_on_card(meta)).empty(0, scorer.dtype)
-    scored: dd.DataFrame = frame[list(dict.fromkeys([*features, *kept]))].map_partitions(
-        functools.partial(
-            _score, scorer=Shared(scorer), features=features, kept=kept, use_card=use_card
-        ),
+    Args:
+        model: A `Model`, an `xgboost.Booster`, or the path or URL of either.
+        frame: The rows to score.
+        keep: Columns to copy beside each prediction, such as an id.
+        output: By default, `prediction` is the class if there are several or they are text, and
+            otherwise the model's own output, such as the probability of a 1. With "class" it is
+            always the class, and with "margin" the raw score. "probability" gives the class and
+            a column for each class, and "contributions" adds each feature's SHAP value.
+        storage: The Block with the credentials for the model's URL.
+    """
+    model = as_model(model, storage, "predict")
+    frame = as_dask_frame(frame, "predict")
+    _check_output(model, output)
+    kept = list(dict.fromkeys(find(keep or (), dtypes_of(frame), "`keep`")))
+    scorer = Scorer.of(model, frame, kept)
+    meta = _result(model, frame._meta, kept, output, functools.partial(_no_scores, model))
+    frame, maker = unpin(frame) if is_on_card(frame._meta) else (frame, None)
+    scored: dd.DataFrame = frame[scorer.columns(*kept)].map_partitions(
+        functools.partial(_score, scorer=scorer, kept=kept, output=output),
         meta=meta,
         enforce_metadata=False,
         token="predict",
@@ -65,51 +67,77 @@ def predict(model: Model, frame: Any, *, keep: Iterable[Hashable] = ()) -> dd.Da
     return pin(scored, maker) if maker else scored
 
 
-class _Scorer:
-    """Each worker gets one copy, and loads the booster from it once for each device."""
-
-    def __init__(self, model: Model) -> None:
-        booster = model.booster
-        learner = json.loads(booster.save_config())["learner"]
-        self._linear = learner["gradient_booster"]["name"] == "gblinear"
-        self._classes = learner["objective"]["name"].startswith("multi:")
-        self.dtype = "int32" if self._classes else "float32"
-        best = booster.attr("best_iteration")
-        self._range = (0, 0 if best is None or self._linear else int(best) + 1)
-        self._raw = bytes(booster.save_raw("ubj"))
-        self._boosters: dict[str, xgboost.Booster] = {}
-
-    def score(self, rows: Any) -> Any:
-        device = "cuda" if is_on_card(rows) else "cpu"
-        if device not in self._boosters:
-            loaded = load_booster(self._raw)
-            loaded.set_param({"device": device})
-            self._boosters[device] = loaded
-        booster = self._boosters[device]
-        if self._linear:
-            scores = booster.predict(xgboost.DMatrix(rows), validate_features=False)
-        else:
-            scores = booster.inplace_predict(
-                rows, iteration_range=self._range, validate_features=False
-            )
-        if scores.ndim > 1 and not self._classes:
-            raise HeteroError(
-                f"This model gives {scores.shape[1]} values for each row, but `predict` returns "
-                "one. Call `model.booster.inplace_predict` in `map_partitions`."
-            )
-        return (scores.argmax(axis=1) if scores.ndim > 1 else scores).astype(self.dtype)
+def _check_output(model: Model, output: Output | None) -> None:
+    possible = [name for name in get_args(Output) if name in model._engine.scores]
+    possible = ["class"] * bool(model.classes) + possible
+    if output is not None and output not in possible:
+        raise HeteroError(
+            f"This {model._engine.purpose} model cannot give the output {output!r}. Leave "
+            f"`output` out, or choose from {listed(possible)}."
+        )
 
 
-def _score(
+def _score(partition: Any, scorer: Scorer, kept: list[Hashable], output: Output | None) -> Any:
+    model = scorer.model.get()
+    if not len(partition):
+        return _result(model, partition, kept, output, functools.partial(_no_scores, model))
+    rows, margins = scorer.inputs(partition)
+    return _result(
+        model, partition, kept, output, lambda what: model._engine.score(rows, what, margins)
+    )
+
+
+def _no_scores(model: Model, what: Score) -> Any:
+    terms = [len(model.features) + 1] * (what == "contributions")
+    return np.empty((0, model._engine.width, *terms), "float32")
+
+
+def _result(
+    model: Model,
     partition: Any,
-    scorer: Shared[_Scorer],
-    features: list[Hashable],
     kept: list[Hashable],
-    use_card: bool,
+    output: Output | None,
+    score: Callable[[Score], Any],
 ) -> Any:
-    rows = pack_features(partition, features, set())
-    rows = arrays_for(use_card and card() is not None).asarray(rows)
-    scores = scorer.get().score(rows) if len(rows) else rows[:, 0].astype(scorer.get().dtype)
-    result = partition[kept].copy()
-    result[_COLUMN] = scores.get() if is_on_card(scores) and not is_on_card(partition) else scores
+    on_card = is_on_card(partition)
+    library = import_module("cudf" if on_card else "pandas")
+    columns = _columns(model, output, score)
+    names = Counter([*map(str, kept), *(name for name, _ in columns)])
+    if repeated := [name for name, count in names.items() if count > 1]:
+        raise HeteroError(
+            f"The result would have two columns named {listed(repeated)}. Rename the one in the "
+            "data first."
+        )
+    made = {name: moved(values, on_card) for name, values in columns}
+    if model._recipe.classes and output != "margin":
+        made[_COLUMN] = library.Series(model.classes).take(made[_COLUMN]).reset_index(drop=True)
+    copied = {name: partition[name].reset_index(drop=True) for name in kept}
+    result = library.DataFrame(copied | made)
+    result.index = partition.index
     return result
+
+
+def _columns(
+    model: Model, output: Output | None, score: Callable[[Score], Any]
+) -> list[tuple[str, Any]]:
+    """Return the result's own columns by name, with classes as their codes."""
+    engine = model._engine
+    by_class = engine.purpose == "multiclass"
+    tails = [f"_{name}" for name in (model.classes if by_class else range(engine.width))]
+    tails = tails if engine.width > 1 else [""]
+    values = score("margin" if output == "margin" else "value")
+    wants_class = output in ("class", "probability") or by_class or model._recipe.classes
+    if wants_class and output != "margin":
+        columns = [(_COLUMN, engine.classify(values).astype("int32"))]
+    else:
+        columns = [(_COLUMN + tail, values[:, at]) for at, tail in enumerate(tails)]
+    if output == "probability":
+        chances = values if engine.values_are_probabilities else score("probability")
+        each = list(chances.T) if by_class else [1 - chances[:, 0], chances[:, 0]]
+        columns += [(f"probability_{c}", p) for c, p in zip(model.classes, each, strict=True)]
+    if output == "contributions":
+        terms = score("contributions")
+        for at, tail in enumerate(tails):
+            names = [*(f"contribution{tail}_{name}" for name in model.features), f"bias{tail}"]
+            columns += zip(names, terms[:, at].T, strict=True)
+    return columns

@@ -1,30 +1,35 @@
 """Trains XGBoost on the GPU pool."""
 
+import hashlib
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any
 
+import xgboost
 from dask.base import tokenize
 from distributed import get_worker
 from prefect import task
 from prefect.cache_policies import NO_CACHE
+from xgboost.callback import TrainingCallback
 from xgboost.dask import DaskDMatrix
 
 from prefect_hetero.errors import HeteroError
+from prefect_hetero.models import boosters, parts
 from prefect_hetero.models import history as histories
-from prefect_hetero.models import packing
 from prefect_hetero.models.checkpoints import Checkpoint
 from prefect_hetero.models.collective import WorkerLost, train_together
-from prefect_hetero.models.columns import listed
+from prefect_hetero.models.continuation import continued
+from prefect_hetero.models.course import Course
 from prefect_hetero.models.crew import leased, muster
 from prefect_hetero.models.files import Folder
+from prefect_hetero.models.hooks import Hooks
 from prefect_hetero.models.keeper import Keeper
-from prefect_hetero.models.matrix import HeteroDMatrix, Piece
-from prefect_hetero.models.model import Model, Recipe
-from prefect_hetero.models.parameters import check_parameters, with_objective
-from prefect_hetero.models.rank import Course
+from prefect_hetero.models.model import Model, as_model
+from prefect_hetero.models.parameters import check_fit, check_parameters, with_objective
+from prefect_hetero.models.pieces import HeteroDMatrix, Piece, bind
+from prefect_hetero.models.recipe import ENCODING
 from prefect_hetero.placement.scope import Scope, require_scope
 from prefect_hetero.placement.telling import Meter, tell, warn
 
@@ -48,23 +53,34 @@ def train_xgboost(
     checkpoint_rounds: int | None = None,
     workers: int | None = None,
     min_workers: int = 1,
+    objective: Callable[..., Any] | None = None,
+    metric: Callable[..., Any] | None = None,
+    maximize: bool | None = None,
+    callbacks: Sequence[TrainingCallback] = (),
+    model: Model | xgboost.Booster | str | os.PathLike[str] | None = None,
 ) -> Model:
     """Train on the GPU workers, going on from the last checkpoint if one of them is lost.
 
     Args:
         matrix: The rows to train on, from `make_dmatrix`.
         params: XGBoost's parameters. The objective is inferred from the label if none is given.
-        rounds: How many boosting rounds the model is to have.
+        rounds: How many boosting rounds to train, beyond those of `model`.
         evals: Matrices to score after each round, by name. By default, the training rows.
         early_stopping_rounds: Stop once the last metric of the last of `evals` has gone this many
             rounds without improving.
         checkpoint: A folder or URL for checkpoints, which a later run can go on from.
-        storage: The Block with the credentials for `checkpoint`.
+        storage: The Block with the credentials for `checkpoint` and `model`.
         resume: Whether to go on from the checkpoints in the folder, or to replace them.
         checkpoint_seconds: The time between checkpoints.
         checkpoint_rounds: Make one every so many rounds as well.
         workers: The most GPU workers to take. By default all.
         min_workers: The fewest GPU workers to start, or go on, with.
+        objective: A function of raw scores and a DMatrix that gives gradients and hessians.
+        metric: A function of predictions and a DMatrix that gives a name and a value. The
+            workers' values are averaged by their rows.
+        maximize: Whether early stopping wants the metric high. By default its name decides.
+        callbacks: XGBoost callbacks. Each worker runs a copy.
+        model: A model to add rounds to, or its path or URL. Its parameters are the defaults.
     """
     scope = require_scope("train_xgboost")
     _check_counts(
@@ -78,43 +94,106 @@ def train_xgboost(
         raise HeteroError("early_stopping_rounds needs a validation set. Give one in `evals`.")
     if workers and workers < min_workers:
         raise HeteroError(f"workers ({workers}) is below min_workers ({min_workers}). Raise it.")
+    if not (isinstance(checkpoint_seconds, Real) and checkpoint_seconds >= 0):
+        raise HeteroError(f"checkpoint_seconds must be 0 or more, not {checkpoint_seconds!r}.")
+    if not isinstance(params or {}, Mapping):
+        raise HeteroError(f"`params` must be a dict, but is a {type(params).__name__}.")
+    hooks = Hooks(objective, metric, callbacks or ())
     matrices, sets = _gather_matrices(matrix, evals or {"train": matrix})
+    base, inherited = None, {}
+    if model is not None:
+        base, inherited, matrices[0] = _inherit(model, storage, matrices[0], scope)
     train = matrices[0]
-    chosen, inferred = with_objective(params or {}, train._facts.labels)
+    chosen, inferred = with_objective(
+        inherited | dict(params or {}), train._recipe, train._facts, custom=objective is not None
+    )
     check_parameters(chosen)
+    matrices = _line_up(matrices, sets, chosen, scope)
     if inferred:
         tell(inferred)
 
     folder = None if checkpoint is None else Folder(checkpoint, storage)
+    encoding = repr([getattr(train._recipe, name) for name in ENCODING if name != "label"])
     origin = {
         "data": [sets, [_fingerprint(each, scope) for each in matrices] if folder else None],
-        "features": train._features,
+        "features": _digest(encoding.encode()),
         "parameters": {k: v for k, v in chosen.items() if k not in _MACHINE_PARAMETERS},
+        "code": hooks.fingerprint(),
+        "starting model": base and _digest(base.save_raw("ubj")),
     }
+    first = base and Checkpoint(base, {}, origin, inherited=base.num_boosted_rounds())
     course = Course(
-        chosen,
-        rounds,
-        list(train.feature_names or ()),
-        sets,
-        early_stopping_rounds,
-        checkpoint_seconds,
-        checkpoint_rounds,
-        origin,
-        scope.label,
-        note=tokenize([piece.future.key for piece in train._pieces], origin, rounds),
+        params=chosen,
+        rounds=rounds,
+        feature_names=list(train.feature_names or ()),
+        feature_types=list(train.feature_types or ()) or None,
+        sets=sets,
+        early_stopping_rounds=early_stopping_rounds,
+        maximize=maximize,
+        checkpoint_seconds=checkpoint_seconds,
+        checkpoint_rounds=checkpoint_rounds,
+        origin=origin,
+        label=scope.label,
+        # The given matrix's keys: those of a recoded one are new in each attempt.
+        note=tokenize(
+            sorted(f.key for fs in matrix.worker_map.values() for f in fs), origin, rounds
+        ),
+        hooks=hooks.pickled(),
+        start=first.to_bytes() if first else None,
     )
     keeper = Keeper(course, folder, scope)
     if not resume:
         keeper.discard_earlier()
-    pieces = [_in_order_of(train, each, scope) for each in matrices]
-    final, device = _train(course, pieces, keeper, workers, min_workers, scope)
+    final = _train(course, [m._pieces for m in matrices], keeper, workers, min_workers, scope)
 
     if early_stopping_rounds:
-        best, score = histories.best_round(final.history)
-        final.booster.set_attr(best_iteration=str(best), best_score=str(score))
-    model = Model(final.booster, train._features, final.history)
-    model._recipe = Recipe(train._label, train._types, {}, chosen, train.num_row(), device)
-    return model
+        best, score = histories.best_round(final.history, maximize)
+        final.booster.set_attr(best_iteration=str(final.inherited + best), best_score=str(score))
+    recipe = replace(train._recipe, parameters=chosen, device=final.device)
+    boosters.stamp(final.booster, recipe)
+    return Model(final.booster, final.history, recipe)
+
+
+def _inherit(
+    given: Any, storage: Any, train: HeteroDMatrix, scope: Scope
+) -> tuple[xgboost.Booster, dict[str, Any], HeteroDMatrix]:
+    """Return the booster to go on from, its parameters, and the matrix in its encoding."""
+    model = as_model(given, storage, "train_xgboost")
+    if not isinstance(model._engine, boosters.XGBoostEngine):
+        raise HeteroError(f"XGBoost cannot add rounds to a {model._engine.kind} model.")
+    recipe = continued(model._recipe, train._recipe)
+    train = bind(train, recipe, scope, "the training set", "the model")
+    booster = boosters.without_categories(model._engine.best())
+    booster.feature_names = train.feature_names
+    params = {k: v for k, v in model._recipe.parameters.items() if k not in _MACHINE_PARAMETERS}
+    # The booster has its own starting score, which a parameter would overwrite.
+    params.pop("base_score", None)
+    return booster, params, train
+
+
+def _line_up(
+    matrices: list[HeteroDMatrix], sets: dict[str, int], params: dict[str, Any], scope: Scope
+) -> list[HeteroDMatrix]:
+    """Check that each matrix suits the objective, and code the others as the training one is."""
+    train, recipe = matrices[0], matrices[0]._recipe
+    if len(recipe.classes) == 1:
+        raise HeteroError(
+            f"The label {recipe.label!r} is {recipe.classes[0]!r} in every row, so there is "
+            "nothing to learn. Check the column, and any filter before this step."
+        )
+    check_fit(params, recipe, train._facts, "the training set")
+    names, lined_up = {index: name for name, index in sets.items()}, [train]
+    for index, other in enumerate(matrices[1:], 1):
+        which = f"the set {names[index]!r}"
+        for argument in ("group", "base_margin"):
+            if bool(getattr(recipe, argument)) != bool(getattr(other._recipe, argument)):
+                raise HeteroError(
+                    f"Only one of the training set and {which} was made with `{argument}`. "
+                    "Give it to both."
+                )
+        lined_up.append(other := bind(other, recipe, scope, which, "the training set"))
+        check_fit(params, other._recipe, other._facts, which)
+    return lined_up
 
 
 def _train(
@@ -124,18 +203,19 @@ def _train(
     most: int | None,
     least: int,
     scope: Scope,
-) -> tuple[Checkpoint, str]:
-    """Return the finished training, and the kind of device that finished it."""
+) -> Checkpoint:
+    """Return the finished training."""
     own = [] if scope.flow_client else [get_worker().contact_address]
     attempt = 0
     while True:
         attempt += 1
         if start := keeper.latest():
             tell(f"Training resumes from the checkpoint at round {start.rounds}.")
-            stalled = histories.has_stalled(start.history, course.early_stopping_rounds)
-            if stalled or start.rounds == course.rounds:
+            patience = course.early_stopping_rounds
+            stalled = histories.has_stalled(start.history, patience, course.maximize)
+            if stalled or start.ended or start.rounds == course.rounds:
                 keeper.finish(None)
-                return start, ""
+                return start
         try:
             with (
                 leased(scope, most, least, own) as workers,
@@ -152,7 +232,7 @@ def _train(
                 this = replace(
                     course,
                     params=course.params | {"device": device},
-                    start=start and start.to_bytes(),
+                    start=start.to_bytes() if start else course.start,
                 )
                 raw = train_together(this, matrices, crew, scope, on_progress)
         except WorkerLost as lost:
@@ -164,7 +244,7 @@ def _train(
             warn(f"{lost} Training resumes on the workers that are there (attempt {attempt + 1}).")
         else:
             keeper.finish(raw)
-            return Checkpoint.from_bytes(raw), device
+            return Checkpoint.from_bytes(raw)
 
 
 def _check_counts(**counts: int | None) -> None:
@@ -191,28 +271,10 @@ def _gather_matrices(matrix: Any, evals: Any) -> tuple[list[HeteroDMatrix], dict
     return list(distinct.values()), dict(zip(map(str, evals), indexes[1:], strict=True))
 
 
-def _in_order_of(train: HeteroDMatrix, other: HeteroDMatrix, scope: Scope) -> list[Piece]:
-    """Return another matrix's pieces, with its features matched to the training ones by name."""
-    if other._features == train._features:
-        return other._pieces
-    if missing := [name for name in train._features if name not in other._features]:
-        raise HeteroError(
-            f"A validation set lacks the feature {listed(missing)}, which the training set has. "
-            "Give both the same `features`."
-        )
-    order = [other._features.index(name) for name in train._features]
-    options = {"allow_other_workers": True, "pure": False}
-    return [
-        replace(
-            p,
-            future=scope.client.submit(
-                packing.select, p.future, order, workers=[p.home], **options
-            ),
-        )
-        for p in other._pieces
-    ]
+def _digest(raw: bytes | bytearray) -> str:
+    return hashlib.sha256(raw).hexdigest()[:16]
 
 
 def _fingerprint(matrix: HeteroDMatrix, scope: Scope) -> str:
-    sums = scope.client.map(packing.fingerprint, [p.future for p in matrix._pieces], pure=False)
+    sums = scope.client.map(parts.fingerprint, [p.future for p in matrix._pieces], pure=False)
     return f"{matrix.num_row()}:{sum(scope.client.gather(sums)) % 2**64:016x}"

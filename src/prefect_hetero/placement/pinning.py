@@ -96,13 +96,13 @@ def receive(collection: C, maker: Label, scope: Scope) -> C:
     maker = pinned_to or maker
     if maker.pool == scope.label.pool:
         return collection
-    if isinstance(collection, FrameBase) and not _is_repeatable(collection.expr):
+    if isinstance(collection, FrameBase) and not is_repeatable(collection.expr):
         with scope.as_label(maker).entered():
             collection = scope.client.persist(collection.optimize())
     return pin(collection, maker)
 
 
-def _is_repeatable(expr: Expr) -> bool:
+def is_repeatable(expr: Expr) -> bool:
     """Say whether a frame can stay lazy across pools.
 
     A shuffle cannot: computed once for X and once for y, it may order the rows differently. Nor

@@ -1,0 +1,170 @@
+"""XGBoost as a kind of model."""
+
+import json
+import threading
+from contextlib import nullcontext
+from dataclasses import replace
+from typing import Any, Self
+
+import xgboost
+
+from prefect_hetero.errors import HeteroError
+from prefect_hetero.models import nvforest
+from prefect_hetero.models.devices import arrays_for, is_on_card
+from prefect_hetero.models.engines import Engine, Purpose, Score
+from prefect_hetero.models.recipe import ENCODING, Recipe
+
+_ATTRIBUTE = "prefect_hetero"
+_FORMAT_VERSION = 1
+_PURPOSES: dict[str, Purpose] = {"binary": "binary", "multi": "multiclass", "rank": "ranking"}
+
+
+class XGBoostEngine(Engine):
+    """Scores with a booster's best round, on the device where the rows are."""
+
+    kind = "xgboost"
+    file = "model.ubj"
+    estimator: xgboost.Booster
+
+    def __init__(self, booster: xgboost.Booster) -> None:
+        learner = json.loads(booster.save_config())["learner"]
+        sizes = learner["learner_model_param"]
+        self.estimator = booster
+        self.objective: str = learner["objective"]["name"]
+        self.purpose = _PURPOSES.get(self.objective.partition(":")[0], "regression")
+        self.width = max(int(sizes["num_class"]), int(sizes["num_target"]), 1)
+        if self.purpose == "binary" and self.width > 1:
+            # Several yes-or-no labels at once: their probabilities are plain values to us.
+            self.purpose = "regression"
+        self.scores = frozenset[Score]({"value", "margin", "contributions"})
+        if self.purpose in ("binary", "multiclass") and self.objective != "binary:hinge":
+            self.scores |= {"probability"}
+        self.values_are_probabilities = self.objective in ("binary:logistic", "multi:softprob")
+        self._booster_type: str = learner["gradient_booster"]["name"]
+        self._lock = threading.RLock()
+        self._loaded: dict[str, Any] = {}
+
+    @classmethod
+    def from_bytes(cls, raw: bytes) -> Self:
+        return cls(load_booster(raw))
+
+    def to_bytes(self) -> bytes:
+        return bytes(self.estimator.save_raw("ubj"))
+
+    def versions(self) -> dict[str, str]:
+        return {"xgboost": xgboost.__version__}
+
+    def best(self) -> xgboost.Booster:
+        """Return a copy with no round after the best one."""
+        booster, rounds = self.estimator, self._rounds()
+        booster = booster[:rounds] if rounds else load_booster(self.to_bytes())
+        booster.set_attr(best_iteration=None, best_score=None)
+        return booster
+
+    def recipe(self) -> Recipe:
+        booster = self.estimator
+        recipe = Recipe(parameters={"objective": self.objective})
+        if self.purpose == "multiclass":
+            recipe.parameters["num_class"] = self.width
+        if self._booster_type != "gbtree":
+            recipe.parameters["booster"] = self._booster_type
+        if ours := json.loads(booster.attr(_ATTRIBUTE) or "{}"):
+            if ours["format_version"] > _FORMAT_VERSION:
+                raise HeteroError("A later prefect-hetero trained this booster. Upgrade this one.")
+            return replace(Recipe.from_json(ours), parameters=recipe.parameters)
+        names = list(booster.feature_names or (f"f{at}" for at in range(booster.num_features())))
+        coded = {}
+        if "c" in (booster.feature_types or ()):
+            stored = booster.get_categories(export_to_arrow=True)
+            if not stored.empty():
+                coded = {name: v.to_pylist() for name, v in stored.to_arrow() if v is not None}
+        return replace(
+            recipe, features=names, categories=coded, by_position=not booster.feature_names
+        )
+
+    def score(self, rows: Any, what: Score, base_margin: Any = None) -> Any:
+        xp = arrays_for(is_on_card(rows))
+        if what == "contributions":
+            terms = self._predict(rows, what, base_margin)
+            return terms.reshape(len(rows), self.width, rows.shape[1] + 1)
+        # These two give no probabilities themselves, and the first not even a value for each class.
+        is_softmax = self.objective == "multi:softmax" and what != "margin"
+        is_raw = self.objective == "binary:logitraw" and what == "probability"
+        asked: Score = "margin" if what == "margin" or is_softmax else "value"
+        scores = self._predict(rows, asked, base_margin).reshape(len(rows), self.width)
+        if is_softmax and what == "probability":
+            scores = xp.exp(scores - scores.max(axis=1, keepdims=True))
+            return scores / scores.sum(axis=1, keepdims=True)
+        return xp.exp(-xp.logaddexp(0, -scores)) if is_raw else scores
+
+    def classify(self, values: Any) -> Any:
+        return values[:, 0] > 0 if self.objective == "binary:logitraw" else super().classify(values)
+
+    def _rounds(self) -> int:
+        """Return how many rounds to predict with, or 0 for all."""
+        best = self.estimator.attr("best_iteration")
+        return 0 if best is None or self._booster_type == "gblinear" else int(best) + 1
+
+    def _predict(self, rows: Any, what: Score, base_margin: Any) -> Any:
+        on_card = is_on_card(rows)
+        booster = self._on_card() if on_card else self.estimator
+        options: dict[str, Any] = {
+            "iteration_range": (0, self._rounds()),
+            "validate_features": False,
+        }
+        is_linear = self._booster_type == "gblinear"
+        if what == "contributions" or is_linear:
+            types = booster.feature_types
+            matrix = xgboost.DMatrix(
+                rows, base_margin=base_margin, feature_types=types, enable_categorical=True
+            )
+            options |= {"output_margin": what == "margin", "pred_contribs": what == "contributions"}
+            # Only trees are safe to use from several threads.
+            with self._lock if is_linear else nullcontext():
+                return arrays_for(on_card).asarray(booster.predict(matrix, **options))
+
+        def own(rows: Any) -> Any:
+            kind = "margin" if what == "margin" else "value"
+            return booster.inplace_predict(
+                rows, predict_type=kind, base_margin=base_margin, **options
+            )
+
+        if on_card and what == "value" and base_margin is None:
+            with self._lock:
+                if "nvforest" not in self._loaded:
+                    self._loaded["nvforest"] = nvforest.load(self.best, rows, own)
+            return (self._loaded["nvforest"] or own)(rows)
+        return own(rows)
+
+    def _on_card(self) -> xgboost.Booster:
+        with self._lock:
+            if "cuda" not in self._loaded:
+                self._loaded["cuda"] = load_booster(self.to_bytes())
+                self._loaded["cuda"].set_param({"device": "cuda"})
+            booster: xgboost.Booster = self._loaded["cuda"]
+            return booster
+
+
+def stamp(booster: xgboost.Booster, recipe: Recipe) -> None:
+    """Put the encoding into the booster, so that its file is read rightly even if it is alone."""
+    ours = {"format_version": _FORMAT_VERSION, **{name: getattr(recipe, name) for name in ENCODING}}
+    booster.set_attr(**{_ATTRIBUTE: json.dumps(ours)})
+
+
+def without_categories(booster: xgboost.Booster) -> xgboost.Booster:
+    """Drop the categories that XGBoost took from a dataframe: it would refuse our codes."""
+    if "c" not in (booster.feature_types or ()) or booster.get_categories().empty():
+        return booster
+    stored = json.loads(booster.save_raw("json"))
+    trees = stored["learner"]["gradient_booster"]
+    trees = trees.get("gbtree", trees)["model"]
+    trees["cats"] = {name: [] for name in trees["cats"]}
+    return load_booster(json.dumps(stored).encode())
+
+
+def load_booster(raw: bytes) -> xgboost.Booster:
+    """Open JSON or UBJSON. Raise ValueError for anything else."""
+    # XGBoost's reader may crash the process on a file that is empty or cut short.
+    if not (raw.startswith(b"{") and raw[-16:].rstrip().endswith(b"}")):
+        raise ValueError("it is not a whole JSON or UBJSON file")
+    return xgboost.Booster(model_file=bytearray(raw))

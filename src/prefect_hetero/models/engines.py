@@ -1,0 +1,79 @@
+"""What `Model`, `predict` and `evaluate` need from each kind of model."""
+
+from abc import ABC, abstractmethod
+from importlib import import_module
+from typing import Any, ClassVar, Literal, Self
+
+from prefect_hetero.errors import HeteroError
+from prefect_hetero.models.recipe import Recipe
+
+Purpose = Literal["regression", "binary", "multiclass", "ranking"]
+Score = Literal["value", "probability", "margin", "contributions"]
+
+# The module and class for each kind that a manifest may name. Each loads on first use, so that
+# a kind's libraries are needed only by those who have such a model.
+_KINDS = {"xgboost": ("boosters", "XGBoostEngine")}
+
+
+class Engine(ABC):
+    """A trained estimator, which scores float32 rows and is saved without pickle.
+
+    Attributes:
+        kind: Its name in a manifest.
+        file: The name of its file in a model's folder.
+        estimator: The library's own object.
+        purpose: What it was trained for.
+        width: How many values it gives for a row: 1 if it is binary, one for each class if it is
+            multiclass.
+        scores: The kinds of score that it can give.
+        values_are_probabilities: Whether the scores "value" and "probability" are the same.
+    """
+
+    kind: ClassVar[str]
+    file: ClassVar[str]
+    estimator: Any
+    purpose: Purpose
+    width: int
+    scores: frozenset[Score]
+    values_are_probabilities: bool = False
+
+    @classmethod
+    @abstractmethod
+    def from_bytes(cls, raw: bytes) -> Self:
+        """Read what `to_bytes` wrote. Raise ValueError for anything else."""
+
+    @abstractmethod
+    def to_bytes(self) -> bytes:
+        """Return the content of the model's file."""
+
+    @abstractmethod
+    def score(self, rows: Any, what: Score, base_margin: Any = None) -> Any:
+        """Score NumPy or CuPy rows, in any number of threads at once.
+
+        The result has the shape (rows, width), and (rows, width, features + 1) for contributions.
+        "value" is the estimator's usual output. For a multiclass one it is greatest for the class
+        predicted.
+        """
+
+    def classify(self, values: Any) -> Any:
+        """Return the code of each row's class, from the scores that "value" gives."""
+        return values.argmax(axis=1) if self.purpose == "multiclass" else values[:, 0] > 0.5
+
+    def recipe(self) -> Recipe:
+        """Return what the estimator itself knows of its input."""
+        return Recipe()
+
+    def versions(self) -> dict[str, str]:
+        """Return the versions of the libraries behind the file, for the manifest."""
+        return {}
+
+
+def engine_class(kind: str, where: str) -> type[Engine]:
+    if kind not in _KINDS:
+        raise HeteroError(
+            f"The model at {where} is of the kind {kind!r}, but this release knows only "
+            f"{', '.join(_KINDS)}. Upgrade prefect-hetero."
+        )
+    module, name = _KINDS[kind]
+    found: type[Engine] = getattr(import_module(f"{__package__}.{module}"), name)
+    return found

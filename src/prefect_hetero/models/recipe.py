@@ -1,0 +1,51 @@
+"""What a matrix or a model remembers of the frame that it was made from. No I/O."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any, Self
+
+from prefect_hetero.models.categories import Level
+
+# What is needed to turn a frame into the model's input, and its output back into labels.
+ENCODING = ("features", "label", "categories", "classes", "base_margin", "by_position")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How a model was made, as its manifest records it.
+
+    Attributes:
+        types: Each feature's type in the training frame.
+        categories: The values of each text or categorical feature, in the order of their codes.
+        classes: The same for a text or categorical label.
+        group: The column that names each row's query.
+        base_margin: The columns that each prediction starts from.
+        by_position: Whether the model came without names for its features.
+        device: "cuda" or "cpu": what the model was really trained on.
+    """
+
+    features: list[str] = field(default_factory=list)
+    label: str = ""
+    types: dict[str, str] = field(default_factory=dict)
+    categories: dict[str, list[Level]] = field(default_factory=dict)
+    classes: list[Level] = field(default_factory=list)
+    group: str = ""
+    base_margin: list[str] = field(default_factory=list)
+    by_position: bool = False
+    parameters: dict[str, Any] = field(default_factory=dict)
+    rows: int = 0
+    device: str = ""
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> Self:
+        """Take the entries that are a recipe's. Raise TypeError for one of the wrong type."""
+        given = {f.name: stored[f.name] for f in fields(cls) if f.name in stored}
+        for name, value in given.items():
+            if not isinstance(value, kind := type(getattr(cls(), name))):
+                raise TypeError(f"{name} must be a {kind.__name__}")
+        return cls(**given)
+
+
+def plain(value: Any) -> Any:
+    """Return something that JSON can hold, for a parameter given as a NumPy value or the like."""
+    return value.tolist() if hasattr(value, "tolist") else str(value)
