@@ -1,6 +1,7 @@
 """XGBoost as a kind of model."""
 
 import json
+import re
 import threading
 from contextlib import nullcontext
 from dataclasses import replace
@@ -41,12 +42,15 @@ class XGBoostEngine(Engine):
             self.scores |= {"probability"}
         self.values_are_probabilities = self.objective in ("binary:logistic", "multi:softprob")
         self._booster_type: str = learner["gradient_booster"]["name"]
+        self._writer: tuple[int, int] | None = None
         self._lock = threading.RLock()
         self._loaded: dict[str, Any] = {}
 
     @classmethod
     def from_bytes(cls, raw: bytes) -> Self:
-        return cls(load_booster(raw))
+        engine = cls(load_booster(raw))
+        engine._writer = _writer_of(raw)
+        return engine
 
     def to_bytes(self) -> bytes:
         return bytes(self.estimator.save_raw("ubj"))
@@ -73,14 +77,25 @@ class XGBoostEngine(Engine):
                 raise HeteroError("A later prefect-hetero trained this booster. Upgrade this one.")
             return replace(Recipe.from_json(ours), parameters=recipe.parameters)
         names = list(booster.feature_names or (f"f{at}" for at in range(booster.num_features())))
-        coded = {}
-        if "c" in (booster.feature_types or ()):
-            stored = booster.get_categories(export_to_arrow=True)
-            if not stored.empty():
-                coded = {name: v.to_pylist() for name, v in stored.to_arrow() if v is not None}
-        return replace(
-            recipe, features=names, categories=coded, by_position=not booster.feature_names
-        )
+        coded, by_position = self._own_categories(), not booster.feature_names
+        coded_by_name = {names[at]: levels for at, levels in coded.items()}
+        return replace(recipe, features=names, categories=coded_by_name, by_position=by_position)
+
+    def _own_categories(self) -> dict[int, list[Any]]:
+        """Return the categories that XGBoost took from a dataframe, by the feature's position."""
+        if "c" not in (self.estimator.feature_types or ()):
+            return {}
+        stored = self.estimator.get_categories(export_to_arrow=True)
+        arrays = [] if stored.empty() else [array for _, array in stored.to_arrow()]
+        texts = [a.cast("large_binary") for a in arrays if a is not None and "str" in str(a.type)]
+        is_ascii = all(text.isascii() for array in texts for text in array.to_pylist())
+        if not is_ascii and (self._writer or _writer_of(self.to_bytes())) < (3, 4):
+            raise HeteroError(
+                "This model has categories with letters beyond ASCII, which XGBoost before 3.4 "
+                "cut short as it stored them, so they cannot be matched to the data. Train it "
+                "with a later XGBoost, or with `train_xgboost`."
+            )
+        return {at: array.to_pylist() for at, array in enumerate(arrays) if array is not None}
 
     def score(self, rows: Any, what: Score, base_margin: Any = None) -> Any:
         xp = arrays_for(is_on_card(rows))
@@ -143,6 +158,14 @@ class XGBoostEngine(Engine):
                 self._loaded["cuda"].set_param({"device": "cuda"})
             booster: xgboost.Booster = self._loaded["cuda"]
             return booster
+
+
+def _writer_of(raw: bytes) -> tuple[int, int]:
+    """Return the version of XGBoost that a file ends with, which a loaded booster forgets."""
+    if found := re.search(rb'"version":\s*\[\s*(\d+),\s*(\d+)', raw[-128:]):
+        return int(found[1]), int(found[2])
+    found = re.search(rb"version\[(?:#L.{8})?i(.)i(.)", raw[-128:], re.DOTALL)
+    return (ord(found[1]), ord(found[2])) if found else (0, 0)
 
 
 def stamp(booster: xgboost.Booster, recipe: Recipe) -> None:

@@ -60,7 +60,7 @@ def merge(each: Sequence[Levels]) -> Levels:
 def absent(found: Sequence[Level], levels: Sequence[Level]) -> list[Level]:
     """List the values that have no code among these levels."""
     codes = _look_up(np.arange(len(found)), found, levels)
-    return [found[index] for index in np.flatnonzero(np.isnan(codes))]
+    return [found[index] for index in np.flatnonzero(np.isnan(codes)).tolist()]
 
 
 def check_count(count: int, name: Hashable) -> None:
@@ -135,7 +135,8 @@ def _look_up(places: Any, found: Sequence[Level | None], levels: Sequence[Level]
         loose: dict[Any, float] = {}
         for level, code in codes.items():
             if isinstance(level, str) != is_text:
-                loose[key] = np.nan if (key := _loosely(level)) in loose else code
+                key = _loosely(level)
+                loose[key] = np.nan if key in loose else code
         for index, value in enumerate(found if loose else ()):
             if value is not None and value not in codes and isinstance(value, str) == is_text:
                 table[index] = loose.get(_loosely(value), np.nan)

@@ -5,7 +5,7 @@ import threading
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, cast
 
 from distributed import Future, get_worker, wait
 from distributed.comm import get_address_host
@@ -16,7 +16,7 @@ from xgboost.tracker import RabitTracker
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.models import capacity
 from prefect_hetero.models.course import Course
-from prefect_hetero.models.crew import Crew, pause
+from prefect_hetero.models.crew import Crew, pause, scheduler_address
 from prefect_hetero.models.parameters import first_line
 from prefect_hetero.models.pieces import Piece
 from prefect_hetero.models.rank import train_rank
@@ -79,8 +79,7 @@ def train_together(
                     on_progress(*pickle.loads(note))
                 with suppress(TimeoutError):
                     wait(pending, timeout=0.2)
-            result: bytes = futures[ranks[0]].result()
-            return result
+            return cast(bytes, futures[ranks[0]].result())
         finally:
             confinement.release(futures.values())
 
@@ -122,9 +121,7 @@ def _tracker(ranks: int, scope: Scope) -> Iterator[dict[str, Any] | None]:
         yield None
         return
     host = (
-        get_ip(get_address_host(scope.client.scheduler.address))
-        if scope.flow_client
-        else get_worker().ip
+        get_ip(get_address_host(scheduler_address(scope))) if scope.flow_client else get_worker().ip
     )
     tracker = RabitTracker(n_workers=ranks, host_ip=host, sortby="task")
     tracker.start()

@@ -85,6 +85,7 @@ def choose_columns(
 def find(names: Any, columns: Iterable[Hashable], role: str) -> list[Hashable]:
     """Return the frame's names for these. The column 0 and the column "0" go by either name."""
     by_text = {str(column): column for column in columns}
+    names = () if names is None and role != "label" else names
     names = list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
     if missing := [str(name) for name in names if str(name) not in by_text]:
         close = difflib.get_close_matches(missing[0], by_text, n=1)

@@ -28,7 +28,7 @@ def wait_for_pool(scope: Scope, what: str, least: int = 1) -> list[WorkerInfo]:
     while len(workers := scope.workers(scope.label.pool)) < least:
         if time.monotonic() >= deadline:
             what += f", which runs on no fewer than {least} workers," * (least > 1)
-            address = scope.client.scheduler.address
+            address = scheduler_address(scope)
             found = scope.workers()
             raise PlacementError(
                 explain_no_worker(what, scope.label.pool, found, address, patience)
@@ -73,6 +73,10 @@ def leased(
     finally:
         with suppress(HeteroError):
             scope.ask(Coordinator.end_lease, name)
+
+
+def scheduler_address(scope: Scope) -> str:
+    return str(getattr(scope.client.scheduler, "address", ""))
 
 
 def pause(scope: Scope, seconds: float = _POLL_SECONDS) -> None:

@@ -64,6 +64,9 @@ def _outline(value: Any, depth: int) -> Any:
         return value.co_code, value.co_names, [inner(each) for each in value.co_consts]
     if isinstance(value, FunctionType):
         code = value.__code__
+        if "-packages" in code.co_filename:
+            # An installed library's globals hold caches, which differ from run to run.
+            return value.__module__, value.__qualname__
         used = [value.__globals__.get(name) for name in code.co_names]
         cells = [cell.cell_contents for cell in value.__closure__ or ()]
         parts = [code, value.__defaults__, value.__kwdefaults__, *cells, *used]

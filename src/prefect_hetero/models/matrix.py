@@ -167,7 +167,8 @@ def _deal(
     """Give every worker an equal cut of every partition, joined `step` at a time as they come."""
     token, landed = uuid.uuid4().hex, []
     for share, (address, (_, its_card)) in enumerate(crew.items()):
-        cuts, place = packed, {"share": share, "shares": len(crew)}
+        place: dict[str, Any] = {"share": share, "shares": len(crew)}
+        cuts = packed
         if len(crew) > 1:
             with packer.entered():
                 cuts = scope.client.map(parts.cut, packed, range(len(packed)), pure=False, **place)

@@ -54,7 +54,7 @@ def predict(
     model = as_model(model, storage, "predict")
     frame = as_dask_frame(frame, "predict")
     _check_output(model, output)
-    kept = list(dict.fromkeys(find(keep or (), dtypes_of(frame), "`keep`")))
+    kept = list(dict.fromkeys(find(keep, dtypes_of(frame), "`keep`")))
     scorer = Scorer.of(model, frame, kept)
     meta = _result(model, frame._meta, kept, output, functools.partial(_no_scores, model))
     frame, maker = unpin(frame) if is_on_card(frame._meta) else (frame, None)

@@ -205,7 +205,7 @@ def _train(
     scope: Scope,
 ) -> Checkpoint:
     """Return the finished training."""
-    own = [] if scope.flow_client else [get_worker().contact_address]
+    own = [] if scope.flow_client else [get_worker().contact_address or get_worker().address]
     attempt = 0
     while True:
         attempt += 1
