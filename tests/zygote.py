@@ -12,6 +12,7 @@ import signal
 import subprocess
 import sys
 import threading
+from contextlib import suppress
 from importlib import import_module
 
 import psutil
@@ -69,6 +70,10 @@ def _serve():
         os.read(ready, 1)
         os.close(ready)
         print(pid, flush=True)
+    # The tests have ended, perhaps killed before they could clean up.
+    for child in psutil.Process().children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            child.kill()
     sys.exit()
 
 

@@ -5,6 +5,7 @@ It trains, while a CPU task waits for nested work and a third task waits for bot
 
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 from distributed import get_client
@@ -39,7 +40,8 @@ def endless(folder: str, cluster=None):
         matrix, params=PARAMS, rounds=10**6, checkpoint=f"{folder}/saved", checkpoint_rounds=5
     )
     while not list(Path(folder).glob("saved/round-*")):
-        model.wait(0.05)
+        with suppress(TimeoutError):
+            model.result(0.05)
     after.submit(model, nested.submit(Path(folder, "spinning"))).result()
 
 

@@ -46,7 +46,7 @@ def leftovers(cluster):
         found = {
             "keys": dask_scheduler.tasks,
             "locks": [name for name, held in extensions["semaphores"].leases.items() if held],
-            "multi-locks": extensions["multi_locks"].locks,
+            "multi-locks": [name for name, held in extensions["multi_locks"].locks.items() if held],
             "events": extensions["events"]._events,
             "clients": [name for name in dask_scheduler.clients if "hetero" in name.lower()],
             "logs": [name for name in dask_scheduler.get_events() if "Hetero" in name],
@@ -66,5 +66,5 @@ def leftovers(cluster):
 
 def assert_clean(cluster):
     with suppress(AssertionError):
-        wait_until(lambda: not leftovers(cluster), "the cluster to be clean", 30)
-    assert leftovers(cluster) == {}
+        wait_until(lambda: not leftovers(cluster), "the cluster to be clean", 20)
+    assert not (left := leftovers(cluster)), left

@@ -4,8 +4,10 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -30,15 +32,20 @@ STOPPED = {
 
 
 @pytest.fixture
-def launch(prefect_api, tmp_path):
+def temporary():
+    with tempfile.TemporaryDirectory() as folder:
+        yield Path(folder)
+
+
+@pytest.fixture
+def launch(prefect_api, tmp_path, temporary):
     """Start the endless flow in a process of its own."""
     started = []
 
     def start(*arguments):
-        (tmp_path / "temporary").mkdir()
         settings = {"PREFECT_API_URL": prefect_api, "PREFECT_RUNNER_POLL_FREQUENCY": "1"}
         command = [sys.executable, "-m", "tests.failures.endless", tmp_path, *arguments]
-        environment = {**os.environ, **settings, "TMPDIR": str(tmp_path / "temporary")}
+        environment = {**os.environ, **settings, "TMPDIR": str(temporary)}
         started.append(psutil.Popen(command, cwd=REPOSITORY, env=environment))
         return started[-1]
 
@@ -56,8 +63,9 @@ def saved(cluster):
     return "hetero-existing-cluster/endless"
 
 
-def in_full_swing(folder):
-    wait_until((folder / "spinning").exists, "the flow to be busy", 150)
+def in_full_swing(process, folder):
+    wait_until(lambda: (folder / "spinning").exists() or process.poll(), "the flow to be busy", 120)
+    assert process.poll() is None
     return (folder / "run").read_text()
 
 
@@ -79,7 +87,7 @@ def assert_trains(cluster):
 def test_a_signal_stops_the_runs_work_and_no_other(cluster, saved, launch, tmp_path, blow):
     others = cluster.client.submit(np.arange, 5, pure=False)
     process = launch(saved)
-    run = in_full_swing(tmp_path)
+    run = in_full_swing(process, tmp_path)
     process.send_signal(blow)
     assert process.wait(60) != 0
     assert others.result().sum() == 10
@@ -94,10 +102,10 @@ def test_cancelling_through_prefect(cluster, saved, launch, tmp_path, prefect_ap
         with suppress(ObjectNotFound):
             return client.read_deployment_by_name("endless/served")
 
-    launch(saved, "serve")
+    process = launch(saved, "serve")
     with prefect_client(sync_client=True) as client:
         client.create_flow_run_from_deployment(wait_until(deployment, "the deployment", 120).id)
-    run = in_full_swing(tmp_path)
+    run = in_full_swing(process, tmp_path)
     command = [sys.executable, "-m", "prefect", "flow-run", "cancel", run]
     subprocess.run(command, env={**os.environ, "PREFECT_API_URL": prefect_api}, check=True)
     wait_until(lambda: flow_state(run) == "Cancelled", "the flow run to be Cancelled")
@@ -107,7 +115,7 @@ def test_cancelling_through_prefect(cluster, saved, launch, tmp_path, prefect_ap
 
 def test_a_killed_flow_frees_the_gpus_for_the_next(cluster, saved, launch, tmp_path):
     process = launch(saved)
-    run = in_full_swing(tmp_path)
+    run = in_full_swing(process, tmp_path)
     process.kill()
     assert_trains(cluster)
     assert_clean(cluster)
@@ -115,10 +123,10 @@ def test_a_killed_flow_frees_the_gpus_for_the_next(cluster, saved, launch, tmp_p
 
 
 @pytest.mark.parametrize("blow", [signal.SIGTERM, signal.SIGKILL], ids=["sigterm", "sigkill"])
-def test_a_local_cluster_ends_with_its_flow(launch, tmp_path, blow):
+def test_a_local_cluster_ends_with_its_flow(launch, tmp_path, temporary, blow):
     shared_memory = set(os.listdir("/dev/shm"))
     process = launch()
-    in_full_swing(tmp_path)
+    in_full_swing(process, tmp_path)
     children = process.children(recursive=True)
     mapped = {each.path for child in children for each in child.memory_maps()}
     assert len(children) >= 3
@@ -131,7 +139,8 @@ def test_a_local_cluster_ends_with_its_flow(launch, tmp_path, blow):
 
     wait_until(lambda: all(map(is_gone, children)), "the workers to exit")
     process.wait(60)
-    assert [path.name for path in (tmp_path / "temporary").rglob("*") if path.is_file()] == []
+    # That one is shared by all of Dask, which purges what dead processes left in it.
+    assert {path.name for path in temporary.iterdir()} <= {"dask-scratch-space"}
     assert not {f"/dev/shm/{name}" for name in set(os.listdir("/dev/shm")) - shared_memory} & mapped
 
 
@@ -144,6 +153,11 @@ def test_a_timeout_stops_training_and_nested_work(cluster):
     def spin():
         while True:
             time.sleep(0.05)
+
+    def is_idle():
+        return not any(
+            cluster.client.run(lambda dask_worker: len(dask_worker.active_keys)).values()
+        )
 
     nested = task(lambda: get_client().submit(spin).result(), name="nested", timeout_seconds=1)
 
@@ -159,8 +173,7 @@ def test_a_timeout_stops_training_and_nested_work(cluster):
         ):
             with pytest.raises(TimeoutError):
                 submit().result()
-            busy = lambda dask_worker: len(dask_worker.active_keys)  # noqa: E731
-            wait_until(lambda: not any(cluster.client.run(busy).values()), "the work to stop")
+            wait_until(is_idle, "the work to stop")
         assert train_xgboost.submit(matrix, params=PARAMS, rounds=2).result()
         return this_run()
 

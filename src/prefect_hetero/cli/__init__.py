@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
-from prefect_hetero.cli.arguments import build_parser
+from prefect_hetero.cli.arguments import build_parser, flag_hint
 from prefect_hetero.errors import HeteroError
 
 
@@ -32,7 +32,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _explain(error: Exception) -> str:
     if isinstance(error, HeteroError):
-        return str(error)
+        return f"{error}{flag_hint(str(error))}"
     if str(error).startswith("Failed to reach API"):
         return f"{error} Start that Prefect server, or unset PREFECT_API_URL to run without one."
     lines = str(error).strip().splitlines()[:6]

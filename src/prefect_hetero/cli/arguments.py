@@ -2,10 +2,32 @@
 
 import argparse
 import json
+import re
 from importlib.metadata import version
 from typing import Any
 
 from prefect_hetero.cli.hosting_arguments import add_up, add_worker
+
+_FLAGS = {
+    r"\bheader=\d": "--header-after N",
+    r"\bheader=[TF]|`header`": "--header or --no-header",
+} | {
+    rf"`{argument}`|\b{argument}=": flag
+    for argument, flag in {
+        "decimal": "--decimal",
+        "dtypes": "--dtype COL=TYPE",
+        "encoding": "--encoding",
+        "exclude": "--exclude",
+        "format": "--format",
+        "na_values": "--na-value",
+        "names": "--name",
+        "node_local": "--node-local",
+        "overwrite": "--overwrite",
+        "sep": "--sep",
+        "skip_footer": "--skip-footer",
+        "thousands": "--thousands",
+    }.items()
+}
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -128,3 +150,13 @@ def typed(text: str) -> Any:
         return json.loads(text.lower() if text.lower() in ("true", "false") else text)
     except ValueError:
         return text
+
+
+def flag_hint(message: str) -> str:
+    """Give the flags for the Python arguments that an error's remedy names.
+
+    >>> flag_hint("Pass skip_footer=1, or `decimal`.")
+    ' On the command line: --decimal, --skip-footer.'
+    """
+    flags = [flag for mention, flag in _FLAGS.items() if re.search(mention, message)]
+    return f" On the command line: {', '.join(flags)}." if flags else ""

@@ -5,16 +5,17 @@ user's script, and takes the workers with it even when the flow is killed.
 """
 
 import asyncio
+import atexit
 import logging
 import os
 import pickle
+import shutil
 import sys
 import tempfile
 import threading
-from multiprocessing import forkserver
 from typing import Any, BinaryIO
 
-from prefect_hetero.clusters import PRELOAD
+from prefect_hetero.clusters import PRELOAD, SCRATCH
 
 _CLOSE_SECONDS = 3
 
@@ -63,16 +64,22 @@ def _explain(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}"
 
 
-def _start_fork_server() -> None:
+def _start_fork_server(scratch: str) -> None:
     """Have it do its imports now, while we do ours."""
-    tempfile.tempdir = os.environ["DASK_TEMPORARY_DIRECTORY"]
+    # Only now, so that its own clean-up at exit comes before ours.
+    from multiprocessing import forkserver
+
+    tempfile.tempdir = scratch
     forkserver.set_forkserver_preload(["prefect_hetero.clusters.preload"])
     forkserver.ensure_running()
 
 
 def main() -> None:
+    # The parent made this folder for us, and cannot remove it if it is killed.
+    scratch = os.environ[SCRATCH]
+    atexit.register(shutil.rmtree, scratch, ignore_errors=True)
     if PRELOAD in os.environ:
-        _start_fork_server()
+        _start_fork_server(scratch)
     import distributed  # noqa: F401  Importing it resets its loggers.
 
     # A failure to start goes to the parent, and would otherwise be printed several times over.

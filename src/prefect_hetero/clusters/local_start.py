@@ -20,7 +20,7 @@ from dask.system import CPU_COUNT
 from distributed import LocalCluster
 from distributed.system import MEMORY_LIMIT
 
-from prefect_hetero.clusters import PRELOAD
+from prefect_hetero.clusters import PRELOAD, SCRATCH
 from prefect_hetero.clusters.base import Target
 from prefect_hetero.clusters.cards import Card, visible_cards
 from prefect_hetero.clusters.local import LocalMixedCluster
@@ -33,6 +33,8 @@ from prefect_hetero.errors import HeteroError
 # wait_seconds may be set very low, to refuse tasks quickly. Processes still need time to start.
 _LEAST_START_SECONDS = 60
 _STOP_SECONDS = 10
+# The fork server listens in a subfolder, and the whole path of a socket may have 107 bytes.
+_LONGEST_SOCKET_FOLDER = 70
 _WORKERS_IMPORT = ("prefect_hetero.data.", "prefect_hetero.models.")
 
 
@@ -91,18 +93,17 @@ def start_workers(address: str, plan: Plan, seconds: float) -> Iterator[Callable
     """Run a plan's workers, and give a function that says whether any is still running."""
     with ExitStack() as stack:
         parent = dask.config.get("temporary-directory", None)
-        scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="hetero-", dir=parent))
+        launchers = []
         # Apart, as a process that will use CUDA must not be forked.
-        orders: list[tuple[list[Any], dict[str, Any], dict[str, str]]] = []
-        if plan.nannies:
-            hidden = {"CUDA_VISIBLE_DEVICES": "", **_forking(plan.nannies)}
-            orders.append((plan.nannies, {}, hidden))
-        if plan.cuda_worker:
-            orders.append(([], plan.cuda_worker, {"CUDA_VISIBLE_DEVICES": ",".join(plan.devices)}))
-        launchers = [
-            stack.enter_context(_launch((address, nannies, cuda), _environment(scratch) | own))
-            for nannies, cuda, own in orders
-        ]
+        for nannies, cuda in [(plan.nannies, {}), ([], plan.cuda_worker)]:
+            if nannies or cuda:
+                folder = tempfile.TemporaryDirectory(prefix="hetero-", dir=parent)
+                environment = _environment(scratch := stack.enter_context(folder))
+                environment["CUDA_VISIBLE_DEVICES"] = ",".join(plan.devices) if cuda else ""
+                environment |= _forking(nannies, scratch) if nannies else {}
+                launchers.append(
+                    stack.enter_context(_launch((address, nannies, cuda), environment))
+                )
         verdicts = [verdict for _, verdict in launchers]
         deadline = time.monotonic() + seconds
         while verdicts:
@@ -126,12 +127,15 @@ def _environment(scratch: str) -> dict[str, str]:
         "PYTHONPATH": os.pathsep.join(os.path.abspath(entry) for entry in sys.path),
         "DASK_INTERNAL_INHERIT_CONFIG": dask.config.serialize(config),
         "DASK_TEMPORARY_DIRECTORY": scratch,
+        SCRATCH: scratch,
     }
 
 
-def _forking(nannies: list[dict[str, Any]]) -> dict[str, str]:
+def _forking(nannies: list[dict[str, Any]], scratch: str) -> dict[str, str]:
     """Return the variables that have workers forked, with their imports done once for all."""
-    if sys.platform != "linux" or any(len(each.get("env", ())) > 1 for each in nannies):
+    if sys.platform != "linux" or len(os.fsencode(scratch)) > _LONGEST_SOCKET_FOLDER:
+        return {}
+    if any(len(each.get("env", ())) > 1 for each in nannies):
         # A variable of the user's may be meant for a library's import.
         return {}
     # A flow that has imported these will have its workers import them.

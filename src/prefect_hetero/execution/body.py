@@ -65,6 +65,8 @@ class Body:
 
     def cancel(self) -> None:
         """Stop the task's Dask work now, and the task itself soon. Does not block."""
+        if self._scope.cancelled.is_set():
+            return
         self._scope.cancelled.set()
         confinement.release(self._scope.futures)
         _later(GRACE_SECONDS, self._insist)

@@ -211,7 +211,7 @@ def _flush_workers(connection: Connection) -> None:
             client.sync(
                 client.scheduler.broadcast,
                 msg=message,
-                workers=connection.scope.ask(Coordinator.served_by),
+                workers=connection.scope.ask(Coordinator.responsive),
                 on_error="ignore",
                 callback_timeout=_FLUSH_SECONDS,
             )

@@ -137,7 +137,7 @@ class Coordinator(SchedulerPlugin):
         for name in [name for name in scheduler.worker_plugins if name.endswith(client)]:
             scheduler.loop.add_callback(scheduler.unregister_worker_plugin, None, name)
         # Dask would keep the client's log of events for another hour.
-        scheduler.loop.add_callback(scheduler._broker._topics.pop, client, None)
+        scheduler.loop.call_later(1, scheduler._broker._topics.pop, client, None)
         message = {"op": RUN_ENDED, "run": client}
         scheduler.loop.add_callback(scheduler.broadcast, msg=message, on_error="ignore")
 
@@ -224,10 +224,10 @@ class Coordinator(SchedulerPlugin):
             notices.append(notice)
         return is_new
 
-    def served_by(self, run: str) -> list[str]:
-        """Return the workers that have done work for a run, and are still heard from."""
-        workers = map(self._scheduler.workers.get, self._run(run).workers)
-        return [ws.address for ws in workers if ws and time.time() - ws.last_seen < _HEARD_SECONDS]
+    def responsive(self, run: str) -> list[str]:
+        """Return the workers that have been heard from lately."""
+        since = time.time() - min(self._run(run).silence, _HEARD_SECONDS)
+        return [at for at, ws in self._scheduler.workers.items() if ws.last_seen > since]
 
     def patience(self, run: str) -> float:
         return self._run(run).patience

@@ -5,6 +5,7 @@ import hashlib
 import os
 import pickle
 import socket
+import time
 from collections.abc import Callable
 from importlib import import_module
 from typing import Any
@@ -20,6 +21,7 @@ from prefect_hetero.placement.scheduler import RUN_ENDED, Coordinator
 from prefect_hetero.placement.shared import forget_shared
 
 EXECUTOR = "prefect-hetero"
+_STOP_SECONDS = 3
 
 # What to do in this process, off the event loop, when a run ends or a task is cancelled.
 on_run_end: dict[str, Callable[[], None]] = {}
@@ -58,7 +60,9 @@ class PoolMember(WorkerPlugin):
         await getattr(worker.scheduler, HANDLER)(call=call)
 
     def transition(self, key: Key, start: str, finish: str, **kwargs: Any) -> None:
-        if finish != "cancelled":
+        # `finish` is the state that was asked for, which a running task cannot take yet.
+        task = self._worker.state.tasks.get(key) if finish == "released" else None
+        if task is None or task.state != "cancelled":
             return
         if stop := on_cancel.get(key):
             stop()
@@ -67,6 +71,14 @@ class PoolMember(WorkerPlugin):
 
 
 async def _end_run(run: str) -> None:
+    """Let the run's last tasks stop and report, as its cluster may be about to close."""
+    deadline = time.monotonic() + _STOP_SECONDS
+    left = [key for key, scope in confinement.running.copy().items() if scope.label.run == run]
+    for key in left:
+        if stop := on_cancel.get(key):
+            stop()
+    while not confinement.running.keys().isdisjoint(left) and time.monotonic() < deadline:
+        await asyncio.sleep(0.02)
     forget_shared(run)
     if finish := on_run_end.pop(run, None):
         await asyncio.to_thread(finish)

@@ -1,0 +1,138 @@
+"""Each cluster Block gives a run the cluster that it describes."""
+
+import os
+import threading
+
+import psutil
+import pytest
+import trustme
+from distributed import Security, get_client, get_worker
+from prefect import flow, task
+
+from prefect_hetero import (
+    ExistingCluster,
+    HeteroError,
+    HeteroTaskRunner,
+    LocalMixedCluster,
+    PlacementError,
+    RMMConfig,
+)
+from tests.support import wait_until
+from tests.witness import here, log_of, this_run
+
+
+def run_on(block, function=here, tags=("cpu", "gpu")):
+    @flow(task_runner=HeteroTaskRunner(block))
+    def run():
+        return [task(function, tags=[tag]).submit().result() for tag in tags], this_run()
+
+    return run()
+
+
+def describe():
+    worker = get_worker()
+    own = {k: v for k, v in worker.state.total_resources.items() if not k.startswith("hetero-")}
+    return worker.state.nthreads, worker.memory_manager.memory_limit, own, worker.ip
+
+
+def test_a_local_cluster_starts_both_kinds_and_leaves_nothing(prefect_api):
+    block = LocalMixedCluster(
+        cpu_workers=3,
+        gpu_workers=1,
+        cpu_threads=2,
+        gpu_threads=1,
+        cpu_memory_limit="2GB",
+        gpu_memory_limit="3GB",
+        cpu_resources={"SSD": 2},
+        visible_devices=[],
+        wait_seconds=1000,
+    )
+
+    @flow(task_runner=HeteroTaskRunner(block))
+    def run():
+        with pytest.raises(PlacementError, match="this cluster cannot grow"):
+            task(here, tags=["dask-resource:GPU=2"]).submit().result()
+        found = [task(describe, tags=[tag]).submit().result() for tag in ("cpu", "gpu")]
+        return found, list(get_client().run(os.getpid).values())
+
+    found, processes = run()
+    assert found == [
+        (2, 2 * 10**9, {"SSD": 2}, "127.0.0.1"),
+        (1, 3 * 10**9, {"GPU": 1}, "127.0.0.1"),
+    ]
+    assert len(set(processes)) == 4
+    assert not any(map(psutil.pid_exists, processes))
+
+
+def test_a_worker_that_fails_to_start_says_why(prefect_api):
+    block = LocalMixedCluster(cpu_workers=1, visible_devices=[], gpu_worker_options={"colour": 1})
+    with pytest.raises(HeteroError, match=r"failed to start.*colour"):
+        run_on(block)
+
+
+def test_a_scheduler_file_and_workers_may_come_late(start_cluster, tmp_path):
+    cluster = start_cluster(cpu=1, gpu=0)
+    late = tmp_path / "late.json"
+    with pytest.raises(HeteroError, match=r"late\.json does not exist, after 0 s"):
+        run_on(ExistingCluster(scheduler_file=late, wait_seconds=0))
+    with pytest.raises(PlacementError, match="waits for 2 of them"):
+        run_on(cluster.block(cpu_workers=2, wait_seconds=0.2))
+
+    threading.Timer(0.5, late.write_text, [cluster.scheduler_file.read_text()]).start()
+
+    @flow(
+        task_runner=HeteroTaskRunner(ExistingCluster(scheduler_file=late, rmm={"pool_size": 0.9}))
+    )
+    def run():
+        waiting = task(here, tags=["gpu"]).submit()
+        cluster.add_worker("gpu-late")
+        return waiting.result(), this_run()
+
+    worker, run_id = run()
+    assert worker == "gpu-late"
+    # The RMM settings were offered to the late joiner, and to no CPU worker.
+    wait_until(lambda: "GPU worker gpu-late: it has no card" in log_of(run_id), "a warning")
+    wait_until(lambda: "may starve" in log_of(run_id), "a warning")
+    assert "worker cpu-0:" not in log_of(run_id)
+    assert sorted(cluster.workers().values()) == ["cpu-0", "gpu-late"]
+
+
+def test_tls(start_cluster, tmp_path):
+    authority, ca, pem = trustme.CA(), str(tmp_path / "ca.pem"), str(tmp_path / "member.pem")
+    authority.cert_pem.write_to_path(ca)
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem)
+    flags = ["--protocol", "tls", "--tls-ca-file", ca, "--tls-cert", pem]
+    security = Security(tls_ca_file=ca, tls_client_cert=pem, require_encryption=True)
+    cluster = start_cluster(cpu=0, gpu=0, scheduler_args=flags, security=security)
+    cluster.add_worker("cpu-0", *flags)
+
+    def nested():
+        return get_client().submit(here).result()
+
+    block = cluster.block(tls_ca_file=ca, tls_cert_file=pem)
+    assert run_on(block, nested, ["cpu"])[0] == ["cpu-0"]
+    with pytest.raises(HeteroError, match="TLS"):
+        run_on(cluster.block(wait_seconds=1))
+
+
+def pool_in_use():
+    import rmm
+
+    resource = rmm.mr.get_current_device_resource()
+    if not isinstance(resource, rmm.mr.PoolMemoryResource):
+        return None
+    with pytest.raises(MemoryError):
+        rmm.DeviceBuffer(size=3 * 10**9)
+    return resource.pool_size()
+
+
+@pytest.mark.gpu
+def test_an_rmm_pool_is_made_and_stays_under_its_maximum(prefect_api, start_cluster):
+    rmm = RMMConfig(pool_size="1GB", maximum_pool_size="2GB")
+    local = LocalMixedCluster(cpu_workers=1, gpu_workers=1, rmm=rmm, require_gpu=True)
+    existing = start_cluster(cpu=1, gpu=1, cards=True)
+    for block in (local, existing.block(rmm=rmm)):
+        [size], _ = run_on(block, pool_in_use, ["gpu"])
+        assert 0.99e9 < size <= 2e9
+    _, run_id = run_on(existing.block(rmm=RMMConfig(async_alloc=True)))
+    wait_until(lambda: "set up otherwise" in log_of(run_id), "a warning")
