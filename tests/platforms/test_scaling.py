@@ -5,10 +5,12 @@ import time
 import numpy as np
 import pandas as pd
 import pytest
+from distributed import LocalCluster
 from prefect import flow, task
 from prefect.context import FlowRunContext
 
 from prefect_hetero import (
+    ExistingCluster,
     HeteroError,
     HeteroTaskRunner,
     LocalMixedCluster,
@@ -19,6 +21,10 @@ from prefect_hetero import (
     scale,
     train_xgboost,
 )
+from prefect_hetero.clusters.line import Line
+from prefect_hetero.clusters.scaling.policy import Limits
+from prefect_hetero.clusters.scaling.scaler import Scaler, Trouble
+from prefect_hetero.clusters.scaling.sizer import install
 from tests.support import wait_until
 from tests.witness import here, log_of, this_run
 
@@ -108,6 +114,47 @@ def test_each_pool_follows_its_own_demand_unless_scaled_by_hand(prefect_api, tmp
         return shards.x.sum().compute()
 
     assert scales() == 6
+
+
+class Stuck:
+    """A platform whose units never join."""
+
+    def __init__(self, refusal=None):
+        self._units, self._refusal = {}, refusal
+
+    def units(self):
+        return dict(self._units)
+
+    def start(self, pool, count):
+        if self._refusal:
+            raise HeteroError(self._refusal)
+        self._units |= {f"{pool}-{index}": pool for index in range(count)}
+
+    def trouble(self, unit):
+        return Trouble(f"{unit} has no node.")
+
+
+def test_what_keeps_workers_away_is_in_the_error(prefect_api):
+    def limits(least):
+        return {"gpu": Limits.of("gpu", least, 2, {}, threads=1)}
+
+    with (
+        LocalCluster(n_workers=0, dashboard_address="127.0.0.1:0") as bare,
+        Line(bare.scheduler_address) as line,
+    ):
+        bare.sync(install, bare.scheduler)
+        with pytest.raises(PlacementError, match=r"2 workers did not join .* gpu-0 has no node"):
+            Scaler(line, Stuck(), limits(2), 0, patience=0.2).fill()
+
+        @flow(task_runner=HeteroTaskRunner(ExistingCluster(address=line.address, wait_seconds=3)))
+        def waits():
+            task(here, tags=["gpu"]).submit().result()
+
+        with (
+            Scaler(line, Stuck("The quota is spent."), limits(0), 0, patience=60).running(),
+            pytest.raises(PlacementError, match=r"GPU pool cannot grow\. The quota is spent"),
+        ):
+            waits()
 
 
 def test_scaling_is_refused_at_once_where_others_start_the_workers(cluster):

@@ -1,12 +1,15 @@
 """`prefect-hetero cluster up`."""
 
 import argparse
+import asyncio
 import json
 import os
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+from distributed import Scheduler
 from distributed.core import Status
 
 from prefect_hetero.cli import hosting
@@ -17,6 +20,7 @@ from prefect_hetero.clusters.scaling.sizer import install
 from prefect_hetero.errors import HeteroError
 
 _POLL_SECONDS = 0.5
+_DISMISSAL_SECONDS = 5
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -53,6 +57,16 @@ def run(arguments: argparse.Namespace) -> None:
             if arguments.idle_timeout and absence > arguments.idle_timeout:
                 hosting.say(f"No flow has been connected for {arguments.idle_timeout} s. Stopping.")
                 break
+        cluster.sync(_dismiss, cluster.scheduler)
+
+
+async def _dismiss(scheduler: Scheduler) -> None:
+    """Workers that outlive their scheduler fill their logs with attempts to reach it."""
+    for address in list(scheduler.workers):
+        scheduler.close_worker(address)
+    deadline = time.monotonic() + _DISMISSAL_SECONDS
+    while scheduler.workers and time.monotonic() < deadline:
+        await asyncio.sleep(0.05)
 
 
 @contextmanager

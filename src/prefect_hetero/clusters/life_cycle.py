@@ -39,7 +39,8 @@ class Identity:
 
     @property
     def tls_files(self) -> dict[str, str]:
-        return {"tls.crt": self.security.tls_worker_cert, "tls.key": self.security.tls_worker_key}
+        pem = self.security.get_tls_config_for_role("worker")
+        return {"tls.crt": pem["cert"], "tls.key": pem["key"]}
 
 
 class Provider(Platform, Protocol):

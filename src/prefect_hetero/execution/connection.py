@@ -17,6 +17,7 @@ from prefect_hetero.clusters.base import ClusterSettings, Target
 from prefect_hetero.clusters.rmm import dask_cuda_options
 from prefect_hetero.clusters.rmm_setup import RMMInstaller
 from prefect_hetero.clusters.survey import check_cluster
+from prefect_hetero.clusters.scaling.requests import growing_pools
 from prefect_hetero.errors import HeteroError, PlacementError
 from prefect_hetero.execution.api_route import lend_api
 from prefect_hetero.execution.monitor import Monitor
@@ -111,6 +112,7 @@ def connect(target: Target, settings: ClusterSettings) -> Iterator[Connection]:
         workers = _wait_for_workers(scope, target.expect, settings.wait_seconds)
         possible = [*workers, *target.on_demand]
         gpus_only = bool(possible) and all(worker.pool == "gpu" for worker in possible)
+        gpus_only = gpus_only and not growing_pools(scope).get("cpu")
         run = Run(settings.wait_seconds, settings.silence_seconds, gpus_only)
         scope.ask(Coordinator.open_run, run)
 

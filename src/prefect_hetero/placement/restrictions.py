@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from distributed import Scheduler
+from distributed.core import Status
 from distributed.scheduler import TaskState
 
 from prefect_hetero.errors import PlacementError
@@ -90,7 +91,7 @@ def members(scheduler: Scheduler, pool: Resources) -> list[WorkerInfo]:
     workers = [
         WorkerInfo(ws.address, str(ws.name), ws.nthreads, ws.memory_limit or 0, dict(ws.resources))
         for ws in scheduler.workers.values()
-        if fits(pool, ws.resources)
+        if fits(pool, ws.resources) and ws.status != Status.closing_gracefully
     ]
     return sorted(workers, key=lambda worker: (len(worker.name), worker.name))
 

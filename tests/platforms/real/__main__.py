@@ -37,6 +37,8 @@ def main(arguments):
         if not (name.startswith(foreign) or name.lower().endswith("_proxy"))
     }
     env |= {"PATH": path, "HETERO_TEST_NETWORK": "1", "HETERO_TEST_SERVERS": str(SERVERS)}
+    # Loading these would take moto many seconds.
+    env["MOTO_EC2_LOAD_DEFAULT_AMIS"] = "false"
     pytest = [sys.executable, "-m", "pytest", *arguments, *[str(HERE)] * (not files)]
     os.execvpe("unshare", ["unshare", "--map-root-user", "--net", "--mount", *pytest], env)
 

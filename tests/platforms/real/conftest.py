@@ -4,6 +4,8 @@ from urllib.parse import urlsplit
 
 import psutil
 import pytest
+from prefect.events.worker import EventsWorker
+from prefect.logging.handlers import APILogWorker
 from prefect.settings import PREFECT_API_URL, temporary_settings
 
 from prefect_hetero.clusters.hosts.relay import relay
@@ -33,11 +35,17 @@ def etc_hosts(tmp_path_factory):
     return hosts
 
 
-@pytest.fixture
-def shared_api(prefect_api):
+@pytest.fixture(scope="session")
+def shared_url(prefect_api):
     """The Prefect server, at an address that other hosts can reach."""
-    with (
-        relay((GATEWAY, 0), ("127.0.0.1", urlsplit(prefect_api).port)) as port,
-        temporary_settings({PREFECT_API_URL: f"http://{GATEWAY}:{port}/api"}),
-    ):
+    with relay((GATEWAY, 0), ("127.0.0.1", urlsplit(prefect_api).port)) as port:
+        yield f"http://{GATEWAY}:{port}/api"
+        # Prefect would otherwise go on trying to send these, for minutes.
+        APILogWorker.drain_all()
+        EventsWorker.drain_all()
+
+
+@pytest.fixture
+def shared_api(shared_url):
+    with temporary_settings({PREFECT_API_URL: shared_url}):
         yield

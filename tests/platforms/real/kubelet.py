@@ -44,6 +44,12 @@ class Kubelet:
         self._plane.post("api/v1/nodes", node)
 
     def step(self):
+        for service in self._plane.list("services"):
+            if (
+                host := f"{service['metadata']['name']}.{NAMESPACE}"
+            ) not in self._etc_hosts.read_text():
+                with self._etc_hosts.open("a") as file:
+                    print("10.0.0.1", host, f"{host}.svc", file=file)
         for pod in self._plane.list("pods"):
             name = pod["metadata"]["name"]
             if "deletionTimestamp" in pod["metadata"]:
@@ -70,9 +76,6 @@ class Kubelet:
         }
         if not set(volumes.values()) <= secrets.keys():
             return
-        service = f"{pod['metadata']['labels']['dask.org/cluster-name']}-scheduler.{NAMESPACE}"
-        with self._etc_hosts.open("a") as file:
-            print("10.0.0.1", service, f"{service}.svc", file=file)
 
         folder = self._plane.folder / name
         script = ["mount -t tmpfs tmpfs /run"]

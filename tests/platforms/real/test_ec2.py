@@ -87,7 +87,7 @@ def aws():
         boto3.client("iam").create_instance_profile(InstanceProfileName="dask")
         yield {
             "image": "hetero:1",
-            "ami": ec2.describe_images(Owners=["amazon"])["Images"][0]["ImageId"],
+            "ami": "ami-0123456789abcdef0",
             "instance_profile": "dask",
             "subnet_id": subnet,
             "cpu_instance_type": "m5.large",
@@ -166,7 +166,8 @@ def test_instances_join_their_pools_and_go_after_a_failed_flow(aws, cloud, share
         assert not any(s in each["user data"] for s in ("hunter2", "aws-secret", "BEGIN"))
         assert each["IamInstanceProfile"]["Arn"].endswith("/dask")
         assert (each["SubnetId"], each.get("PublicIpAddress")) == (aws["subnet_id"], None)
-        assert [g["GroupId"] for g in each["SecurityGroups"]] == [group["GroupId"]]
+        (interface,) = each["NetworkInterfaces"]
+        assert [g["GroupId"] for g in interface["Groups"]] == [group["GroupId"]]
     for each in [*instances, group]:
         assert {"prefect.io/flow-run-id": run, "team": "fares"}.items() <= tags_of(each).items()
     assert [each["Type"] for each in parameters["Parameters"]] == ["SecureString"]

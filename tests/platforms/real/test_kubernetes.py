@@ -146,7 +146,7 @@ def test_a_gpu_pod_that_stays_pending_gives_its_reason(fields, shared_api, monke
     ("settings", "message"),
     [
         pytest.param(
-            {"scheduler_pod": {"requests": {"cpu": 99}}, "wait_seconds": 6},
+            {"scheduler_pod": {"requests": {"cpu": 99}}, "wait_seconds": 8},
             r"is Pending: Unschedulable: 0/2 nodes are available: .*Insufficient cpu",
             id="pending",
         ),

@@ -19,6 +19,7 @@ CLUSTER_TAG = "prefect-hetero/cluster"
 CREATED_TAG = "prefect-hetero/created"
 
 _ALIVE = ["pending", "running", "shutting-down", "stopping", "stopped"]
+_ENDED = ["shutting-down", "terminated"]
 _CONFIG = Config(connect_timeout=10, read_timeout=30, retries={"mode": "standard"})
 # A GPU instance can take minutes to let go of its security group.
 _REMOVAL_SECONDS = 300
@@ -129,8 +130,7 @@ class Account:
     def remove(self, cluster: str, known: list[str]) -> None:
         """Go by the tag, as an interrupted call may have created what it never told us of."""
         deadline = time.monotonic() + _REMOVAL_SECONDS
-        if alive := sorted({*known, *self._instances(cluster)}):
-            self.terminate(alive)
+        self.terminate([*known, *self._instances(cluster)])
         with suppress(self._ssm.exceptions.ParameterNotFound):
             self._ssm.delete_parameter(Name=parameter_of(cluster))
         for group in self._groups({f"tag:{CLUSTER_TAG}": [cluster]}):
@@ -145,15 +145,16 @@ class Account:
                 self.terminate(self._instances(cluster))
 
     def terminate(self, instances: list[str]) -> None:
-        try:
-            if instances:
-                self.ec2.terminate_instances(InstanceIds=instances)
-        except ClientError as error:
-            # One that ended long ago is unknown by now, and spoils the call for all.
-            if _code(error) != "InvalidInstanceID.NotFound":
-                raise
-            for instance in instances if len(instances) > 1 else ():
-                self.terminate([instance])
+        """One by one: an instance that ended long ago is unknown, and would spoil a joint call."""
+        if not instances:
+            return
+        ended = self._find({"tag-key": [CLUSTER_TAG], "instance-state-name": _ENDED})
+        for instance in set(instances) - set(ended):
+            try:
+                self.ec2.terminate_instances(InstanceIds=[instance])
+            except ClientError as error:
+                if _code(error) != "InvalidInstanceID.NotFound":
+                    raise
 
     def sweep(self) -> None:
         """Remove the groups and keys of killed runs, whose instances have ended themselves."""
@@ -167,8 +168,10 @@ class Account:
                     self.ec2.delete_security_group(GroupId=group["GroupId"])
 
     def _instances(self, cluster: str) -> list[str]:
-        wanted = _filters({f"tag:{CLUSTER_TAG}": [cluster], "instance-state-name": _ALIVE})
-        pages = self.ec2.get_paginator("describe_instances").paginate(Filters=wanted)
+        return self._find({f"tag:{CLUSTER_TAG}": [cluster], "instance-state-name": _ALIVE})
+
+    def _find(self, wanted: dict[str, list[str]]) -> list[str]:
+        pages = self.ec2.get_paginator("describe_instances").paginate(Filters=_filters(wanted))
         return list(pages.search("Reservations[].Instances[].InstanceId"))
 
     def _groups(self, wanted: dict[str, list[str]]) -> list[dict[str, Any]]:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from itertools import count as counter
 from typing import Any
 
-from botocore.exceptions import ClientError
+from botocore.exceptions import BotoCoreError, ClientError
 
 from prefect_hetero.clusters import rented
 from prefect_hetero.clusters.ec2 import boot
@@ -92,7 +92,7 @@ class EC2:
         id = self._instances[unit]["InstanceId"]
         try:
             found = self._account.ec2.describe_instances(InstanceIds=[id])["Reservations"]
-        except ClientError:
+        except (BotoCoreError, ClientError):
             # A new instance may be unknown for a while.
             return None
         instance = found[0]["Instances"][0] if found else {"State": {"Name": "gone"}}
@@ -152,7 +152,7 @@ class EC2:
                 raise errors[0]
 
     def _last_words(self, id: str) -> str:
-        with suppress(ClientError):
+        with suppress(BotoCoreError, ClientError):
             output = self._account.ec2.get_console_output(InstanceId=id).get("Output", "")
             if errors := [line for line in output.splitlines() if "Error" in line]:
                 return f"Its console says: {errors[-1].strip()[-400:]}"

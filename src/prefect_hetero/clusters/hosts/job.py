@@ -32,8 +32,8 @@ class Job:
 def find_job(block: SageMakerCluster) -> Job:
     """Take the hosts from the Block, or else from SageMaker's files."""
     if block.hosts:
-        current = block.current_host or _find_self(block.hosts)
-        return Job(block.hosts, current, block.interface, block.model_dir)
+        own = block.current_host or _find_self(block.hosts)
+        return Job(block.hosts, own, block.interface, block.model_dir)
     root = Path(block.root)
     config = Path(os.environ.get("SM_INPUT_CONFIG_DIR", root / "input" / "config"))
     resources = _read(config / "resourceconfig.json")

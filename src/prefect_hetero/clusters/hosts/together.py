@@ -107,7 +107,7 @@ def _assemble(
     api = get_client(sync_client=True).api_url
     word: dict[str, Any] = {"relay": 0}
     if len(job.hosts) > 1 and network.is_loopback(api.host):
-        tls = security and security.get_listen_args("scheduler")["ssl_context"]
+        tls = security.get_listen_args("scheduler")["ssl_context"] if security else None
         local = (api.host, api.port or (443 if api.scheme == "https" else 80))
         word = {"relay": stack.enter_context(relay((host, 0), local, tls)), "local": local}
     _post(line, "api", word)

@@ -65,7 +65,7 @@ class Kubernetes:
             owner = self._create(DaskCluster, manifest)
             self._create(Secret, manifests.tls_secret(self._identity, owner))
             self._create(DaskWorkerGroup, manifests.gpu_group(self._block, self._identity, owner))
-            seconds = min(_OPERATOR_SECONDS, self._block.wait_seconds)
+            seconds = _OPERATOR_SECONDS
             if not _wait(lambda: len(self._list(DaskWorkerGroup)) == len(GROUPS), seconds):
                 raise HeteroError(
                     f"The Dask operator did not set up the cluster within {seconds:g} s. Check "
@@ -127,15 +127,23 @@ class Kubernetes:
             return
         # The forwarding ends last, as that waits for connections which the scheduler may hold open.
         with self._forwarding, self._explained(f"delete the DaskCluster {self._name}"):
-            # The garbage collector would see to the others, but not to a group that the operator
-            # has made and not yet adopted.
-            for kind in (DaskCluster, DaskWorkerGroup, Deployment):
-                for each in self._list(kind):
-                    with suppress(kr8s.NotFoundError):
-                        each.delete()
-                if not _wait(lambda: not self._list(kind), _OPERATOR_SECONDS):  # noqa: B023
-                    run = f"The {kind.kind} is still there. Is the Dask operator running?"
-                    raise HeteroError(run)
+            if not _wait(self._delete_what_is_left, _OPERATOR_SECONDS):
+                raise HeteroError("Its pods are deleted, but the Dask operator has not let it go.")
+
+    def _delete_what_is_left(self) -> bool:
+        """Return whether there was nothing.
+
+        The garbage collector would wait for the operator's finalizer, and would miss a group that
+        the operator has made and not yet adopted.
+        """
+        left = [
+            one for kind in (DaskCluster, DaskWorkerGroup, Deployment) for one in self._list(kind)
+        ]
+        for each in left:
+            if "deletionTimestamp" not in each.raw["metadata"]:
+                with suppress(kr8s.NotFoundError):
+                    each.delete()
+        return not left
 
     def _group(self, pool: str) -> str:
         return f"{self._name}-{GROUPS[pool]}"
@@ -186,7 +194,7 @@ class Kubernetes:
     def _events(self, name: str) -> list[Any]:
         with suppress(kr8s.ServerError):
             selector = {"involvedObject.name": name}
-            found = self._api.get(Event, namespace=self._namespace, field_selector=selector)
+            found: Any = self._api.get(Event, namespace=self._namespace, field_selector=selector)
             return [event.raw for event in found]
         return []
 

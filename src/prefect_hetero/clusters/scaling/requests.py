@@ -20,7 +20,7 @@ _STRAGGLER_SECONDS = 90
 
 def set_size(scope: Scope, pool: str, size: int | None) -> None:
     """Hold a pool at a size, and wait until it has it."""
-    if not _can_scale(scope):
+    if not growing_pools(scope):
         raise ScalingError(
             "This cluster's pools cannot be scaled, as its workers are started by somebody else. "
             "Use a local, Kubernetes or EC2 cluster Block, or `prefect-hetero cluster up`."
@@ -48,7 +48,7 @@ def set_size(scope: Scope, pool: str, size: int | None) -> None:
 
 def fill_pool(scope: Scope) -> None:
     """Before collective work, let the task's pool grow to its maximum, if it can."""
-    if not _can_scale(scope):
+    if not any(growing_pools(scope).values()):
         return
     deadline = time.monotonic() + scope.ask(Coordinator.patience)
     while True:
@@ -67,8 +67,9 @@ def fill_pool(scope: Scope) -> None:
         _pause(scope)
 
 
-def _can_scale(scope: Scope) -> bool:
-    return bool(scope.client.get_metadata(SCALING, default=False))
+def growing_pools(scope: Scope) -> dict[str, bool]:
+    """Say of each pool whether it grows on demand. Nothing is said if the cluster cannot scale."""
+    return dict(scope.client.get_metadata(SCALING, default={}))
 
 
 def _call(scope: Scope, method: Callable[..., Any], *arguments: Any) -> Any:

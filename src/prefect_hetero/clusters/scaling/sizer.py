@@ -20,7 +20,7 @@ from prefect_hetero.placement.records import Notice
 from prefect_hetero.placement.restrictions import is_gated, label_of
 from prefect_hetero.placement.scheduler import Coordinator
 
-# The name of the plugin, of its handler, and of the metadata that says that pools can scale.
+# The name of the plugin, of its handler, and of the metadata that says which pools grow on demand.
 SCALING = "prefect_hetero_scaling"
 
 # A burst that the present workers finish within this time starts no others.
@@ -144,9 +144,10 @@ class Sizer(SchedulerPlugin):
                 units = [self._describe(name, pool, crew, now) for name, crew in own.items()]
                 stop += to_retire(units, size, report.idle_seconds if by_hand is None else 0)
                 obstacle = next((f"{u.name} {u.held}." for u in units if u.held), obstacle)
-            ready = sum(len(crew) >= limits.workers for crew in own.values())
+            ready = sum(len(own[name]) >= limits.workers for name in own.keys() - stop)
             self._states[pool] = PoolState(limits, len(own), ready, by_hand, obstacle)
-        self._scheduler.set_metadata([SCALING], True)
+        growing = {pool: each.maximum > each.minimum for pool, each in report.limits.items()}
+        self._scheduler.set_metadata([SCALING], growing)
         if coordinator := self._coordinator():
             coordinator.remark(" ".join(remarks))
         stop = await self._retire({name: crews[name] for name in stop})
@@ -167,7 +168,10 @@ class Sizer(SchedulerPlugin):
             if _could_run(ts, limits.offer)
         ]
         workers = [ws for crew in crews.values() for ws in crew]
+        collective = self._is_wished_for(limits.offer, now)
         if GPU in limits.offer:
+            seen = [*waiting, *(ts for ws in workers for ts in ws.processing)]
+            collective |= any(str(ts.key).startswith(_COLLECTIVE) for ts in seen)
             # Work that holds no GPU belongs to a task that does, or needs just some worker.
             tasks = sum(bool((ts.resource_restrictions or {}).get(GPU)) for ts in waiting)
             tasks += sum(round(ws.used_resources.get(GPU, 0)) for ws in workers)
@@ -175,9 +179,6 @@ class Sizer(SchedulerPlugin):
         else:
             tasks = len(waiting) + len(self._scheduler.queued)
             tasks += sum(len(ws.processing) - len(ws.long_running) for ws in workers)
-        collective = self._is_wished_for(limits.offer, now) or any(
-            str(ts.key).startswith(_COLLECTIVE) for ts in waiting
-        )
         size = size_for(limits, tasks, collective)
         if size <= len(crews):
             self._coping_at[pool] = now
