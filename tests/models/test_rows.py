@@ -1,6 +1,7 @@
 """Packing, coding, dealing, splitting and measuring rows, with no cluster."""
 
 import dask
+import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -155,6 +156,12 @@ def test_a_split_depends_on_the_seed_and_not_on_the_partitions(how):
     assert np.mean(test) == pytest.approx(1500, abs=100)
     if how == "grouped":
         assert set(rows["query"].iloc[train]).isdisjoint(rows["query"].iloc[test])
+
+
+def test_a_read_whose_partitions_dask_merges_is_split_like_any_other(tmp_path):
+    rows = TRAIN[["a", "b", "value"]].assign(n=np.arange(len(TRAIN)))
+    spread(rows, 9).to_parquet(tmp_path, write_index=False)
+    assert ids_of(dd.read_parquet(tmp_path)[["n"]]) == ids_of(rows)
 
 
 def test_equal_rows_are_split_too():

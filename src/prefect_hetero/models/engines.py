@@ -7,12 +7,16 @@ from typing import Any, ClassVar, Literal, Self
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.models.recipe import Recipe
 
-Purpose = Literal["regression", "binary", "multiclass", "ranking"]
+Purpose = Literal["regression", "binary", "multiclass", "ranking", "clustering"]
 Score = Literal["value", "probability", "margin", "contributions"]
 
 # The module and class for each kind that a manifest may name. Each loads on first use, so that
 # a kind's libraries are needed only by those who have such a model.
-_KINDS = {"xgboost": ("boosters", "XGBoostEngine")}
+_KINDS = {
+    "xgboost": ("boosters", "XGBoostEngine"),
+    "forest": ("estimators.trees", "ForestEngine"),
+    "kmeans": ("estimators.centres", "KMeansEngine"),
+}
 
 
 class Engine(ABC):
@@ -25,6 +29,7 @@ class Engine(ABC):
         purpose: What it was trained for.
         width: How many values it gives for a row: 1 if it is binary, one for each class if it is
             multiclass.
+        dtype: The type of those values.
         scores: The kinds of score that it can give.
         values_are_probabilities: Whether the scores "value" and "probability" are the same.
     """
@@ -34,6 +39,7 @@ class Engine(ABC):
     estimator: Any
     purpose: Purpose
     width: int
+    dtype: str = "float32"
     scores: frozenset[Score]
     values_are_probabilities: bool = False
 

@@ -86,6 +86,11 @@ def evaluate(
 
 def choose_metrics(model: Model, given: Iterable[str] | None) -> list[str]:
     engine = model._engine
+    if engine.purpose == "clustering":
+        raise HeteroError(
+            "`evaluate` compares predictions with a label, but clusters have none. The inertia of "
+            "the training rows is in `model.history`."
+        )
     possible = ["rmse", "mae"] * (engine.width == 1)
     possible += ["auc"] * (engine.width == 1 or "probability" in engine.scores)
     possible += ["logloss"] * ("probability" in engine.scores) + ["accuracy"] * bool(model.classes)

@@ -82,7 +82,7 @@ class Model:
         return list(self._recipe.classes or range(count))
 
     def save(self, folder: str | os.PathLike[str], storage: Any = None) -> None:
-        """Write `model.ubj`, which plain XGBoost opens, and `manifest.json` to a folder or URL."""
+        """Write the estimator's file, such as `model.ubj`, and `manifest.json` to a folder."""
         raw, manifest = self._stored()
         Folder(folder, storage).write({self._engine.file: raw, MANIFEST_FILE: manifest})
 

@@ -89,7 +89,7 @@ def _score(partition: Any, scorer: Scorer, kept: list[Hashable], output: Output 
 
 def _no_scores(model: Model, what: Score) -> Any:
     terms = [len(model.features) + 1] * (what == "contributions")
-    return np.empty((0, model._engine.width, *terms), "float32")
+    return np.empty((0, model._engine.width, *terms), model._engine.dtype)
 
 
 def _result(

@@ -52,9 +52,10 @@ def split_data(
             (group,) = find([group], dtypes_of(frame), "group")
             halves = _halves(frame, functools.partial(_by_group, group, test, seed))
         else:
-            is_in_order, held = is_repeatable(frame.expr), frame.optimize().persist()
+            # Persisting a bare Parquet read merges its partitions, but leaves their old count.
+            held = frame.map_partitions(_same, meta=frame._meta, enforce_metadata=False).persist()
             choose = functools.partial(_by_content, test, seed)
-            if is_in_order:
+            if is_repeatable(frame.expr):
                 sizes = held.map_partitions(len, meta=(None, "int64")).compute().tolist()
                 choose = functools.partial(_by_place, np.cumsum([0, *sizes]), test, seed)
             # At once, as a later selection of partitions would renumber them.
@@ -85,6 +86,10 @@ def shuffled(places: Any, count: int, seed: int) -> Any:
 def _halves(frame: dd.DataFrame, choose: Any) -> list[dd.DataFrame]:
     options = {"meta": frame._meta, "enforce_metadata": False, "token": "split_data"}
     return [frame.map_partitions(_Half(choose, is_test), **options) for is_test in (False, True)]
+
+
+def _same(partition: Any) -> Any:
+    return partition
 
 
 class _Half:
