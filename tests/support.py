@@ -8,12 +8,12 @@ import pytest
 REPOSITORY = Path(__file__).resolve().parents[1]
 
 
-def wait_until(condition, what, seconds=60):
+def wait_until(condition, what, seconds=60, pause=0.05):
     """Return the condition's first true value."""
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, f"Waited {seconds}s for {what}"
-        time.sleep(0.05)
+        time.sleep(pause)
     return value
 
 

@@ -86,6 +86,16 @@ class ClusterSettings(StrictBlock):
 class ClusterBlock(ClusterSettings):
     """A Block that can give a run its cluster."""
 
+    @classmethod
+    def model_json_schema(cls, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        """In the UI's form, the fields that say which cluster this is come first."""
+        schema: dict[str, Any] = super().model_json_schema(*args, **kwargs)
+        names = sorted(schema["properties"], key=ClusterSettings.model_fields.__contains__)
+        fields = {
+            name: schema["properties"][name] | {"position": i} for i, name in enumerate(names)
+        }
+        return schema | {"properties": fields}
+
     def _open(self) -> AbstractContextManager[Target]:
         """Start or find the cluster. Leaving the context removes what entering it created."""
         raise TypeError(f"{type(self).__name__} does not say how to reach a cluster.")

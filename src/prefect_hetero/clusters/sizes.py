@@ -3,7 +3,8 @@
 import math
 from typing import Annotated
 
-from pydantic import BeforeValidator
+from pydantic import BeforeValidator, Field
+from pydantic.json_schema import SkipJsonSchema
 
 _SMALLEST = 256
 
@@ -48,4 +49,11 @@ def _checked(size: object) -> object:
     return size
 
 
-Size = Annotated[str | int | float | None, BeforeValidator(_checked)]
+# The titles name the tabs of the UI's form.
+Size = Annotated[
+    Annotated[str, Field(title="Size")]
+    | Annotated[float, Field(title="Fraction")]
+    | SkipJsonSchema[int]
+    | None,
+    BeforeValidator(_checked),
+]

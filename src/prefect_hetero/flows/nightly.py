@@ -10,7 +10,6 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from prefect_hetero.data.encoding import names_a_file
 from prefect_hetero.errors import HeteroError
-from prefect_hetero.models.history import best_round
 from prefect_hetero.storage.urls import redact
 
 FORMAT_VERSION = 1
@@ -100,6 +99,5 @@ def is_good_enough(metric: str, new: float, current: float, tolerance: float) ->
     """Say whether a score is no worse than the current one, give or take a share of it."""
     if not math.isfinite(new) or not math.isfinite(current):
         return math.isfinite(new)
-    higher_is_better = metric == "accuracy" or best_round({"": {metric: [0, 1]}})[0] == 1
-    loss = current - new if higher_is_better else new - current
+    loss = current - new if metric in ("auc", "accuracy") else new - current
     return loss <= tolerance * abs(current)

@@ -7,6 +7,7 @@ from prefect_hetero.data.writing import write_data
 from prefect_hetero.flows.preparing import NOTE, Rows, mismatch
 from prefect_hetero.flows.settings import (
     Cluster,
+    Options,
     Paths,
     Storage,
     StorageOptions,
@@ -33,7 +34,7 @@ def predict_flow(
     cluster: Cluster = None,
     storage: Storage = None,
     storage_options: StorageOptions = None,
-    read_options: dict[str, Any] | None = None,
+    read_options: Options | None = None,
     prepare: str | None = None,
 ) -> dict[str, Any]:
     """Score rows with a saved model, and write the predictions.
@@ -48,7 +49,7 @@ def predict_flow(
         storage: The Block with the store's credentials, or its "type-slug/name".
         storage_options: Further options for the store, as fsspec takes them. Keep any that are
             secret in a Secret Block.
-        read_options: Further arguments of `read_data`, such as format, sep or dtypes.
+        read_options: Further arguments of read_data, such as format, sep or dtypes.
         prepare: The feature step that the model was trained with, as "module:function".
 
     Returns:

@@ -17,6 +17,7 @@ from prefect_hetero.flows.preparing import NOTE, Rows, mismatch
 from prefect_hetero.flows.settings import (
     Cluster,
     Count,
+    Options,
     Paths,
     Storage,
     StorageOptions,
@@ -56,7 +57,7 @@ def retrain_flow(
     compare: Literal["auc", "logloss", "accuracy", "rmse", "mae"] | None = None,
     tolerance: Annotated[float, Field(ge=0)] = 0,
     rounds: Count = 100,
-    params: dict[str, Any] | None = None,
+    params: Options | None = None,
     early_stopping_rounds: Count | None = None,
     features: list[str] | None = None,
     exclude: list[str] | None = None,
@@ -65,7 +66,7 @@ def retrain_flow(
     cluster: Cluster = None,
     storage: Storage = None,
     storage_options: StorageOptions = None,
-    read_options: dict[str, Any] | None = None,
+    read_options: Options | None = None,
     performance_report: bool = False,
 ) -> dict[str, Any]:
     """Train on a day's data in a folder of its own, and move `latest` there if the checks pass.
@@ -96,7 +97,7 @@ def retrain_flow(
         storage: The Block with the store's credentials, or its "type-slug/name".
         storage_options: Further options for the store, as fsspec takes them. Keep any that are
             secret in a Secret Block.
-        read_options: Further arguments of `read_data`, such as format, sep or dtypes.
+        read_options: Further arguments of read_data, such as format, sep or dtypes.
         performance_report: Also write Dask's performance report to the run's folder.
 
     Returns:
@@ -145,7 +146,8 @@ def retrain_flow(
         current, comparison = reach(home, _read_latest), None
         if compare and current and this.follows(current):
             rival = inside(home, current.folder)
-            comparison = _compare(model, rival, held_out, rows, label, compare, tolerance)
+            scoring = {"frame": held_out, "label": label, "weight": weight or None}
+            comparison = _compare(model, rival, scoring, rows, compare, tolerance)
         report = report_on(model, target, date=str(day), comparison=comparison)
 
     if comparison and not comparison["passed"]:
@@ -184,16 +186,19 @@ def _wait_for_markers(paths: list[str], access: Mapping[str, Any], seconds: floa
 
 
 def _compare(
-    model: Model, rival: Folder, frame: Any, rows: Rows, label: str, metric: str, tolerance: float
+    model: Model, rival: Folder, scoring: dict[str, Any], rows: Rows, metric: str, tolerance: float
 ) -> dict[str, Any]:
     """Score the new model and the current one on the same rows."""
-    scoring = evaluate.submit(model, frame, label=label, metrics=[metric])
-    new = float(scoring.result()[metric])
+
+    def score(one: Model) -> float:
+        return float(evaluate.submit(one, metrics=[metric], **scoring).result()[metric])
+
+    new = score(model)
     try:
         current = reach(rival, load)
         if warning := mismatch(current.notes.get(NOTE, ""), rows.prepare):
             get_run_logger().warning("Scoring the current model: %s", warning)
-        old = float(evaluate.submit(current, frame, label=label, metrics=[metric]).result()[metric])
+        old = score(current)
     except HeteroError as error:
         raise HeteroError(
             f"The current model, in {rival}, cannot be scored on these validation rows: {error} "

@@ -7,7 +7,7 @@ from prefect import Flow
 from prefect.blocks.core import Block
 from prefect.blocks.fields import SecretDict
 from prefect.blocks.system import Secret
-from pydantic import Field, InstanceOf
+from pydantic import Field, InstanceOf, WithJsonSchema
 from pydantic.json_schema import SkipJsonSchema
 
 from prefect_hetero._blocks import EC2Cluster, ExistingCluster, KubernetesCluster, LocalMixedCluster
@@ -20,6 +20,9 @@ from prefect_hetero.storage.urls import redact
 P = ParamSpec("P")
 R = TypeVar("R")
 
+# The form shows no editor for an optional value of the type "object", but one for an untyped one.
+_AS_JSON = WithJsonSchema({"title": "JSON"})
+
 if TYPE_CHECKING:
     Cluster: TypeAlias = ClusterBlock | str | None
     Storage: TypeAlias = Block | str | None
@@ -30,9 +33,10 @@ else:
     _Offered = ExistingCluster | LocalMixedCluster | KubernetesCluster | EC2Cluster
     Cluster = _Offered | SkipJsonSchema[InstanceOf[ClusterBlock]] | _Name | None
     Storage = HDFS | SkipJsonSchema[InstanceOf[Block]] | _Name | None
-    StorageOptions = Secret | Annotated[SecretDict, Field(title="Options")] | None
+    StorageOptions = Secret | Annotated[SecretDict, _AS_JSON] | None
 
 Paths = Annotated[str, Field(title="One path")] | Annotated[list[str], Field(title="Several")]
+Options = Annotated[dict[str, Any], _AS_JSON]
 Count = Annotated[int, Field(ge=1)]
 
 

@@ -10,6 +10,7 @@ from prefect_hetero.flows.preparing import NOTE, Rows
 from prefect_hetero.flows.settings import (
     Cluster,
     Count,
+    Options,
     Paths,
     Storage,
     StorageOptions,
@@ -37,7 +38,7 @@ def train_flow(
     out: str,
     valid: Paths | None = None,
     rounds: Count = 100,
-    params: dict[str, Any] | None = None,
+    params: Options | None = None,
     early_stopping_rounds: Count | None = None,
     features: list[str] | None = None,
     exclude: list[str] | None = None,
@@ -46,7 +47,7 @@ def train_flow(
     cluster: Cluster = None,
     storage: Storage = None,
     storage_options: StorageOptions = None,
-    read_options: dict[str, Any] | None = None,
+    read_options: Options | None = None,
     prepare: str | None = None,
     performance_report: bool = False,
 ) -> dict[str, Any]:
@@ -68,7 +69,7 @@ def train_flow(
         storage: The Block with the store's credentials, or its "type-slug/name".
         storage_options: Further options for the store, as fsspec takes them. Keep any that are
             secret in a Secret Block.
-        read_options: Further arguments of `read_data`, such as format, sep or dtypes.
+        read_options: Further arguments of read_data, such as format, sep or dtypes.
         prepare: Your feature step, as "module:function". It takes and returns a Dask dataframe.
         performance_report: Also write Dask's performance report to the output folder.
 

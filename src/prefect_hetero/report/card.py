@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 Figures = Mapping[str, Any]
 Table = tuple[list[str], list[list[str]]]
 
-_MOST_BARS = 15
+_MOST_BARS = 12
 
 
 def model_figures(model: "Model") -> dict[str, Any]:
@@ -129,5 +129,5 @@ def card_markdown(figures: Figures) -> str:
         f"{base64.b64encode(svg.encode()).decode()})"
         for name, svg in pictures(figures).items()
     ]
-    top = [as_markdown(summary(figures)), sections.pop("Metrics", "")]
-    return "\n\n".join(filter(None, [*top, *images, *sections.values()]))
+    parts = [sections.pop("Metrics", ""), *images, *sections.values()]
+    return "\n\n".join(filter(None, parts)) or as_markdown(summary(figures))

@@ -73,6 +73,25 @@ def learning_curve(metric: str, by_set: Mapping[str, Sequence[float]], best: int
     return _svg(_WIDTH, 272, parts)
 
 
+def interval_curve(title: str, axis: str, points: Mapping[int, tuple[float, float]]) -> str:
+    """Draw a mean for each of some counts, with a bar of its margin above and below."""
+    highest, pad = max(map(sum, points.values())), (max(points) - min(points)) / 16
+    x = _Scale(min(points) - pad, max(points) + pad, 64, _WIDTH - 20)
+    y, colour = _Scale(0, highest * 1.05 or 1, 236, 44), _SERIES_COLOURS[0]
+    parts = [_title(title), _text((x.start + x.stop) / 2, 274, axis, "middle")]
+    for tick in ticks(y.low, y.high):
+        parts += [_line(x.start, y(tick), x.stop, y(tick)), _text(56, y(tick), f"{tick:g}", "end")]
+    path = " ".join(f"{x(at)},{y(mean)}" for at, (mean, _) in points.items())
+    parts += [f'<polyline points="{path}" fill="none" stroke="{colour}" stroke-width="2"/>']
+    for at, (mean, margin) in points.items():
+        ends = (y(max(mean - margin, 0)), y(mean + margin))
+        parts += [_line(x(at), ends[0], x(at), ends[1], colour)]
+        parts += [_line(x(at) - 5, end, x(at) + 5, end, colour) for end in ends if margin]
+        parts += [f'<circle cx="{x(at)}" cy="{y(mean)}" r="4" fill="{colour}"/>']
+        parts += [_text(x(at), 254, str(at), "middle")]
+    return _svg(_WIDTH, 292, parts)
+
+
 def importance_bars(shares: Mapping[str, float]) -> str:
     """Draw each feature's share of the model's importance, in the order given."""
     names = [shortened(name, 28) for name in shares]

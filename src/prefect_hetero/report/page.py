@@ -50,6 +50,10 @@ def render_page(title: str, placement: PlacementReport, model: card.Figures | No
             f"<h2>The model</h2><p>{as_html(card.summary(model))}</p>",
             f'<div class="grid">{"".join(f"<div>{column}</div>" for column in columns)}</div>',
         ]
+    return as_page(title, body)
+
+
+def as_page(title: str, body: list[str]) -> str:
     head = [
         '<!doctype html><html lang="en"><head><meta charset="utf-8">',
         '<meta name="viewport" content="width=device-width, initial-scale=1">',

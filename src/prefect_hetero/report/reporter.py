@@ -23,7 +23,7 @@ from prefect_hetero.placement.scheduler import Coordinator
 from prefect_hetero.placement.telling import run_logger
 from prefect_hetero.report.placement import build_report
 from prefect_hetero.report.tables import overview, placement_rows
-from prefect_hetero.report.text import as_markdown
+from prefect_hetero.report.text import as_cell, as_markdown
 from prefect_hetero.storage.urls import redact
 
 T = TypeVar("T")
@@ -123,11 +123,12 @@ class Reporter:
     def _publish_placement(self) -> None:
         report = build_report(*self._connection.scope.ask(Coordinator.history))
         if self._run and report.tasks:
+            rows = [{k: as_cell(v) for k, v in row.items()} for row in placement_rows(report)]
             paragraphs = [overview(report), *report.warnings[:_MOST_WARNINGS]]
             artifact = ArtifactCreate(
                 type="table",
                 key="placement",
-                data=json.dumps(placement_rows(report)),
+                data=json.dumps(rows),
                 description="\n\n".join(map(as_markdown, paragraphs)),
                 flow_run_id=self._run.id,
             )

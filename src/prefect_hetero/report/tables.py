@@ -9,7 +9,7 @@ from prefect_hetero.report.placement import PlacementReport, TaskRow
 from prefect_hetero.report.text import count, plain
 
 _MOST_ROWS = 40
-_MOST_NAMES = 3
+_MOST_NAMES = 2
 
 
 def placement_rows(report: PlacementReport) -> list[dict[str, str]]:
@@ -55,8 +55,9 @@ def _row(runs: Sequence[TaskRow], has_gpus: bool) -> dict[str, str]:
         "Peak GPU": _size(max(row.peak_gpu_memory for row in runs)),
         "GPUs idle": f"{sum(row.gpu_idle_seconds for row in runs):,.1f} s" if has_gpus else "",
     }
-    return {title: plain(cell) or "-" for title, cell in cells.items()}
+    return {title: plain(cell) or "\N{EN DASH}" for title, cell in cells.items()}
 
 
 def _size(size: int) -> str:
-    return str(format_bytes(size)) if size else ""
+    number, unit = format_bytes(size).split()
+    return f"{float(number):.3g} {unit}" if size else ""

@@ -32,6 +32,19 @@ def as_markdown(value: Any) -> str:
     return _AUTOLINK.sub("<!-- -->", text)
 
 
+def as_cell(value: Any) -> str:
+    """Return a cell of a table artifact, which one of Prefect's UIs reads as Markdown.
+
+    >>> as_cell("read_data"), as_cell("<lambda>")
+    ('read_data', '` <lambda> `')
+    """
+    text = plain(value)
+    if as_markdown(text) == text and not re.match(r"\s|[-+=]|\d+[.)](\s|$)", text):
+        return text
+    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    return f"{fence} {text} {fence}"
+
+
 def markdown_table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
     lines = [map(as_markdown, header), ["---"] * len(header), *(map(as_markdown, r) for r in rows)]
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
