@@ -10,6 +10,10 @@ from uuid import UUID
 
 from prefect import State, Task, task_engine
 from prefect._internal.result_records import ResultRecordMetadata
+from prefect.concurrency.services import (
+    ConcurrencySlotAcquisitionService,
+    ConcurrencySlotAcquisitionWithLeaseService,
+)
 from prefect.context import (
     FlowRunContext,
     SyncClientContext,
@@ -27,6 +31,8 @@ from prefect_hetero.execution import printing
 
 # One a second. Prefect's own ten would drop the task states of a server that merely restarts.
 _RECONNECTION_ATTEMPTS = 120
+
+_slot_services: dict[str | None, set[Any]] = {}
 
 
 def deployment_context() -> dict[str, Any]:
@@ -70,6 +76,22 @@ def prepare_worker() -> None:
 
     EventsWorker.instance = classmethod(instance)  # type: ignore[assignment,method-assign]
 
+    # Likewise the service that asks for the concurrency slots of a task's tags.
+    def slots(cls: Any, names: frozenset[str]) -> Any:
+        service = super(cls, cls).instance(_LimitsOfThisServer(names))
+        _slot_services.setdefault(get_current_settings().api.url, set()).add(service)
+        return service
+
+    for service in (ConcurrencySlotAcquisitionService, ConcurrencySlotAcquisitionWithLeaseService):
+        service.instance = classmethod(slots)  # type: ignore[assignment,method-assign]
+
+
+class _LimitsOfThisServer(frozenset[str]):
+    """Prefect finds a service by the hash of its arguments."""
+
+    def __hash__(self) -> int:
+        return hash((super().__hash__(), get_current_settings().api.url))
+
 
 def wait_for_events(seconds: float) -> None:
     """Wait, within a limit, until the task states reported so far have left this process."""
@@ -82,6 +104,8 @@ def wait_for_events(seconds: float) -> None:
 
 def drain(seconds: float) -> None:
     """Send the current server its last states and logs, and close the connections to it."""
+    for service in _slot_services.pop(get_current_settings().api.url, ()):
+        service._drain()
     for stopped in [EventsWorker.instance()._drain(), APILogWorker.instance()._drain()]:
         with suppress(TimeoutError):
             stopped.result(seconds)
