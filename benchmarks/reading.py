@@ -8,18 +8,15 @@ import argparse
 import statistics
 import sys
 import tempfile
-import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 import dask.dataframe as dd
 import numpy as np
 import pandas as pd
-import psutil
 from prefect import flow, task
 
+from benchmarks.measuring import hardware, memory_growth
 from prefect_hetero import HeteroTaskRunner, LocalMixedCluster, read_data
 
 MOST_RATIO = 1.2
@@ -49,25 +46,6 @@ def timed(way: str, folder: str) -> tuple[float, int]:
     return time.perf_counter() - start, int(rows)
 
 
-@contextmanager
-def memory_growth() -> Iterator[list[float]]:
-    """Record how many MB this process grows by, at most."""
-    process, done = psutil.Process(), threading.Event()
-    before, peak = process.memory_info().rss, [0.0]
-
-    def watch() -> None:
-        while not done.wait(0.01):
-            peak[0] = max(peak[0], (process.memory_info().rss - before) / 1e6)
-
-    watcher = threading.Thread(target=watch)
-    watcher.start()
-    try:
-        yield peak
-    finally:
-        done.set()
-        watcher.join()
-
-
 def measure(folders: dict[int, str], rows: int, repeats: int) -> dict[int, dict[str, float]]:
     ways, results = ("read_data", "read_parquet"), {}
     for way in ways:
@@ -93,6 +71,7 @@ def main() -> int:
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--cpu-workers", type=int, default=2)
     given = parser.parse_args()
+    print(hardware(), flush=True)
 
     with tempfile.TemporaryDirectory() as scratch:
         folders = {files: f"{scratch}/{files}" for files in sorted(given.files)}

@@ -1,0 +1,60 @@
+"""The job that the training benchmarks run: Parquet files to a binary classifier."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xgboost
+from prefect import flow
+
+from prefect_hetero import HeteroTaskRunner, make_dmatrix, read_data, train_xgboost
+from prefect_hetero.clusters.cards import card
+
+FEATURES = [f"x{index}" for index in range(50)]
+
+
+@dataclass(frozen=True)
+class Job:
+    folder: str
+    rounds: int
+
+    @property
+    def params(self) -> dict[str, Any]:
+        device = "cuda" if card() else "cpu"
+        return {"objective": "binary:logistic", "max_depth": 8, "device": device}
+
+
+def made_up(rows: int, seed: int) -> pd.DataFrame:
+    random = np.random.default_rng(seed)
+    x = random.standard_normal((len(FEATURES), rows), dtype="float32")
+    score = x[0] * x[1] + np.sin(2 * x[2]) + x[3:10].sum(axis=0) / 4 + random.normal(size=rows) / 2
+    return pd.DataFrame(dict(zip(FEATURES, x, strict=True)) | {"label": (score > 0).astype("int8")})
+
+
+def generate(folder: Path, rows: int, files: int) -> str:
+    folder.mkdir()
+    for number in range(files):
+        frame = made_up(rows // files, seed=1 + number)
+        frame.to_parquet(folder / f"part-{number:05}.parquet", use_dictionary=False)
+    return str(folder)
+
+
+def auc(booster: xgboost.Booster) -> float:
+    """Score a model on rows that none of the files holds."""
+    rows, scorer = made_up(100_000, seed=0), booster.copy()
+    scorer.set_param({"device": "cpu", "eval_metric": "auc"})
+    matrix = xgboost.DMatrix(
+        rows[FEATURES].to_numpy(), rows.label, feature_names=booster.feature_names
+    )
+    return float(scorer.eval(matrix).rpartition(":")[2])
+
+
+def with_hetero(job: Job, address: str) -> xgboost.Booster:
+    @flow(task_runner=HeteroTaskRunner(address=address))
+    def hetero() -> xgboost.Booster:
+        matrix = make_dmatrix.submit(read_data.submit(job.folder), label="label")
+        return train_xgboost.submit(matrix, params=job.params, rounds=job.rounds).result().booster
+
+    return hetero()

@@ -1,0 +1,97 @@
+"""How the benchmarks time things, watch memory and print."""
+
+import platform
+import statistics
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import psutil
+from dask.system import CPU_COUNT
+
+from prefect_hetero.clusters.cards import visible_cards
+
+
+@dataclass
+class Samples:
+    """The times of one contender, and what each of its runs returned."""
+
+    seconds: list[float] = field(default_factory=list)
+    results: list[Any] = field(default_factory=list)
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.seconds)
+
+    def __str__(self) -> str:
+        return f"{self.median:.2f} s ({min(self.seconds):.2f} to {max(self.seconds):.2f})"
+
+
+def interleave(
+    contenders: Mapping[str, Callable[[], Any]],
+    repeats: int,
+    between: Callable[[], object] = lambda: None,
+) -> dict[str, Samples]:
+    """Run the contenders in turns, so that a busy spell of the machine slows them all."""
+    found = {name: Samples() for name in contenders}
+    for _ in range(repeats):
+        for name, run in contenders.items():
+            between()
+            start = time.perf_counter()
+            found[name].results.append(run())
+            found[name].seconds.append(time.perf_counter() - start)
+    return found
+
+
+def hardware() -> str:
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    names = [line.partition(": ")[2] for line in lines if line.startswith("model name")]
+    cards = ", ".join(card.name for card in visible_cards()) or "no GPU"
+    packages = ", ".join(f"{name} {version(name)}" for name in ("prefect", "dask", "xgboost"))
+    return (
+        f"{CPU_COUNT} cores of {names[0] if names else platform.machine()}, "
+        f"{psutil.virtual_memory().total / 2**30:.0f} GiB, {cards}; "
+        f"Python {platform.python_version()}, {packages}"
+    )
+
+
+@contextmanager
+def memory_growth(pid: int | None = None) -> Iterator[list[float]]:
+    """Record how many MB a process grows by, at most. By default it is this one."""
+    process, done = psutil.Process(pid), threading.Event()
+    before, peak = process.memory_info().rss, [0.0]
+
+    def watch() -> None:
+        while not done.wait(0.01):
+            peak[0] = max(peak[0], (process.memory_info().rss - before) / 1e6)
+
+    watcher = threading.Thread(target=watch)
+    watcher.start()
+    try:
+        yield peak
+    finally:
+        done.set()
+        watcher.join()
+
+
+class Targets:
+    """Prints each figure beside its target, and remembers whether any was missed."""
+
+    def __init__(self) -> None:
+        self.missed = False
+
+    def at_most(self, what: str, figure: float, limit: float) -> None:
+        self._note(what, figure, f"at most {limit:g}", figure <= limit)
+
+    def at_least(self, what: str, figure: float, limit: float) -> None:
+        self._note(what, figure, f"at least {limit:g}", figure >= limit)
+
+    def _note(self, what: str, figure: float, target: str, met: bool) -> None:
+        self.missed |= not met
+        print(f"{what}: {figure:.2f} (target: {target}){'' if met else '  MISSED'}", flush=True)

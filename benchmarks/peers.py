@@ -1,0 +1,125 @@
+"""The other ways to run the job. Each uses a quantile matrix, float32 and all the cores."""
+
+import logging
+import os
+import tempfile
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+import dask.dataframe as dd
+import numpy as np
+import pyarrow.parquet as pq
+import xgboost
+import xgboost.dask
+from dask.system import CPU_COUNT
+from distributed import Client, wait, worker_client
+from prefect import flow, task
+from prefect_dask import DaskTaskRunner
+
+from benchmarks.job import FEATURES, Job
+from prefect_hetero.clusters.cards import card
+from prefect_hetero.models.devices import moved
+
+
+def in_one_process(job: Job) -> xgboost.Booster:
+    files = sorted(Path(job.folder).iterdir())
+    edges = [0, *accumulate(pq.read_metadata(file).num_rows for file in files)]
+    x, y = np.empty((edges[-1], len(FEATURES)), "float32"), np.empty(edges[-1], "float32")
+
+    def read(file: Path, start: int, stop: int) -> None:
+        table = pq.ParquetFile(file).read(use_threads=False)
+        x[start:stop] = np.array([table[name].to_numpy() for name in FEATURES]).T
+        y[start:stop] = table["label"].to_numpy()
+
+    with ThreadPoolExecutor(CPU_COUNT) as threads:
+        list(threads.map(read, files, edges, edges[1:]))
+    matrix = xgboost.QuantileDMatrix(moved(x, bool(card())), moved(y, bool(card())))
+    return xgboost.train(job.params, matrix, job.rounds)
+
+
+def wired_by_hand(job: Job, address: str) -> xgboost.Booster:
+    @task
+    def read_and_train() -> xgboost.Booster:
+        with worker_client() as client:
+            frame = client.persist(dd.read_parquet(job.folder), workers=_pool(client, gpu=False))
+            wait(frame)
+            return _train_on_gpu_pool(client, frame.to_backend("cudf") if has_card else frame, job)
+
+    @flow(task_runner=DaskTaskRunner(address=address))
+    def by_hand() -> xgboost.Booster:
+        return read_and_train.submit().result()
+
+    has_card = bool(card())
+    return by_hand()
+
+
+def with_dask_cudf(job: Job, address: str) -> xgboost.Booster:
+    import dask_cudf
+
+    with Client(address) as client:
+        return _train_on_gpu_pool(client, dask_cudf.read_parquet(job.folder, blocksize=None), job)
+
+
+def _pool(client: Client, gpu: bool) -> list[str]:
+    workers = client.scheduler_info(n_workers=-1)["workers"]
+    return [at for at, worker in workers.items() if ("GPU" in worker["resources"]) == gpu]
+
+
+def _train_on_gpu_pool(client: Client, frame: Any, job: Job) -> xgboost.Booster:
+    gpus = _pool(client, gpu=True)
+    frame = client.persist(frame, workers=gpus)
+    x, y = client.persist([frame[FEATURES], frame["label"]], workers=gpus)
+    wait([x, y])
+    matrix = xgboost.dask.DaskQuantileDMatrix(client, x, y)
+    # Without this, an idle CPU worker may have stolen parts, and would then train too.
+    parts = [part for held in matrix.worker_map.values() for part in held]
+    matrix.worker_map = {at: parts[index :: len(gpus)] for index, at in enumerate(gpus)}
+    return xgboost.dask.train(client, job.params, matrix, job.rounds)["booster"]
+
+
+@contextmanager
+def warm_ray() -> Iterator[Callable[[Job], xgboost.Booster]]:
+    """Start Ray on loopback, and give the job as Ray Data and Ray Train run it."""
+    os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
+    import ray
+    import ray.train
+    from ray.train.xgboost import XGBoostTrainer
+
+    def loop(config: dict[str, Any]) -> None:
+        rows = ray.train.get_dataset_shard("train").materialize().to_pandas()
+        matrix = xgboost.QuantileDMatrix(rows[config["features"]], rows["label"], nthread=CPU_COUNT)
+        params = config["params"] | {"nthread": CPU_COUNT}
+        xgboost.train(params, matrix, config["rounds"]).save_model(config["file"])
+
+    def run(job: Job) -> xgboost.Booster:
+        config = {"features": FEATURES, "params": job.params, "rounds": job.rounds}
+        XGBoostTrainer(
+            loop,
+            train_loop_config=config | {"file": f"{scratch}/model.ubj"},
+            scaling_config=ray.train.ScalingConfig(resources_per_worker={"CPU": CPU_COUNT}),
+            run_config=ray.train.RunConfig(storage_path=scratch),
+            datasets={"train": ray.data.read_parquet(job.folder)},
+        ).fit()
+        return xgboost.Booster(model_file=f"{scratch}/model.ubj")
+
+    with tempfile.TemporaryDirectory() as scratch:
+        # Without this file Ray asks the clouds' metadata services where it runs, whatever is set.
+        Path(scratch, "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
+        home, os.environ["HOME"] = os.environ.get("HOME", ""), scratch
+        try:
+            # The trainer reserves its cores while the readers still need them.
+            quiet = {"log_to_driver": False, "logging_level": logging.ERROR}
+            ray.init(num_cpus=2 * CPU_COUNT, include_dashboard=False, **quiet)
+        finally:
+            os.environ["HOME"] = home
+        ray.data.DataContext.get_current().enable_progress_bars = False
+        for name in ("ray.data", "ray.train"):
+            logging.getLogger(name).setLevel(logging.ERROR)
+        try:
+            yield run
+        finally:
+            ray.shutdown()
