@@ -24,8 +24,8 @@ from prefect_hetero.clusters.cards import card
 OURS, THEIRS = "predict", "xgboost.dask.inplace_predict"
 
 
-def generate(seed: int, rows: int, columns: int) -> pd.DataFrame:
-    values = np.random.default_rng(seed).standard_normal((columns, rows), dtype="float32")
+def generate(seed: int, rows: int, width: int) -> pd.DataFrame:
+    values = np.random.default_rng(seed).standard_normal((width, rows), dtype="float32")
     return pd.DataFrame({f"x{at}": column for at, column in enumerate(values)})
 
 
