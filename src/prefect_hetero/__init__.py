@@ -16,6 +16,9 @@ if TYPE_CHECKING:
     from prefect_hetero.data.reading import read_data
     from prefect_hetero.data.writing import write_data
     from prefect_hetero.hosts import run_on_hosts
+    from prefect_hetero.models.estimators.forest import train_forest
+    from prefect_hetero.models.estimators.kmeans import train_kmeans
+    from prefect_hetero.models.estimators.neighbors import find_neighbors
     from prefect_hetero.models.evaluation import evaluate
     from prefect_hetero.models.matrix import make_dmatrix
     from prefect_hetero.models.model import Model
@@ -26,6 +29,14 @@ if TYPE_CHECKING:
     from prefect_hetero.runner import HeteroTaskRunner
     from prefect_hetero.scaling import scale
     from prefect_hetero.storage.hdfs import HDFS
+    from prefect_hetero.workers import (
+        gpu_memory,
+        in_batches,
+        load_once,
+        offload,
+        pool_size,
+        seed_workers,
+    )
 
 __all__ = [
     "HDFS",
@@ -41,16 +52,25 @@ __all__ = [
     "SageMakerCluster",
     "ScalingError",
     "evaluate",
+    "find_neighbors",
+    "gpu_memory",
+    "in_batches",
+    "load_once",
     "make_dmatrix",
+    "offload",
     "placement_report",
+    "pool_size",
     "predict",
     "publish_model_card",
     "read_data",
     "run_on_hosts",
     "scale",
+    "seed_workers",
     "split_data",
     "to_cpu",
     "to_gpu",
+    "train_forest",
+    "train_kmeans",
     "train_xgboost",
     "write_data",
     "write_report",
@@ -68,16 +88,25 @@ _HOMES = {
     "RMMConfig": "clusters.rmm",
     "SageMakerCluster": "clusters.hosts.sagemaker",
     "evaluate": "models.evaluation",
+    "find_neighbors": "models.estimators.neighbors",
+    "gpu_memory": "workers",
+    "in_batches": "workers",
+    "load_once": "workers",
     "make_dmatrix": "models.matrix",
+    "offload": "workers",
     "placement_report": "report.current",
+    "pool_size": "workers",
     "predict": "models.prediction",
     "publish_model_card": "report.current",
     "read_data": "data.reading",
     "run_on_hosts": "hosts",
     "scale": "scaling",
+    "seed_workers": "workers",
     "split_data": "models.splitting",
     "to_cpu": "data.backends",
     "to_gpu": "data.backends",
+    "train_forest": "models.estimators.forest",
+    "train_kmeans": "models.estimators.kmeans",
     "train_xgboost": "models.training",
     "write_data": "data.writing",
     "write_report": "report.current",

@@ -8,6 +8,7 @@ from prefect_hetero.clusters.sizes import Size, in_bytes, parse_size
 from prefect_hetero.clusters.strict import StrictBlock
 from prefect_hetero.errors import HeteroError
 
+LIBRARIES = "rmm_allocator_external_lib_list"
 # XGBoost's wheels do not use RMM, so they get only what the pool leaves.
 _LARGEST_SAFE_SHARE = 0.5
 
@@ -53,6 +54,16 @@ class RMMConfig(StrictBlock):
         title="Release Threshold",
         description="Unused memory that the asynchronous allocator may keep.",
     )
+    torch_allocator: bool = Field(
+        default=False,
+        title="PyTorch Uses RMM",
+        description="Have PyTorch allocate from the pool, and not keep a cache of its own.",
+    )
+    cupy_allocator: bool = Field(
+        default=False,
+        title="CuPy Uses RMM",
+        description="Have CuPy allocate from the pool, as it does anyway once cuDF is imported.",
+    )
 
     @model_validator(mode="after")
     def _refuse_what_would_be_ignored(self) -> Self:
@@ -65,6 +76,12 @@ class RMMConfig(StrictBlock):
             )
         if self.release_threshold is not None and not self.async_alloc:
             raise ValueError("release_threshold needs async_alloc. Turn it on, or remove this.")
+        is_pooled = self.pool_size is not None or self.async_alloc or self.managed_memory
+        if (self.torch_allocator or self.cupy_allocator) and not is_pooled:
+            raise ValueError(
+                "torch_allocator and cupy_allocator need a pool to allocate from. Add pool_size "
+                "or async_alloc."
+            )
         if self.maximum_pool_size is None:
             return self
         if self.pool_size is None and not self.async_alloc:
@@ -82,12 +99,14 @@ def dask_cuda_options(rmm: RMMConfig | None) -> dict[str, Any]:
     """Return the settings that are not at their default, by dask-cuda's names."""
     if rmm is None:
         return {}
+    libraries = ["cupy"] * rmm.cupy_allocator + ["torch"] * rmm.torch_allocator
     options = {
         "rmm_pool_size": rmm.pool_size,
         "rmm_maximum_pool_size": rmm.maximum_pool_size,
         "rmm_async": rmm.async_alloc,
         "rmm_managed_memory": rmm.managed_memory,
         "rmm_release_threshold": rmm.release_threshold,
+        LIBRARIES: libraries,
     }
     return {name: value for name, value in options.items() if value}
 

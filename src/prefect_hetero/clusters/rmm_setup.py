@@ -2,13 +2,22 @@
 
 import logging
 import pickle
+import sys
 import weakref
+from collections.abc import Iterable
+from importlib.util import find_spec
 from typing import Any
 
 from distributed import Worker, WorkerPlugin
 
 from prefect_hetero.clusters.cards import card
-from prefect_hetero.clusters.rmm import RMMConfig, check_fits, dask_cuda_options, starvation_warning
+from prefect_hetero.clusters.rmm import (
+    LIBRARIES,
+    RMMConfig,
+    check_fits,
+    dask_cuda_options,
+    starvation_warning,
+)
 from prefect_hetero.clusters.sizes import in_bytes
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.placement.calls import HANDLER
@@ -26,6 +35,7 @@ _SETUP_NAMES = {
     "rmm_async": "async_alloc",
     "rmm_managed_memory": "managed_memory",
     "rmm_release_threshold": "release_threshold",
+    LIBRARIES: "external_lib_list",
 }
 _applied: weakref.WeakKeyDictionary[Worker, Options] = weakref.WeakKeyDictionary()
 
@@ -72,8 +82,11 @@ class RMMInstaller(WorkerPlugin):
         reason = reason_to_leave(wanted, _current(worker, bool(gpu)), busy, memory)
         if reason is None and gpu is None:
             reason = "it has no card"
+        if reason is None and self._rmm.torch_allocator and _torch_has_allocated():
+            reason = "PyTorch has used its card, and cannot change its allocator now. Restart it"
         if reason is None:
             check_fits(self._rmm, memory)
+            _check_installed(wanted.get(LIBRARIES, ()))
             _install(worker, wanted)
         left = f"The RMM settings were not applied to the GPU worker {worker.name}: {reason}."
         return [reason and left, starvation_warning(self._rmm, memory)]
@@ -92,12 +105,23 @@ def _current(worker: Worker, has_card: bool) -> Options:
     return current
 
 
+def _torch_has_allocated() -> bool:
+    return "torch" in sys.modules and bool(sys.modules["torch"].cuda.is_initialized())
+
+
+def _check_installed(libraries: Iterable[str]) -> None:
+    """dask-cuda would find out only once it has made the pool, which cannot be undone."""
+    for name in libraries:
+        if not find_spec(name):
+            raise HeteroError(f"{name}_allocator needs {name} there. Install it, or turn that off.")
+
+
 def _install(worker: Worker, options: Options) -> None:
     from dask_cuda.plugins import RMMSetup
 
     arguments = {"async_alloc": False, "managed_memory": False}
     arguments |= {_SETUP_NAMES[option]: value for option, value in options.items()}
-    unset = dict.fromkeys([*_SETUP_NAMES.values(), "log_directory", "external_lib_list"])
+    unset = dict.fromkeys([*_SETUP_NAMES.values(), "log_directory"])
     RMMSetup(**unset | arguments, track_allocations=False).setup(worker)
     _applied[worker] = options
 
@@ -105,6 +129,7 @@ def _install(worker: Worker, options: Options) -> None:
 def _in_blocks(options: Options, card_memory: int) -> Options:
     """dask-cuda rewrites sizes as bytes, rounded down to RMM's blocks."""
     sizes = ("_size", "_threshold")
+    options = options | {LIBRARIES: sorted(options.get(LIBRARIES, ()))}
     return {
         name: in_bytes(value, card_memory or 2**40) // 256 if name.endswith(sizes) else value
         for name, value in options.items()

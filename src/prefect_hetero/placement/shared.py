@@ -2,6 +2,7 @@
 
 import hashlib
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
@@ -17,6 +18,8 @@ T = TypeVar("T")
 
 # The clients of the runs that this process started, by run.
 flow_clients: dict[str, Client] = {}
+# What else drops the things that this process keeps for a run.
+on_forget: list[Callable[[str], None]] = []
 
 _values: dict[str, dict[str, Any]] = {}
 _sent: dict[str, set[str]] = {}
@@ -78,3 +81,5 @@ def forget_shared(run: str) -> None:
     """Drop what this process has cached for a run."""
     _values.pop(run, None)
     _sent.pop(run, None)
+    for forget in on_forget:
+        forget(run)

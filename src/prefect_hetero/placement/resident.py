@@ -1,0 +1,55 @@
+"""Objects that a process loads once for a run, such as a model on its card."""
+
+import gc
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from prefect_hetero.placement import confinement, shared
+from prefect_hetero.placement.scope import current_scope
+
+
+@dataclass
+class _Slot:
+    lock: threading.RLock = field(default_factory=threading.RLock)
+    value: list[Any] = field(default_factory=list)
+
+
+_slots: dict[tuple[str, str], _Slot] = {}
+
+
+def this_run() -> str:
+    """Return the run that this thread works for, or "" if it is no task's or Dask step's."""
+    scope = current_scope()
+    label = scope.label if scope else confinement._label_of_dask_task()
+    return label.run if label else ""
+
+
+def get(run: str, name: str, load: Callable[[], Any]) -> Any:
+    slot = _slots.setdefault((run, name), _Slot())
+    with slot.lock:
+        if not slot.value:
+            slot.value.append(load())
+        return slot.value[0]
+
+
+def drop(run: str, name: str | None = None) -> None:
+    """Forget one of a run's objects, or all, and hand their memory back to the card."""
+    keys = [key for key in list(_slots) if key[0] == run and name in (None, key[1])]
+    for key in keys:
+        _slots.pop(key, None)
+    if keys:
+        gc.collect()
+        if (torch := sys.modules.get("torch")) and hasattr(torch, "cuda"):
+            torch.cuda.empty_cache()
+        if (cupy := sys.modules.get("cupy")) and hasattr(cupy, "get_default_memory_pool"):
+            pool = cupy.get_default_memory_pool()
+            # It fails where CuPy is imported, but there is no card.
+            with suppress(RuntimeError):
+                pool.free_all_blocks()
+
+
+shared.on_forget.append(drop)

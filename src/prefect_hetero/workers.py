@@ -1,0 +1,187 @@
+"""Helpers for your own models on the workers."""
+
+import asyncio
+import random
+import sys
+from collections.abc import Callable, Sequence
+from importlib import import_module
+from importlib.util import find_spec
+from numbers import Integral
+from typing import Any, Literal, TypeVar
+
+import numpy as np
+import pandas as pd
+from dask.dataframe.dispatch import concat
+from dask.utils import is_dataframe_like, is_series_like
+from distributed import Worker, WorkerPlugin
+from prefect.context import FlowRunContext
+
+from prefect_hetero.clusters.cards import card, visible_cards
+from prefect_hetero.errors import HeteroError
+from prefect_hetero.models.devices import is_on_card, moved
+from prefect_hetero.placement import resident
+from prefect_hetero.placement.pools import CPU_POOL, GPU_POOL
+from prefect_hetero.placement.scheduler import Coordinator
+from prefect_hetero.placement.scope import Scope, current_scope
+from prefect_hetero.report.current import flow_scope
+from prefect_hetero.runner import HeteroTaskRunner
+
+T = TypeVar("T")
+
+# Importing PyTorch from a network disk can take a minute.
+_ANSWER_SECONDS = 180
+
+
+def load_once(name: str, load: Callable[[], T]) -> T:
+    """Return what `load()` gave when this worker first met `name` in this run.
+
+    All of the worker's threads get the same object, until `offload` or the end of the run.
+    """
+    if not (isinstance(name, str) and callable(load)):
+        raise HeteroError(
+            "load_once needs a name and a function that loads, as in "
+            f"load_once('encoder', lambda: ...), not a {type(name).__name__} and a "
+            f"{type(load).__name__}."
+        )
+    loaded: T = resident.get(resident.this_run(), name, load)
+    return loaded
+
+
+def offload(name: str | None = None) -> None:
+    """Drop what `load_once` holds under a name, or under all, and free its memory on the card.
+
+    In a flow or a task it reaches every worker. Anywhere else it affects this process alone.
+    """
+    resident.drop(run := resident.this_run(), name)
+    if current_scope() or (not run and _flow_has_cluster()):
+        scope = _scope("offload")
+        _on_workers(scope, "offload", None, resident.drop, scope.label.run, name)
+
+
+def in_batches(partition: Any, function: Callable[[Any], Any], size: int = 1024) -> Any:
+    """Call a function on `size` rows at a time, and join what it gives, which must be row for row.
+
+    For a pandas or cuDF partition, the result is a series or a frame with the partition's index.
+    An empty partition is returned as it is.
+    """
+    if isinstance(size, bool) or not isinstance(size, Integral) or size < 1:
+        raise HeteroError(f"A batch's size must be a whole number of at least 1, not {size!r}.")
+    if hasattr(partition, "__dask_graph__"):
+        raise HeteroError(
+            "in_batches takes one partition. For a whole Dask dataframe, write "
+            "`frame.map_partitions(in_batches, function, size=..., meta=...)`."
+        )
+    is_table = is_dataframe_like(partition) or is_series_like(partition)
+    rows, results = partition.iloc if is_table else partition, []
+    for start in range(0, len(partition), size):
+        result = function(batch := rows[start : start + size])
+        if getattr(result, "ndim", 1) == 0 or isinstance(result, str | dict):
+            result = None
+        if not hasattr(result, "__len__") or len(result) != len(batch):
+            gave = f"{len(result):,}" if hasattr(result, "__len__") else "no list, array or table"
+            raise HeteroError(
+                f"The function must give one result for each row, but for a batch of "
+                f"{len(batch):,} it gave {gave}."
+            )
+        results.append(_as_table(result, batch) if is_table else result)
+    return _joined(results) if results else partition
+
+
+def seed_workers(seed: int) -> None:
+    """Seed Python, NumPy, CuPy and PyTorch here and on every worker, also those that join later."""
+    if isinstance(seed, bool) or not isinstance(seed, Integral) or not 0 <= seed < 2**32:
+        raise HeteroError(f"A seed must be a whole number from 0 to {2**32 - 1}, not {seed!r}.")
+    scope, seeder = _scope("seed_workers"), _Seeder(int(seed))
+    _seed(int(seed), may_import=scope.flow_client is None)
+    # The scheduler removes a plugin that bears a run's name when that run ends.
+    scope.client.register_plugin(seeder, name=f"prefect-hetero-seed-{scope.label.run}")
+
+
+def gpu_memory() -> dict[str, dict[str, Any]]:
+    """Return the "card" of each GPU worker that has one, and its "total", "used" and "free" bytes.
+
+    The figures are the driver's, so they count all processes, and an RMM pool as used.
+    """
+    scope = _scope("gpu_memory")
+    names = {worker.address: worker.name for worker in scope.workers(GPU_POOL)}
+    found = _on_workers(scope, "gpu_memory", list(names), visible_cards)
+    return {
+        name: {"card": c.name, "total": c.memory, "used": c.memory - c.free, "free": c.free}
+        for address, name in names.items()
+        for c in found.get(address, [])[:1]
+    }
+
+
+def pool_size(pool: Literal["cpu", "gpu"]) -> int:
+    """Return how many workers serve a pool at this moment."""
+    if pool not in ("cpu", "gpu"):
+        raise HeteroError(f"The pool must be 'cpu' or 'gpu', not {pool!r}.")
+    return len(_scope("pool_size").workers(CPU_POOL if pool == "cpu" else GPU_POOL))
+
+
+def _scope(what: str) -> Scope:
+    return current_scope() or flow_scope(what)
+
+
+def _flow_has_cluster() -> bool:
+    return isinstance(getattr(FlowRunContext.get(), "task_runner", None), HeteroTaskRunner)
+
+
+def _on_workers(
+    scope: Scope, what: str, among: list[str] | None, function: Callable[..., T], *args: Any
+) -> dict[str, T]:
+    awake = [at for at in scope.ask(Coordinator.responsive) if among is None or at in among]
+    client = scope.client
+    try:
+        answers: dict[str, T] = client.run(
+            asyncio.to_thread, function, *args, workers=awake, callback_timeout=_ANSWER_SECONDS
+        )
+    except TimeoutError:
+        raise HeteroError(f"A worker did not answer {what} in {_ANSWER_SECONDS} s.") from None
+    return answers
+
+
+class _Seeder(WorkerPlugin):
+    def __init__(self, seed: int) -> None:
+        self._seed = seed
+
+    async def setup(self, worker: Worker) -> None:
+        await asyncio.to_thread(_seed, self._seed, may_import=True)
+
+
+def _seed(seed: int, may_import: bool) -> None:
+    def has(module: str) -> bool:
+        return module in sys.modules or (may_import and find_spec(module) is not None)
+
+    # These go first, as importing them may draw from the others.
+    if has("torch"):
+        import_module("torch").manual_seed(seed)
+    if has("cupy") and card():
+        import_module("cupy").random.seed(seed)
+    random.seed(seed)
+    np.random.seed(seed)
+
+
+def _as_table(result: Any, batch: Any) -> Any:
+    library = import_module("cudf") if is_on_card(batch) else pd
+    if is_dataframe_like(result) or is_series_like(result):
+        table = result.copy(deep=False)
+    else:
+        if hasattr(result, "detach"):
+            result = result.detach().cpu().numpy()
+        if library is pd:
+            result = moved(result, on_card=False)
+        table = (library.DataFrame if getattr(result, "ndim", 1) > 1 else library.Series)(result)
+    table.index = batch.index
+    return table
+
+
+def _joined(results: Sequence[Any]) -> Any:
+    first = results[0]
+    if is_dataframe_like(first) or is_series_like(first):
+        return concat(list(results))
+    if hasattr(first, "detach"):
+        return import_module("torch").cat(list(results))
+    if hasattr(first, "ndim"):
+        return np.concatenate(results)
+    return [each for result in results for each in result]
