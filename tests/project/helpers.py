@@ -1,5 +1,6 @@
 """Projects on disk, and what Prefect has recorded of their runs."""
 
+import subprocess
 import sys
 from contextlib import contextmanager
 from importlib import import_module, invalidate_caches
@@ -13,6 +14,11 @@ from prefect.client.schemas.filters import (
 )
 
 _PAGE = 200
+
+
+def init(folder, **options):
+    command = [sys.executable, "-m", "prefect_hetero", "init", str(folder)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=60, **options)
 
 
 def write_files(folder, files):

@@ -21,10 +21,12 @@ from prefect_hetero.report import charts
 from prefect_hetero.report.page import render_page
 from prefect_hetero.report.placement import build_report
 from prefect_hetero.report.tables import overview, placement_rows
-from prefect_hetero.report.text import markdown_table, plain
+from prefect_hetero.report.text import as_cell, markdown_table, plain
 
 NOW = datetime(2026, 11, 5, 12, tzinfo=UTC)
-MARKUP = st.lists(st.sampled_from([*"<>&|\\`*_[]()!#~:/@.;\"' \n\x00a1", "www", "<b>"])).map("".join)
+MARKUP = st.lists(st.sampled_from([*"<>&|\\`*_[]()!#~:/@.;\"' \n\x00a1", "www", "<b>"])).map(
+    "".join
+)
 
 
 @pytest.mark.parametrize(
@@ -158,14 +160,19 @@ def test_any_name_stays_text_in_markdown_html_and_pictures(name):
         markdown = markdown_table(["Name"], [[f"({text})"]])
         return _Parsed(MarkdownIt("commonmark").enable(["table", "strikethrough"]).render(markdown))
 
+    def as_artifact(text):
+        return _Parsed(MarkdownIt("commonmark").render(as_cell(f"({text})")))
+
     def as_page(text):
-        logs = {"a": WorkerLog(text, "cpu", [(1, 2)])}
+        logs = {"a": WorkerLog(f"w{text}", "cpu", [(1, 2)])}
         report = build_report([Usage(text, (text,), worker="a", start=1, stop=2)], logs, [])
         return _Parsed(render_page(f"({text})", report, None))
 
     for render in (as_table, as_page):
         assert render(name).tags == render("x").tags
         assert plain(f"({name})") in render(name).text
+    assert as_artifact(name).tags.keys() <= {"p", "code"}
+    assert plain(f"({name})") in as_artifact(name).text
     ElementTree.fromstring(charts.importance_bars({name: 1.0}))
 
 

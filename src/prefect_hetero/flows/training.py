@@ -4,7 +4,9 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
+from uuid import uuid4
 
+from prefect_hetero.clusters.survey import run_on_workers
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.flows.preparing import NOTE, Rows
 from prefect_hetero.flows.settings import (
@@ -178,9 +180,14 @@ def _workers_see(target: Folder, resume: bool) -> bool:
         return True
     scope = flow_scope("A ready flow")
     workers = [worker.address for worker in scope.workers(CPU_POOL)]
-    seen = bool(workers) and all(
-        scope.client.run(os.access, target.url, os.W_OK, workers=workers).values()
-    )
+    # Another host may have a folder of its own under the same path.
+    target.write({(token := f".seen-{uuid4().hex}"): b""})
+    try:
+        path = inside(target, token).url
+        answers = run_on_workers(scope.client, os.access, path, os.W_OK, workers=workers)
+    finally:
+        target.remove([token])
+    seen = bool(workers) and all(answers.get(address) for address in workers)
     if resume and not seen:
         raise HeteroError(
             f"Resuming needs the CPU workers to read checkpoints in {target}, but they cannot see "

@@ -1,0 +1,158 @@
+"""The flow that measures how a job scales with the GPU pool."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import asdict
+from datetime import UTC, datetime
+from typing import Annotated, Any, Literal
+
+from prefect.artifacts import create_markdown_artifact
+from prefect.runtime import flow_run
+from pydantic import Field
+
+from prefect_hetero.errors import HeteroError
+from prefect_hetero.flows.settings import (
+    Cluster,
+    Count,
+    Paths,
+    Storage,
+    StorageOptions,
+    access_to,
+    check_cluster,
+    ready_flow,
+)
+from prefect_hetero.flows.training import inside, output
+from prefect_hetero.models.files import Folder
+from prefect_hetero.placement.scope import Scope
+from prefect_hetero.placement.telling import Meter, tell
+from prefect_hetero.report.current import flow_scope, reach
+from prefect_hetero.sweep import plot, samples
+from prefect_hetero.sweep.generated import LABEL, generate_rows
+from prefect_hetero.sweep.samples import PHASES, Sample, paths_for, usual_counts
+from prefect_hetero.sweep.trial import most_workers, take_workers, time_trial
+
+
+@ready_flow("hetero-sweep")
+def sweep_flow(
+    out: str,
+    workers: list[Count] | None = None,
+    estimator: Literal["xgboost", "forest"] = "xgboost",
+    grow: bool = False,
+    repeats: Count = 5,
+    warmups: Annotated[int, Field(ge=0)] = 1,
+    trees: Count = 100,
+    max_depth: Count = 8,
+    rows: Count = 100_000,
+    features: Count = 20,
+    format: Literal["parquet", "csv"] | None = None,
+    data: Paths | None = None,
+    label: str | None = None,
+    cluster: Cluster = None,
+    storage: Storage = None,
+    storage_options: StorageOptions = None,
+) -> list[dict[str, Any]]:
+    """Time loading, fitting and predicting for each number of GPU workers.
+
+    Args:
+        out: The folder or URL for `samples.csv`, which is added to, and the plot.
+        workers: The numbers of GPU workers. Leave empty for 1, 2, 4 and so on, up to all.
+        estimator: What to fit.
+        grow: Let the data grow with the workers, and not stay fixed.
+        repeats: How many trials to record for each number.
+        warmups: How many trials to run before those.
+        trees: The boosting rounds, or the forest's trees.
+        max_depth: How deep each tree may grow.
+        rows: How many rows to generate: in all, or for each worker if the data grows.
+        features: How many features to generate.
+        format: The format of the files. Generated ones are Parquet by default.
+        data: Your own rows, in place of generated ones. To grow, give many paths of equal size.
+        label: The column to predict in your own rows.
+        cluster: A cluster Block, or its "type-slug/name". Leave empty to use this machine.
+        storage: The Block with the store's credentials, or its "type-slug/name".
+        storage_options: Further options for the store, as fsspec takes them.
+
+    Returns:
+        This sweep's samples.
+    """
+    check_cluster(cluster)
+    if bool(data) != bool(label):
+        raise HeteroError("Your own `data` and its `label` go together. Give both, or neither.")
+    access, taken = access_to(storage, storage_options), list[Sample]()
+    with output(out, access, performance_report=False) as target:
+        reach(target, _append, [])
+        scope = flow_scope("A sweep")
+        counts = _counts(workers, most_workers(scope))
+        if data:
+            paths = [data] if isinstance(data, str) else data
+            source = ", ".join(paths[:3]) + ", ..." * (len(paths) > 3)
+        else:
+            format = format or "parquet"
+            source, copies = f"generated {format}", counts[0] if grow else 1
+            paths = _generate(target, copies, rows, features, format, access)
+        chosen = {n: paths_for(paths, n, counts[0]) if grow else paths for n in counts}
+        job = {"estimator": estimator, "trees": trees, "max_depth": max_depth}
+        about = {"data": source, "scaling": "growing" if grow else "fixed", **job}
+        trial = {"reading": {"format": format, **access}, "label": label or LABEL, **job}
+        try:
+            for found in _trials(scope, chosen, trial, warmups, repeats):
+                now = datetime.now(UTC).isoformat(timespec="seconds")
+                taken.append(Sample(sweep=str(flow_run.id), time=now, **about, **found))
+                reach(target, _append, taken[-1:], plot.page(taken))
+        finally:
+            if taken:
+                text, key = plot.markdown(taken), "scaling-sweep"
+                create_markdown_artifact(text, key, _sync=True)  # type: ignore[call-arg]
+    return [asdict(sample) for sample in taken]
+
+
+def _counts(given: list[int] | None, most: int) -> list[int]:
+    """Order the counts from the largest, so that a pool which cannot be had fails early."""
+    counts = sorted(set(given or usual_counts(most)), reverse=True)
+    if counts[0] > most:
+        raise HeteroError(
+            f"The sweep asks for {counts[0]} GPU workers, but this cluster can have {most}. Ask "
+            "for fewer, start more, or raise max_gpu_workers in the cluster's Block."
+        )
+    return counts
+
+
+def _generate(
+    target: Folder, copies: int, rows: int, features: int, format: str, access: dict[str, Any]
+) -> list[str]:
+    paths = [inside(target, f"generated/{rows}x{features}-{format}-{n}").url for n in range(copies)]
+    written = [
+        generate_rows.submit(path, rows, features, seed, format=format, **access)
+        for seed, path in enumerate(paths)
+    ]
+    for each in written:
+        each.result()
+    return paths
+
+
+def _trials(
+    scope: Scope, paths: dict[int, list[str]], trial: dict[str, Any], warmups: int, repeats: int
+) -> Iterator[dict[str, Any]]:
+    """Run every trial, and yield what was found in those that are not warm-ups."""
+    total, done = len(paths) * (warmups + repeats), 0
+    with Meter(scope, "Sweep", total) as meter:
+        for count, chosen in paths.items():
+            pool, facts = take_workers(scope, count)
+            for repeat in range(1 - warmups, repeats + 1):
+                found = time_trial.submit(chosen, pool=pool, workers=count, **trial).result()
+                if repeat > 0:
+                    yield {**facts, **found, "repeat": repeat}
+                meter.update(done := done + 1)
+                times = ", ".join(f"{phase} {found[f'{phase}_seconds']:.2f} s" for phase in PHASES)
+                note = f"on {count} GPU worker{'s' * (count > 1)}{', warm-up' * (repeat < 1)}"
+                with scope.entered():
+                    tell(f"Trial {done} of {total} ({note}): {times}.")
+
+
+def _append(target: Folder, new: list[Sample], page: str = "") -> None:
+    """Replace the file whole, so that no interruption can leave half a line."""
+    earlier = b""
+    with suppress(FileNotFoundError):
+        earlier = target.read(samples.FILE)
+    content = samples.appended(earlier, new, str(target))
+    if new:
+        target.write({samples.FILE: content, plot.FILE: page.encode()})

@@ -1,0 +1,177 @@
+"""The project as a newcomer gets it: deployed, scheduled, and run from the UI."""
+
+import json
+import re
+import shlex
+import subprocess
+import sys
+from datetime import UTC, datetime, timedelta
+
+import pandas as pd
+import pytest
+from prefect import flow, task
+from prefect.client.schemas.filters import DeploymentFilter
+from prefect.client.schemas.schedules import IntervalSchedule
+
+from prefect_hetero import HDFS, ExistingCluster, LocalMixedCluster, Model, RMMConfig
+from tests.project.helpers import artifacts_of, logs_by_task
+from tests.project.serving import PATIENCE, Served, browser_page
+from tests.support import REPOSITORY, wait_until
+from tests.witness import here
+
+pytestmark = pytest.mark.timeout(600)
+
+ELSEWHERE = "hetero-existing-cluster/elsewhere"
+
+
+@pytest.fixture(scope="module")
+def served(cluster, tmp_path_factory):
+    project = Served(tmp_path_factory.mktemp("my project"))
+    try:
+        project.wait()
+        with project.as_current_server():
+            cluster.block().save("elsewhere")
+        yield project
+    finally:
+        ending = project.interrupt()
+    assert ending == (0, []), "Ctrl-C must end the server and the worker"
+
+
+def runs_of(served, deployment):
+    runs = served.client.read_flow_runs(
+        deployment_filter=DeploymentFilter(name={"any_": [deployment]})
+    )
+    return [run for run in runs if not run.state.is_scheduled()]
+
+
+def cluster_used(served, run):
+    def opening():
+        lines = logs_by_task(run.id, served.client).get("", ())
+        return re.search(r"Using the Dask cluster at (\S+),", "\n".join(lines))
+
+    return wait_until(opening, "the run's log", pause=0.5)[1]
+
+
+def test_the_printed_command_trains_and_a_parameter_switches_the_cluster(served, cluster):
+    assert "Completed" in served.shell(served.command)
+    model = Model.load(served.folder / "output/model")
+    assert model.history["valid"]["auc"][-1] > 0.9
+    assert (model.notes["prepare"], model.features[-1]) == ("tasks.preparing:prepare", "x0_x1")
+    assert cluster_used(served, runs_of(served, "on-demand")[0]) != cluster.address
+
+    scoring = served.command.replace("hetero-train/on-demand", "hetero-predict/batch")
+    assert "Completed" in served.shell(f"{scoring} -p cluster={ELSEWHERE}")
+    assert cluster_used(served, runs_of(served, "batch")[0]) == cluster.address
+    scored = pd.read_parquet(served.folder / "output/predictions")
+    assert ((scored["prediction"] > 0.5) == scored["label"]).mean() > 0.8
+
+
+def test_a_schedule_fires_and_trains_on_the_day_before(served):
+    nightly = served.client.read_deployment_by_name("hetero-retrain/nightly")
+    (cron,) = nightly.schedules
+    assert (cron.active, cron.schedule.cron) == (True, "30 2 * * *")
+    assert cron.schedule.timezone == nightly.parameters["timezone"]
+    assert nightly.global_concurrency_limit.limit == 1
+
+    soon = IntervalSchedule(interval=20, anchor_date=datetime.now(UTC) + timedelta(seconds=8))
+    schedule = {"schedule": soon.model_dump(mode="json"), "parameters": {"cluster": ELSEWHERE}}
+    served.client.request("PATCH", f"/deployments/{nightly.id}", json={"schedules": [schedule]})
+    try:
+        run, *_ = wait_until(lambda: runs_of(served, "nightly"), "a run", PATIENCE, pause=0.5)
+    finally:
+        served.client.pause_deployment(nightly.id)
+
+    assert served.completed(run.id).auto_scheduled
+    latest = served.folder / "output/nightly/latest"
+    day = run.expected_start_time.date() - timedelta(days=1)
+    assert json.loads(latest.read_text())["day"] == str(day)
+    assert Model.load(latest).history["valid"]["auc"][-1] > 0.9
+
+
+def test_a_worker_heeds_the_concurrency_limits_of_each_runs_own_server(served, cluster):
+    @flow(task_runner=cluster.runner())
+    def run():
+        future = task(here, tags=["forbidden-there"]).submit()
+        future.wait()
+        return future.state.is_completed()
+
+    served.client.create_concurrency_limit("forbidden-there", 0)
+    with served.as_current_server():
+        assert not run()
+    assert run()
+
+
+def test_saving_the_presets_again_keeps_edits(served):
+    with served.as_current_server():
+        RMMConfig(pool_size="1GB").save("dedicated-card", overwrite=True)
+        HDFS.delete("lake")
+        said = served.shell(
+            f"PREFECT_API_URL={served.url}/api {shlex.quote(sys.executable)} -m blocks.save"
+        )
+        assert re.findall("Saved (.*)", said) == ["hetero-hdfs/lake"]
+        laptop, box = LocalMixedCluster.load("laptop"), LocalMixedCluster.load("gpu-box")
+        prod = ExistingCluster.load("prod")
+    assert (box.rmm.pool_size, prod.rmm.async_alloc) == ("1GB", True)
+    assert [block.require_gpu for block in (laptop, box, prod)] == [False, True, True]
+
+
+def test_a_block_a_run_and_its_artifacts_in_the_browser(served, cluster):
+    deployment = served.client.read_deployment_by_name("hetero-train/on-demand")
+    with browser_page() as page:
+        page.goto(f"{served.url}/v2/blocks/catalog/hetero-rmm/create")
+        page.get_by_role("textbox", name="Name").fill("from-the-ui")
+        page.get_by_role("tab", name="Size").first.click()
+        page.get_by_role("tabpanel", name="Size").get_by_role("textbox").fill("2GB")
+        page.get_by_role("switch", name="Managed Memory").click()
+        with page.expect_response("**/block_documents/"):
+            page.get_by_role("button", name="Save").click()
+
+        page.goto(f"{served.url}/v2/deployments/deployment/{deployment.id}/run")
+        page.get_by_text('"eval_metric"').wait_for()
+        page.get_by_role("textbox", name="out", exact=True).fill("output/from-the-ui")
+        page.get_by_role("spinbutton", name="rounds").fill("7")
+        page.get_by_role("tab", name="ExistingCluster").click()
+        page.get_by_role("tabpanel", name="ExistingCluster").get_by_text("Select").click()
+        page.get_by_role("option", name="elsewhere").click()
+        with page.expect_response("**/create_flow_run") as created:
+            page.get_by_role("button", name="Submit").click()
+        assert created.value.ok, created.value.text()
+        run = served.completed(created.value.json()["id"])
+        wait_until(lambda: "placement" in artifacts_of(run.id, served.client), "the table")
+
+        page.goto(f"{served.url}/v2/runs/flow-run/{run.id}?tab=Artifacts")
+        page.get_by_role("heading", name="placement").click()
+        row = page.get_by_role("row", name="make_dmatrix").first
+        assert row.inner_text().split()[:3] == ["make_dmatrix", "gpu", "GPU"]
+
+        page.go_back()
+        page.get_by_role("heading", name="model-card").click()
+        for name in ("Learning curve of auc", "Feature importance"):
+            picture = page.get_by_role("img", name=name)
+            assert picture.evaluate("img => img.decode().then(() => img.naturalWidth)") > 300
+
+        requests = []
+        page.goto("about:blank")
+        page.on("request", lambda request: requests.append(request.url))
+        page.goto(report := (served.folder / "output/from-the-ui/report.html").as_uri())
+        assert all(page.get_by_text(f"{pool} pool", exact=True).count() for pool in ("CPU", "GPU"))
+        assert requests == [report]
+
+    assert cluster_used(served, run) == cluster.address
+    assert Model.load(served.folder / "output/from-the-ui").booster.num_boosted_rounds() == 7
+    with served.as_current_server():
+        made = RMMConfig.load("from-the-ui")
+    assert (made.pool_size, made.managed_memory, made.async_alloc) == ("2GB", True, False)
+
+
+def test_importing_the_project_connects_to_nothing_and_starts_nothing():
+    script = """if True:
+        import importlib, pkgutil, sys
+        seen = []
+        sys.addaudithook(lambda e, args: e in ("socket.connect", "os.fork") and seen.append(args))
+        for module in pkgutil.iter_modules(["flows"], "flows."):
+            importlib.import_module(module.name)
+        import psutil
+        sys.exit(str(seen) if seen or psutil.Process().children() else 0)
+    """
+    subprocess.run([sys.executable, "-c", script], cwd=REPOSITORY, check=True, timeout=PATIENCE)
