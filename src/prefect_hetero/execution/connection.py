@@ -16,8 +16,8 @@ from prefect_dask.client import PrefectDaskClient
 from prefect_hetero.clusters.base import ClusterSettings, Target
 from prefect_hetero.clusters.rmm import dask_cuda_options
 from prefect_hetero.clusters.rmm_setup import RMMInstaller
-from prefect_hetero.clusters.survey import check_cluster
 from prefect_hetero.clusters.scaling.requests import growing_pools
+from prefect_hetero.clusters.survey import check_cluster
 from prefect_hetero.errors import HeteroError, PlacementError
 from prefect_hetero.execution.api_route import lend_api
 from prefect_hetero.execution.monitor import Monitor
