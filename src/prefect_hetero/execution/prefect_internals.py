@@ -8,8 +8,10 @@ from datetime import UTC, datetime
 from typing import Any
 from uuid import UUID
 
+from httpx import URL
 from prefect import State, Task, task_engine
 from prefect._internal.result_records import ResultRecordMetadata
+from prefect.client.base import PrefectHttpxAsyncClient
 from prefect.concurrency.services import (
     ConcurrencySlotAcquisitionService,
     ConcurrencySlotAcquisitionWithLeaseService,
@@ -32,6 +34,8 @@ from prefect_hetero.execution import printing
 # One a second. Prefect's own ten would drop the task states of a server that merely restarts.
 _RECONNECTION_ATTEMPTS = 120
 
+_reached: set[URL] = set()
+
 _slot_services: dict[str | None, set[Any]] = {}
 
 
@@ -47,6 +51,7 @@ def deployment_context() -> dict[str, Any]:
 @contextmanager
 def using_api_client(context: SyncClientContext) -> Iterator[None]:
     """Lend an open API client to this thread. Entering its context is not thread-safe."""
+    _reached.add(context.client.api_url)
     token = SyncClientContext.__var__.set(context)
     try:
         yield
@@ -62,6 +67,16 @@ def prepare_worker() -> None:
     TaskRunContext.model_rebuild(_types_namespace=names)
 
     task_engine.patch_print = printing.patch_print
+
+    # A new client gives up at once on a server that is away, where a used one retries for a
+    # minute. Logs and concurrency slots have clients of their own, which are made on first use.
+    make_client = PrefectHttpxAsyncClient.__init__
+
+    def make_patient_client(self: PrefectHttpxAsyncClient, *args: Any, **kwargs: Any) -> None:
+        make_client(self, *args, **kwargs)
+        self._has_connected = self.base_url in _reached
+
+    PrefectHttpxAsyncClient.__init__ = make_patient_client  # type: ignore[method-assign]
 
     # Prefect keeps one event sender for the process, whatever the URL, so that task states would
     # go on to the server of the first run.
@@ -104,6 +119,7 @@ def wait_for_events(seconds: float) -> None:
 
 def drain(seconds: float) -> None:
     """Send the current server its last states and logs, and close the connections to it."""
+    _reached.discard(URL(f"{get_current_settings().api.url}/"))
     for service in _slot_services.pop(get_current_settings().api.url, ()):
         service._drain()
     for stopped in [EventsWorker.instance()._drain(), APILogWorker.instance()._drain()]:

@@ -53,8 +53,11 @@ def train_together(
     ranks = [address for address, share in assign(matrices[0], list(crew)).items() if share]
     shares = [assign(pieces, ranks) for pieces in matrices]
     row_bytes = 4 * (len(course.feature_names) + 1)
-    sizes = {at: row_bytes * sum(p.rows for share in shares for p in share[at]) for at in ranks}
-    capacity.check_room(sizes, crew)
+    held = {at: [piece for share in shares for piece in share[at]] for at in ranks}
+    sizes = {at: row_bytes * sum(piece.rows for piece in held[at]) for at in ranks}
+    external = any(piece.on_disk for pieces in matrices for piece in pieces)
+    if not external:
+        capacity.check_room(sizes, crew)
 
     with _tracker(len(ranks), scope) as tracker:
         futures = {
@@ -64,6 +67,7 @@ def train_together(
                 rank,
                 tracker,
                 [[piece.future for piece in share[address]] for share in shares],
+                external,
                 key=f"train_xgboost_rank-{uuid.uuid4().hex}",
                 workers=[address],
             )
@@ -126,7 +130,8 @@ def _tracker(ranks: int, scope: Scope) -> Iterator[dict[str, Any] | None]:
     tracker = RabitTracker(n_workers=ranks, host_ip=host, sortby="task")
     tracker.start()
     try:
-        yield dict(tracker.worker_args())
+        # It listens already. Retries would only keep a rank that outlives it busy for a while.
+        yield dict(tracker.worker_args()) | {"dmlc_retry": 1}
     finally:
         # Freeing it wakes ranks that still wait for a lost peer, but may itself take a while.
         threading.Thread(target=_free, args=[tracker], daemon=True).start()

@@ -9,7 +9,7 @@ from distributed import Future
 from xgboost.dask import DaskDMatrix
 
 from prefect_hetero.errors import HeteroError
-from prefect_hetero.models import categories, parts
+from prefect_hetero.models import categories, disk, parts
 from prefect_hetero.models.categories import Levels
 from prefect_hetero.models.columns import booster_names, listed
 from prefect_hetero.models.parts import LABEL, Facts, Part
@@ -24,6 +24,7 @@ class Piece:
     future: Future[Part]
     home: str
     rows: int
+    on_disk: bool = False
 
 
 class HeteroDMatrix(DaskDMatrix):
@@ -48,6 +49,18 @@ class HeteroDMatrix(DaskDMatrix):
             "This matrix's rows are no longer in the frame's order, so predictions made from it "
             "could not be matched to them. Predict from the frame."
         )
+
+    def _create_fn_args(self, worker_addr: str) -> dict[str, Any]:
+        self.check_in_memory("xgboost.dask")
+        return super()._create_fn_args(worker_addr)
+
+    def check_in_memory(self, user: str) -> None:
+        if any(piece.on_disk for piece in self._pieces):
+            raise HeteroError(
+                f"{user} needs a matrix in memory, but this one is in external memory, as it is "
+                "too large or that was asked for. Use `train_xgboost` with tree_method=hist, or "
+                "add GPU workers."
+            )
 
     def num_row(self) -> int:
         return self._facts.rows
@@ -117,4 +130,5 @@ class _Layout:
 
 
 def _conform(part: Part, layout: _Layout) -> Part:
-    return parts.conform(part, layout.order, layout.levels)
+    new = parts.conform(disk.loaded(part), layout.order, layout.levels)
+    return disk.stored(new) if disk.is_stored(part) else new

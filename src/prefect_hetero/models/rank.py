@@ -1,25 +1,37 @@
 """One worker's part in a training."""
 
+import os
 import pickle
+import tempfile
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import ExitStack
 from typing import Any
 
 import xgboost
 from distributed import get_worker, secede
 from xgboost import collective
 
-from prefect_hetero.models import parts
+from prefect_hetero.models import disk, parts
 from prefect_hetero.models.checkpoints import Checkpoint
 from prefect_hetero.models.course import Course
-from prefect_hetero.models.devices import arrays_for
+from prefect_hetero.models.devices import arrays_for, moved
 from prefect_hetero.models.hooks import Hooks
 from prefect_hetero.models.parts import Part
 from prefect_hetero.models.watcher import Watcher
 
 
+def is_binned(params: dict[str, Any]) -> bool:
+    """Say whether these parameters can train on a quantile matrix."""
+    methods = ("approx", "exact")
+    return params.get("booster") != "gblinear" and params.get("tree_method") not in methods
+
+
 def train_rank(
-    course: Course, rank: int, tracker: dict[str, Any] | None, shares: list[list[Part]]
+    course: Course,
+    rank: int,
+    tracker: dict[str, Any] | None,
+    shares: list[list[Part]],
+    external: bool,
 ) -> bytes | None:
     """Train on this worker's share of each matrix. The first rank returns the last checkpoint."""
     # This thread may wait for its peers for long, and must not keep other work from the worker.
@@ -30,21 +42,24 @@ def train_rank(
     }
     hooks: Hooks = pickle.loads(course.hooks)
     start = Checkpoint.from_bytes(course.start) if course.start else None
-    is_binned = params.get("booster") != "gblinear" and params.get("tree_method") not in (
-        "approx",
-        "exact",
-    )
+    binned = is_binned(params)
     # Inherited trees split between this matrix's bins, so binned rows would blur their scores.
-    bins_validation = is_binned and not (start and start.inherited)
-    together: AbstractContextManager[Any] = nullcontext()
-    if tracker:
-        together = collective.CommunicatorContext(**tracker, dmlc_task_id=f"{rank:06d}")
-    with together, xgboost.config_context(nthread=params["nthread"]):
-        matrices = [train := _matrix(shares[0], course, params, is_binned)]
+    bins_validation = binned and not (start and start.inherited)
+    with ExitStack() as stack:
+        pages = None
+        if external:
+            folder = tempfile.TemporaryDirectory(dir=get_worker().local_directory)
+            pages = os.path.join(stack.enter_context(folder), "page")
+        if tracker:
+            stack.enter_context(
+                collective.CommunicatorContext(**tracker, dmlc_task_id=f"{rank:06d}")
+            )
+        stack.enter_context(xgboost.config_context(nthread=params["nthread"]))
+        matrices = [train := _matrix(shares[0], course, params, binned, pages)]
         for share in shares[1:]:
             # A worker with no rows of a validation set must still help to compute its metric.
             share = share or [_no_rows(shares[0][0], params["device"] == "cuda")]
-            matrices.append(_matrix(share, course, params, bins_validation, train))
+            matrices.append(_matrix(share, course, params, bins_validation, pages, train))
         sets = {name: matrices[index] for name, index in course.sets.items()}
         watcher = Watcher(course, hooks, sets, start)
         booster = xgboost.train(
@@ -62,33 +77,44 @@ def train_rank(
 
 
 class _Batches(xgboost.DataIter):
-    def __init__(self, batches: list[dict[str, Any]]) -> None:
-        self._batches, self._next = batches, 0
-        super().__init__()
+    """Feeds XGBoost one part at a time. With `pages`, it keeps the binned rows off the card."""
+
+    def __init__(
+        self, share: list[Part], named: dict[str, Any], on_card: bool, pages: str | None
+    ) -> None:
+        self._share, self._named, self._on_card, self._next = share, named, on_card, 0
+        super().__init__(cache_prefix=pages, on_host=on_card)
 
     def reset(self) -> None:
         self._next = 0
 
     def next(self, input_data: Callable[..., None]) -> bool:
-        if self._next == len(self._batches):
+        if self._next == len(self._share):
             return False
-        input_data(**self._batches[self._next])
+        arrays = parts.for_xgboost(disk.loaded(self._share[self._next]))
+        input_data(**{name: moved(a, self._on_card) for name, a in arrays.items()}, **self._named)
         self._next += 1
         return True
 
 
 def _matrix(
-    share: list[Part], course: Course, params: dict[str, Any], binned: bool, ref: Any = None
+    share: list[Part],
+    course: Course,
+    params: dict[str, Any],
+    binned: bool,
+    pages: str | None,
+    ref: Any = None,
 ) -> xgboost.DMatrix:
-    if len(share) > 1 and (not binned or "query" in share[0]):
-        share = [parts.join(share, params["device"] == "cuda")]
+    on_card = params["device"] == "cuda"
+    if not binned or (len(share) > 1 and "query" in share[0]):
+        share = [parts.join([disk.loaded(part) for part in share], on_card)]
     named = {"feature_names": course.feature_names, "feature_types": course.feature_types}
-    batches = [parts.for_xgboost(part) | named for part in share]
     options = {"nthread": params["nthread"], "enable_categorical": True}
     if not binned:
-        return xgboost.DMatrix(**batches[0], **options)
-    bins = int(params.get("max_bin", 256))
-    return xgboost.QuantileDMatrix(_Batches(batches), ref=ref, max_bin=bins, **options)
+        return xgboost.DMatrix(**parts.for_xgboost(share[0]), **named, **options)
+    kind = xgboost.ExtMemQuantileDMatrix if pages else xgboost.QuantileDMatrix
+    batches = _Batches(share, named, on_card, pages)
+    return kind(batches, ref=ref, max_bin=int(params.get("max_bin", 256)), **options)
 
 
 def _no_rows(like: Part, on_card: bool) -> Part:

@@ -16,7 +16,7 @@ from xgboost.callback import TrainingCallback
 from xgboost.dask import DaskDMatrix
 
 from prefect_hetero.errors import HeteroError
-from prefect_hetero.models import boosters, parts
+from prefect_hetero.models import boosters, disk, parts
 from prefect_hetero.models import history as histories
 from prefect_hetero.models.checkpoints import Checkpoint
 from prefect_hetero.models.collective import WorkerLost, train_together
@@ -29,6 +29,7 @@ from prefect_hetero.models.keeper import Keeper
 from prefect_hetero.models.model import Model, as_model
 from prefect_hetero.models.parameters import check_fit, check_parameters, with_objective
 from prefect_hetero.models.pieces import HeteroDMatrix, Piece, bind
+from prefect_hetero.models.rank import is_binned
 from prefect_hetero.models.recipe import ENCODING
 from prefect_hetero.placement.scope import Scope, require_scope
 from prefect_hetero.placement.telling import Meter, tell, warn
@@ -109,6 +110,9 @@ def train_xgboost(
     )
     check_parameters(chosen)
     matrices = _line_up(matrices, sets, chosen, scope)
+    if not is_binned(chosen):
+        for each in matrices:
+            each.check_in_memory("This booster or tree method")
     if inferred:
         tell(inferred)
 
@@ -276,5 +280,9 @@ def _digest(raw: bytes | bytearray) -> str:
 
 
 def _fingerprint(matrix: HeteroDMatrix, scope: Scope) -> str:
-    sums = scope.client.map(parts.fingerprint, [p.future for p in matrix._pieces], pure=False)
+    sums = scope.client.map(_fingerprint_part, [p.future for p in matrix._pieces], pure=False)
     return f"{matrix.num_row()}:{sum(scope.client.gather(sums)) % 2**64:016x}"
+
+
+def _fingerprint_part(part: parts.Part) -> int:
+    return parts.fingerprint(disk.loaded(part))

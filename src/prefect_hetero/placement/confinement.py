@@ -33,6 +33,9 @@ running: dict[str, Scope] = {}
 flow_labels: weakref.WeakKeyDictionary[Client, Label] = weakref.WeakKeyDictionary()
 current_client = _current_client
 
+# Work stealing fails on a kind of task whose duration is recorded as zero.
+_MOMENT = 0.01
+
 _seceded: set[str] = set()
 _expressions: weakref.WeakValueDictionary[object, Expr] = weakref.WeakValueDictionary()
 
@@ -90,7 +93,7 @@ def free_slot() -> None:
     if key in running and key not in _seceded:
         _seceded.add(key)
         worker = get_worker()
-        event = SecedeEvent(key=key, compute_duration=0, stimulus_id=f"secede-{time.time()}")
+        event = SecedeEvent(key=key, compute_duration=_MOMENT, stimulus_id=f"secede-{time.time()}")
         Context().run(worker.loop.add_callback, worker.handle_stimulus, event)
 
 
