@@ -72,3 +72,51 @@ deployments:
       overwrite: true
       prepare: *prepare
       cluster: *cluster
+
+  # The worked flows. Their sample files are made up, in the shapes of the real ones.
+  - name: years
+    entrypoint: flows/taxi.py:taxi_fares
+    work_pool: *work_pool
+    concurrency_limit: *one_at_a_time
+    parameters:
+      data: sample/taxi
+      # A forest needs the extra `cuml`, or `sklearn` where there is no GPU.
+      estimator: xgboost
+      max_depth: 4
+      out: output/taxi
+      cluster: *cluster
+
+  - name: shards
+    entrypoint: flows/higgs.py:higgs
+    work_pool: *work_pool
+    concurrency_limit: *one_at_a_time
+    parameters:
+      # Each host reads what it has under these paths.
+      train: sample/higgs/train
+      valid: sample/higgs/valid
+      out: output/higgs
+      cluster: *cluster
+
+  - name: partitioned
+    entrypoint: flows/scoring.py:batch_scoring
+    work_pool: *work_pool
+    concurrency_limit: *one_at_a_time
+    parameters:
+      # The model that higgs/shards saves. Or a URL such as s3://models/higgs, with `storage`.
+      model: output/higgs
+      data: sample/higgs/new
+      keep: [event]
+      partition_on: [run]
+      out: output/higgs-scores
+      overwrite: true
+      cluster: *cluster
+
+  - name: scaling
+    entrypoint: flows/sweep.py:sweep_flow
+    work_pool: *work_pool
+    concurrency_limit: *one_at_a_time
+    parameters:
+      out: output/sweep
+      trees: 30
+      repeats: 3
+      cluster: *cluster

@@ -4,6 +4,7 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 from tasks.generated import generate
+from tasks.made_up import write_made_up
 
 SAMPLE = Path(__file__).resolve().parents[1] / "sample"
 
@@ -17,6 +18,9 @@ def write_samples() -> None:
         if not (marker := SAMPLE / name / "_SUCCESS").exists():
             generate(marker.parent, files, rows=1_000, seed=seed)
             marker.touch()
+    if not (marker := SAMPLE / "higgs/_SUCCESS").exists():
+        write_made_up(SAMPLE)
+        marker.touch()
 
 
 if __name__ == "__main__":

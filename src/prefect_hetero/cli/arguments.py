@@ -7,6 +7,7 @@ from importlib.metadata import version
 from typing import Any
 
 from prefect_hetero.cli.hosting_arguments import add_up, add_worker
+from prefect_hetero.cli.sweep_arguments import add_sweep
 
 _FLAGS = {
     r"\bheader=\d": "--header-after N",
@@ -48,6 +49,9 @@ def build_parser() -> argparse.ArgumentParser:
 
     _train(command("train", "train an XGBoost model, and save it with a report"))
     _predict(command("predict", "score rows with a saved model"))
+    sweep = command("sweep", "time loading, fitting and predicting for each number of GPU workers")
+    add_sweep(sweep, _count)
+    _cluster(sweep)
     _cluster(command("doctor", "show a cluster's workers, and what does not match"))
     init = command("init", "write a Prefect project of flows, tasks, Blocks and deployments")
     init.add_argument("folder", nargs="?", default=".", metavar="DIR", help="(default: here)")

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from prefect_hetero.clusters.scaling.policy import Limits
 from prefect_hetero.clusters.scaling.sizer import SCALING, PoolState, Sizer
 from prefect_hetero.errors import ScalingError
 from prefect_hetero.placement.scheduler import Coordinator
@@ -44,6 +45,11 @@ def set_size(scope: Scope, pool: str, size: int | None) -> None:
             )
         _pause(scope)
         state = _call(scope, Sizer.state, pool)
+
+
+def limits_of(scope: Scope, pool: str) -> Limits | None:
+    """Return how far a pool can be scaled, or None if the cluster cannot scale."""
+    return _call(scope, Sizer.state, pool).limits if growing_pools(scope) else None
 
 
 def fill_pool(scope: Scope) -> None:

@@ -1,0 +1,119 @@
+"""Times one load, fit and prediction on some of the GPU workers."""
+
+import os
+import platform
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from prefect import task
+from prefect.cache_policies import NO_CACHE
+
+from prefect_hetero.clusters.cards import card
+from prefect_hetero.clusters.scaling.requests import limits_of, set_size
+from prefect_hetero.data.reading import read_data
+from prefect_hetero.errors import HeteroError, PlacementError
+from prefect_hetero.models.crew import wait_for_pool
+from prefect_hetero.models.estimators.forest import train_forest
+from prefect_hetero.models.matrix import make_dmatrix
+from prefect_hetero.models.prediction import predict
+from prefect_hetero.models.training import train_xgboost
+from prefect_hetero.placement.pinning import pin
+from prefect_hetero.placement.pools import CPU_POOL, GPU_POOL, Resources
+from prefect_hetero.placement.scope import Scope, require_scope
+from prefect_hetero.placement.subsets import subset
+
+
+def most_workers(scope: Scope) -> int:
+    """Return how many GPU workers the cluster has, or can have."""
+    if (limits := limits_of(scope, "gpu")) and limits.maximum:
+        return max(limits.maximum * limits.workers, len(scope.workers(GPU_POOL)))
+    return len(wait_for_pool(scope.using(GPU_POOL), "The sweep"))
+
+
+def take_workers(scope: Scope, count: int) -> tuple[Resources, dict[str, Any]]:
+    """Scale the GPU pool or else choose among it. Return the pool, and what a sample says of it."""
+    limits = limits_of(scope, "gpu")
+    if limits and limits.maximum:
+        set_size(scope, "gpu", min(-(-count // limits.workers), limits.maximum))
+    workers = wait_for_pool(scope.using(GPU_POOL), "The sweep", count)
+    addresses = [worker.address for worker in workers[:count]]
+    kinds = set(scope.client.run(_hardware, workers=addresses).values())
+    facts = {
+        "hardware": " and ".join(sorted(kinds)),
+        "pool": "whole" if len(workers) == count else "subset",
+        "gpu_workers": count,
+    }
+    return {**GPU_POOL, **subset(scope, addresses)}, facts
+
+
+@task(tags=["gpu"], cache_policy=NO_CACHE, persist_result=False)
+def time_trial(
+    paths: Sequence[str],
+    reading: Mapping[str, Any],
+    label: str,
+    estimator: str,
+    trees: int,
+    max_depth: int,
+    pool: Resources,
+    workers: int,
+) -> dict[str, Any]:
+    """Return each phase's seconds. One task does it all, so that Prefect's own time is left out."""
+    scope = require_scope("A sweep")
+    readers = scope.using(CPU_POOL)
+    with scope.using(pool).entered():
+        started = time.perf_counter()
+        with readers.entered():
+            frame = read_data.fn(paths, **reading)
+        matrix = make_dmatrix.fn(pin(frame, readers.label), label=label)
+        loaded = time.perf_counter()
+
+        params = {"max_depth": max_depth}
+        if estimator == "forest":
+            model = train_forest.fn(matrix, params=params | {"n_estimators": trees})
+        else:
+            model = train_xgboost.fn(matrix, params=params, rounds=trees)
+        fitted = time.perf_counter()
+
+        del matrix
+        with readers.entered():
+            held = frame.persist()
+            _count_rows(held)
+        ready = time.perf_counter()
+        rows = _count_rows(predict.fn(model, held))
+        predicted = time.perf_counter()
+    if len(scope.workers(pool)) < workers:
+        raise PlacementError("A GPU worker was lost during a trial, so its times are void.")
+    if rows != model._recipe.rows:
+        raise HeteroError("The data changed during a trial, so its times are void.")
+    return {
+        "device": model._recipe.device,
+        "cpu_workers": len(scope.workers(CPU_POOL)),
+        "rows": rows,
+        "features": len(model.features),
+        "load_seconds": round(loaded - started, 4),
+        "fit_seconds": round(fitted - loaded, 4),
+        "predict_seconds": round(predicted - ready, 4),
+    }
+
+
+def _count_rows(frame: Any) -> int:
+    """Compute every partition. `len` would let Dask skip that."""
+    return int(frame.map_partitions(_rows_of, meta=(None, "int64")).sum().compute())
+
+
+def _rows_of(partition: Any) -> int:
+    return len(partition)
+
+
+def _hardware() -> str:
+    if found := card():
+        return found.name
+    name = platform.processor() or platform.machine()
+    with suppress(OSError):
+        lines = Path("/proc/cpuinfo").read_text().splitlines()
+        models = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
+        name = next(iter(models), name)
+    return f"no GPU, {name} with {os.cpu_count()} cores"

@@ -1,0 +1,59 @@
+"""Made-up files in the shapes of the taxi and HIGGS data. They describe nothing real."""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from tasks.higgs import FEATURES, LABEL
+from tasks.taxi import haversine_km
+
+_NAMES_OF_2015 = {
+    "pickup_datetime": "tpep_pickup_datetime",
+    "dropoff_datetime": "tpep_dropoff_datetime",
+    "rate_code": "RateCodeID",
+}
+
+
+def trips(year: int, rows: int) -> pd.DataFrame:
+    """Return trips under that year's column names. One in fifty lacks its place of pickup."""
+    random = np.random.default_rng(year)
+    north, east = random.normal(40.75, 0.03, (2, rows)), random.normal(-73.97, 0.03, (2, rows))
+    miles = 0.8 * haversine_km(north[0], east[0], north[1], east[1])
+    start = np.datetime64(f"{year}-01-01", "s") + random.integers(365 * 86_400, size=rows)
+    frame = pd.DataFrame(
+        {
+            "pickup_datetime": start,
+            "dropoff_datetime": start + (60 + 240 * miles).astype(int),
+            "passenger_count": random.integers(1, 7, rows),
+            "trip_distance": miles.round(2),
+            "pickup_longitude": np.where(np.arange(rows) % 50, east[0].round(6), 0),
+            "pickup_latitude": north[0].round(6),
+            "rate_code": 1,
+            "dropoff_longitude": east[1].round(6),
+            "dropoff_latitude": north[1].round(6),
+            "fare_amount": (2.5 + 2.5 * miles + random.exponential(1, rows)).round(1),
+        }
+    )
+    return frame.rename(columns=_NAMES_OF_2015 if year >= 2015 else {})
+
+
+def events(rows: int, seed: int) -> pd.DataFrame:
+    random = np.random.default_rng(seed)
+    x = random.standard_normal((len(FEATURES), rows)).round(4)
+    signal = x[-3] + x[0] * x[-1] + random.standard_normal(rows) > 0
+    return pd.DataFrame({LABEL: signal.astype("int8"), **dict(zip(FEATURES, x, strict=True))})
+
+
+def write_made_up(folder: Path, rows: int = 2_000) -> None:
+    """Write `taxi/`, the shards `higgs/train/` and `higgs/valid/`, and `higgs/new/` to score."""
+    for name in ("taxi", "higgs/train", "higgs/valid", "higgs/new"):
+        (folder / name).mkdir(parents=True, exist_ok=True)
+    for year in (2013, 2015):
+        trips(year, rows).to_csv(folder / f"taxi/yellow_{year}.csv", index=False)
+    for seed, name in enumerate(["train/0", "train/1", "train/2", "valid/0"]):
+        events(rows, seed).to_csv(folder / f"higgs/{name}.csv", index=False, header=False)
+    new = events(rows, seed=9).drop(columns=LABEL)
+    new.assign(event=range(rows), run=np.arange(rows) % 3).to_parquet(
+        folder / "higgs/new/0.parquet"
+    )

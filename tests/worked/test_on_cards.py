@@ -1,0 +1,101 @@
+"""cuML, cuDF, CuPy and PyTorch on a real card."""
+
+import numpy as np
+import pytest
+from prefect import flow, task
+
+from flows.taxi import taxi_fares
+from prefect_hetero import (
+    HeteroTaskRunner,
+    LocalMixedCluster,
+    RMMConfig,
+    evaluate,
+    find_neighbors,
+    gpu_memory,
+    in_batches,
+    load_once,
+    predict,
+    seed_workers,
+    train_forest,
+    train_kmeans,
+)
+from tasks.made_up import write_made_up
+from tests.models.cases import TRAIN, VALID, spread
+from tests.worked.test_estimators import ASKED, FEATURES, KNOWN, PLACES
+
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("prefect_api")]
+
+
+def one_card(**settings):
+    return LocalMixedCluster(cpu_workers=1, gpu_workers=1, require_gpu=True, **settings)
+
+
+def test_the_estimators_run_on_cuml():
+    pytest.importorskip("cuml")
+
+    @flow(task_runner=HeteroTaskRunner(one_card()))
+    def on_card():
+        for label, metric, good in [("value", "rmse", (0, 1)), ("band", "accuracy", (0.7, 1))]:
+            model = train_forest.submit(spread(TRAIN), label=label, features=FEATURES).result()
+            assert model._recipe.device == "cuda"
+            by_treelite, by_nvforest = (
+                evaluate.with_options(tags=[pool]).submit(model, spread(VALID)).result()[metric]
+                for pool in ("cpu", "gpu")
+            )
+            assert good[0] < by_treelite < good[1]
+            assert by_nvforest == pytest.approx(by_treelite, rel=1e-3)
+
+        centres = train_kmeans.submit(spread(KNOWN), clusters=3, features=PLACES)
+        zones = predict.with_options(tags=["gpu"]).submit(centres, spread(ASKED), keep="spot")
+        assert len(zones.result().compute().drop_duplicates()) == 3
+
+        near = find_neighbors.submit(spread(KNOWN), spread(ASKED), k=1, features=PLACES)
+        apart = np.linalg.norm(ASKED[PLACES].values[:, None] - KNOWN[PLACES].values, axis=2)
+        found = near.result().compute()
+        np.testing.assert_allclose(found["distance_0"], apart.min(axis=1), atol=1e-5)
+        named = apart[np.arange(len(ASKED)), found["neighbor_0"]]
+        np.testing.assert_allclose(named, apart.min(axis=1), atol=1e-5)
+
+    on_card()
+
+
+def test_the_taxi_tasks_give_the_same_on_cudf(tmp_path):
+    write_made_up(tmp_path)
+    on_pandas, on_cudf = (
+        taxi_fares(str(tmp_path / "taxi"), "xgboost", 20, 4, backend, cluster=one_card())
+        for backend in ("pandas", "cudf")
+    )
+    assert on_cudf.pop("dropped") == on_pandas.pop("dropped")
+    assert on_cudf == pytest.approx(on_pandas, rel=0.02)
+
+
+@task(tags=["gpu"])
+def use_the_card():
+    import cupy
+    import rmm.statistics
+    import torch
+
+    draws = float(torch.rand(1, device="cuda")), float(cupy.random.random())
+    with rmm.statistics.statistics():
+        held = torch.zeros(2**20, device="cuda"), cupy.zeros(2**20, "float32")
+        assert rmm.statistics.get_statistics().current_bytes >= sum(each.nbytes for each in held)
+    network = load_once("network", lambda: torch.nn.Linear(2, 1).cuda())
+    scores = in_batches(ASKED[PLACES], lambda b: network(torch.tensor(b.values).cuda())[:, 0], 32)
+    assert scores.index.equals(ASKED.index)
+    return draws
+
+
+def test_pytorch_and_cupy_are_seeded_and_allocate_from_the_pool(start_cluster):
+    pytest.importorskip("torch")
+    rmm = RMMConfig(pool_size="1GB", torch_allocator=True, cupy_allocator=True)
+
+    @flow(task_runner=HeteroTaskRunner())
+    def own_model(cluster):
+        seed_workers(3)
+        draws = use_the_card.submit().result()
+        (memory,) = gpu_memory().values()
+        assert 10**9 <= memory["used"] < memory["total"]
+        return draws
+
+    existing = start_cluster(cpu=1, gpu=1, cards=True).block(rmm=rmm)
+    assert own_model(one_card(rmm=rmm)) == own_model(existing)
