@@ -52,8 +52,9 @@ def test_a_long_lived_cluster_takes_workers_serves_flows_and_ends(prefect_api, t
 
         roots = [psutil.Process(each.popen.pid) for each in (head, worker)]
         family = [*roots, *(child for root in roots for child in root.children(recursive=True))]
-        sockets = [each for process in family for each in process.net_connections()]
-        assert {s.laddr.ip for s in sockets if s.status == "LISTEN"} == {"127.0.0.1"}
+        sockets = [(s, process) for process in family for s in process.net_connections()]
+        listening = [(s.laddr, process.cmdline()) for s, process in sockets if s.status == "LISTEN"]
+        assert {address.ip for address, _ in listening} == {"127.0.0.1"}, listening
 
         head.popen.send_signal(signal.SIGTERM)
         assert (head.exit_code(), worker.exit_code()) == (0, 0)

@@ -11,7 +11,6 @@ from distributed import Security
 from prefect.context import FlowRunContext
 
 from prefect_hetero.clusters.base import Target
-from prefect_hetero.clusters.hosts.network import is_loopback
 from prefect_hetero.clusters.line import Line
 from prefect_hetero.clusters.quiet import quiet_dask
 from prefect_hetero.clusters.rented import FLOW_RUN, RentedCluster
@@ -91,12 +90,6 @@ def rent(block: RentedCluster, provide: Callable[[Identity], Provider]) -> Itera
 
 def _new_identity() -> Identity:
     run = FlowRunContext.get()
-    if run and is_loopback(run.client.api_url.host):
-        raise HeteroError(
-            f"The cluster's workers must report to the Prefect API, but it is at "
-            f"{run.client.api_url.host}, which they cannot reach. Set PREFECT_API_URL to a server "
-            "that they can, or to Prefect Cloud."
-        )
     labels = {FLOW_RUN: str(run.flow_run.id)} if run and run.flow_run else {}
     return Identity(f"hetero-{uuid.uuid4().hex[:10]}", labels, Security.temporary())
 

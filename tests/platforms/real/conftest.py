@@ -1,16 +1,8 @@
 import subprocess
 from pathlib import Path
-from urllib.parse import urlsplit
 
 import psutil
 import pytest
-from prefect.events.worker import EventsWorker
-from prefect.logging.handlers import APILogWorker
-from prefect.settings import PREFECT_API_URL, temporary_settings
-
-from prefect_hetero.clusters.hosts.relay import relay
-
-GATEWAY = "10.1.0.1"
 
 
 def run(line):
@@ -30,22 +22,6 @@ def etc_hosts(tmp_path_factory):
     # Every address of the pods and instances is this machine's.
     run("ip address add 10.0.0.1/16 dev lo")
     run("ip link add switch type bridge")
-    run(f"ip address add {GATEWAY}/24 dev switch")
+    run("ip address add 10.1.0.1/24 dev switch")
     run("ip link set switch up")
     return hosts
-
-
-@pytest.fixture(scope="session")
-def shared_url(prefect_api):
-    """The Prefect server, at an address that other hosts can reach."""
-    with relay((GATEWAY, 0), ("127.0.0.1", urlsplit(prefect_api).port)) as port:
-        yield f"http://{GATEWAY}:{port}/api"
-        # Prefect would otherwise go on trying to send these, for minutes.
-        APILogWorker.drain_all()
-        EventsWorker.drain_all()
-
-
-@pytest.fixture
-def shared_api(shared_url):
-    with temporary_settings({PREFECT_API_URL: shared_url}):
-        yield

@@ -127,7 +127,7 @@ def tags_of(resource):
     return {tag["Key"]: tag["Value"] for tag in resource["Tags"]}
 
 
-def test_instances_join_their_pools_and_go_after_a_failed_flow(aws, cloud, shared_api):
+def test_instances_join_their_pools_and_go_after_a_failed_flow(aws, cloud, prefect_api):
     keys = {"aws_access_key_id": "testing", "aws_secret_access_key": "the-aws-secret"}
     AwsCredentials(**keys).save("testing", overwrite=True)
     block = EC2Cluster(
@@ -196,13 +196,6 @@ def test_what_cannot_work_is_refused_and_leaves_nothing(aws, cloud, prefect_api)
     ]:
         with pytest.raises(HeteroError, match=message), EC2Cluster(**aws | settings)._open():
             pass
-
-    @flow(task_runner=HeteroTaskRunner(EC2Cluster(**aws)))
-    def reports_to_loopback():
-        task(describe).submit()
-
-    with pytest.raises(HeteroError, match="Set PREFECT_API_URL"):
-        reports_to_loopback()
 
 
 def test_the_instances_of_a_killed_flow_end_themselves(aws, cloud, tmp_path):

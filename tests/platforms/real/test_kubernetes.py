@@ -55,7 +55,7 @@ def describe():
     return worker.name, worker.address[:3], worker.state.nthreads, keytab, os.getenv("TOKEN")
 
 
-def test_the_operator_makes_pods_that_join_their_pools_and_scale(fields, plane, nodes, shared_api):
+def test_the_operator_makes_pods_that_join_their_pools_and_scale(fields, plane, nodes, prefect_api):
     block = KubernetesCluster(
         **fields,
         cpu_workers=1,
@@ -126,7 +126,7 @@ def test_the_operator_makes_pods_that_join_their_pools_and_scale(fields, plane, 
     assert gpu["metadata"]["labels"]["team"] == "fares"
 
 
-def test_a_gpu_pod_that_stays_pending_gives_its_reason(fields, shared_api, monkeypatch):
+def test_a_gpu_pod_that_stays_pending_gives_its_reason(fields, prefect_api, monkeypatch):
     # As for a flow that runs in a pod, which needs no forwarded port.
     monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "10.0.0.1")
     pools = {"cpu_workers": 0, "gpu_workers": 0, "max_gpu_workers": 1, "wait_seconds": 120}

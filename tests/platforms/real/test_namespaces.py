@@ -5,24 +5,18 @@ import ssl
 import sys
 from contextlib import ExitStack
 
+import numpy as np
 import pytest
 from distributed import Client, Security
-from prefect import flow
 
 from flows.headline import headline
-from prefect_hetero import (
-    ExistingCluster,
-    HeteroTaskRunner,
-    Model,
-    make_dmatrix,
-    read_data,
-    train_xgboost,
-)
+from flows.higgs import higgs
+from prefect_hetero import ExistingCluster, Model
 from tasks.generated import generate
 from tests.platforms.helpers import COMMAND, Process, certificates, flags
 from tests.platforms.real.conftest import run
 from tests.support import wait_until
-from tests.witness import log_of, this_run
+from tests.witness import log_of
 
 HOSTS = {"algo-1": "10.1.0.11", "algo-2": "10.1.0.12", "algo-3": "10.1.0.13"}
 SHARD_ROWS = {"algo-1": 100, "algo-2": 200, "algo-3": 400}
@@ -55,8 +49,11 @@ def on_host(tmp_path):
         root = tmp_path / name
         generate(root / "input/data/train", files=1, rows=rows, seed=rows)
         generate(root / "input/data/valid", files=2, rows=500)
-        for folder in ("input/config", "model", "output"):
+        for folder in ("input/config", "model", "output", "higgs"):
             (root / folder).mkdir()
+        events = np.random.default_rng(rows).random((rows, 29))
+        events[:, 0] = events[:, 1] > 0.5
+        np.savetxt(root / "higgs/shard.csv", events, delimiter=",")
         resources = {"hosts": list(HOSTS), "current_host": name, "network_interface_name": "eth0"}
         (root / "input/config/resourceconfig.json").write_text(json.dumps(resources))
         (root / "input/config/inputdataconfig.json").write_text(json.dumps(channels))
@@ -71,7 +68,7 @@ def on_host(tmp_path):
         yield start
 
 
-def test_the_headline_and_shard_flows_run_on_plain_hosts(on_host, shared_api, tmp_path):
+def test_the_headline_and_shard_flows_run_on_plain_hosts(on_host, prefect_api, tmp_path):
     tls, address = certificates(tmp_path), "tls://10.1.0.11:8786"
 
     def workers(cpu, gpu):
@@ -84,16 +81,18 @@ def test_the_headline_and_shard_flows_run_on_plain_hosts(on_host, shared_api, tm
     first.wait_for(address)
     block = ExistingCluster(address=address, cpu_workers=2, gpu_workers=2, wait_seconds=120, **tls)
 
-    @flow(task_runner=HeteroTaskRunner(block))
-    def shards():
-        frame = read_data.submit(f"{DATA}/train", node_local=True)
-        model = train_xgboost.submit(make_dmatrix.submit(frame, label="label"), rounds=5)
-        return model.result(), this_run()
-
-    model, shard_run = shards()
-    assert model.booster.num_boosted_rounds() == 5
-    spread = "700 rows by 21 features: 350 on third-gpu-0, 350 on second-gpu-0"
-    wait_until(lambda: spread in log_of(shard_run), "the matrix's log line")
+    shards = higgs(
+        f"{ROOT}/higgs",
+        f"{ROOT}/higgs",
+        str(tmp_path / "out"),
+        rounds=5,
+        cluster=block,
+        return_state=True,
+    )
+    assert shards.result().booster.num_boosted_rounds() == 5
+    spread = "700 rows by 28 features: 350 on third-gpu-0, 350 on second-gpu-0"
+    run_id = shards.state_details.flow_run_id
+    wait_until(lambda: spread in log_of(run_id), "the matrix's log line")
 
     model = headline(f"{DATA}/valid", f"{DATA}/valid", rounds=5, cluster=block)
     assert model.history["valid"]["auc"][-1] > 0.9

@@ -9,7 +9,9 @@ from typing import Any
 
 from dask.system import CPU_COUNT
 from distributed import Security
+from distributed.comm import get_address_host
 from distributed.system import MEMORY_LIMIT
+from distributed.utils import get_ip
 
 from prefect_hetero.clusters.base import Target
 from prefect_hetero.clusters.local import LocalMixedCluster
@@ -74,6 +76,8 @@ def join(
 
     With no `host`, they listen on the interface that leads to the scheduler.
     """
+    # Given none, Dask would open a worker's port on every interface.
+    host = host or get_ip(get_address_host(address))
     plan = plan_workers(
         _reachable(block, host, security), CPU_COUNT, MEMORY_LIMIT, cards_for(block)
     )

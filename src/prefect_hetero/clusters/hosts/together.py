@@ -1,7 +1,7 @@
 """How the hosts of a job meet and part. They leave word for each other on the scheduler.
 
-The first host says where the Prefect API is, each of the others says which workers it has started,
-and in the end the first gives the outcome, which the others acknowledge.
+Each host says which workers it has started, and in the end the first gives the outcome, which the
+others acknowledge.
 """
 
 import socket
@@ -12,12 +12,10 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from distributed import Security
-from prefect import get_client
 
 from prefect_hetero.clusters.base import Target
 from prefect_hetero.clusters.hosts import network
 from prefect_hetero.clusters.hosts.job import Job
-from prefect_hetero.clusters.hosts.relay import relay
 from prefect_hetero.clusters.hosts.sagemaker import SageMakerCluster, led
 from prefect_hetero.clusters.hosts.serving import as_local, join, lead, without_stand_in
 from prefect_hetero.clusters.line import Line
@@ -69,10 +67,6 @@ def follow(block: SageMakerCluster, job: Job) -> None:
             own = network.address_of(job.interface) if job.interface else None
             settings = without_stand_in(as_local(block))
             member = stack.enter_context(join(settings, address, job.current, own, security))
-            word = _poll(lambda: _read(line, "api") or _read(line, "outcome"), block.wait_seconds)
-            if word and word.get("relay") and not network.is_own(first):
-                tls = security and security.get_connection_args("client")["ssl_context"]
-                _offer_api(word, first, tls, stack)
         except Exception as error:
             with suppress(OSError):
                 _post(line, "hosts", job.current, {"failure": str(error) or repr(error)})
@@ -104,14 +98,6 @@ def _assemble(
     stack: ExitStack,
 ) -> Target:
     deadline = time.monotonic() + block.wait_seconds
-    api = get_client(sync_client=True).api_url
-    word: dict[str, Any] = {"relay": 0}
-    if len(job.hosts) > 1 and network.is_loopback(api.host):
-        tls = security.get_listen_args("scheduler")["ssl_context"] if security else None
-        local = (api.host, api.port or (443 if api.scheme == "https" else 80))
-        word = {"relay": stack.enter_context(relay((host, 0), local, tls)), "local": local}
-    _post(line, "api", word)
-
     settings = without_stand_in(as_local(block))
     member = stack.enter_context(join(settings, line.address, job.current, host, security))
     counts, warnings = Counter(member.counts), list(member.warnings)
@@ -148,17 +134,6 @@ def _reports(line: Line, hosts: list[str], deadline: float, seconds: float) -> l
                 "raise wait_seconds."
             )
         time.sleep(_POLL_SECONDS)
-
-
-def _offer_api(word: dict[str, Any], first: str, tls: Any, stack: ExitStack) -> None:
-    host, port = word["local"]
-    try:
-        stack.enter_context(relay((host, port), (first, word["relay"]), to_tls=tls))
-    except OSError as error:
-        raise HeteroError(
-            f"The Prefect API is at {host}:{port} on {first}, and cannot be offered at the same "
-            f"address here ({error.strerror}). Set PREFECT_API_URL to one that all hosts can reach."
-        ) from None
 
 
 def _security(block: SageMakerCluster, job: Job) -> Security | None:
