@@ -24,9 +24,9 @@ class Saboteur(xgboost.callback.TrainingCallback):
     def after_iteration(self, model, epoch, evals_log):
         directs = any(str(key).startswith("train_xgboost-") for key in get_worker().active_keys)
         chosen = self.victim in ("any", "director" if directs else "peer")
-        if chosen and model.num_boosted_rounds() == 12:
-            if not self.marker or first_time(Path(self.marker)):
-                die()
+        is_due = chosen and model.num_boosted_rounds() == 12
+        if is_due and (not self.marker or first_time(Path(self.marker))):
+            die()
         return False
 
 

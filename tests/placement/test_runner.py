@@ -5,6 +5,7 @@ import threading
 
 import dask
 import dask.dataframe as dd
+import numpy as np
 import pandas as pd
 import prefect
 import pytest
@@ -71,6 +72,34 @@ def test_map_wait_for_and_annotations(cluster, tmp_path):
         assert blocked.state.name == "NotReady"
 
     run()
+
+
+def test_tasks_that_share_a_large_argument_each_get_their_own_copy(cluster):
+    @task
+    def spoil(array, frame, text):
+        seen = float(array.sum()), float(frame.n.sum()), len(text)
+        array[:] = frame.loc[:, "n"] = -1
+        return seen
+
+    @flow(task_runner=cluster.runner())
+    def run():
+        array, text, futures = np.ones(2**18), "x" * 2**21, []
+        frame = task(lambda: pd.DataFrame({"n": np.ones(2**18)}), name="frame").submit()
+        for n in range(8):
+            array[-1] = 1 + n // 4
+            futures.append(spoil.submit(array, frame, text))
+        seen = [future.result() for future in futures]
+        sizes = cluster.client.run_on_scheduler(
+            lambda dask_scheduler: [
+                round(len(value) / 2**20)
+                for run in dask_scheduler.plugins["prefect-hetero"]._runs.values()
+                for value in run.shared.values()
+            ]
+        )
+        return seen, sizes.count(2)
+
+    # Two versions of the array, and the text, went to the scheduler to be shared.
+    assert run() == ([(2**18 + n // 4, 2**18, 2**21) for n in range(8)], 3)
 
 
 def test_async_tasks_retries_and_context(cluster):

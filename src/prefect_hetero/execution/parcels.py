@@ -22,11 +22,13 @@ from distributed import Future
 from prefect.futures import PrefectFuture
 from prefect.utilities.annotations import BaseAnnotation
 
+from prefect_hetero.execution.buffers import LARGE, Buffer, Repeats
 from prefect_hetero.execution.shipping import Cargo, Pickler
 from prefect_hetero.placement import confinement
 from prefect_hetero.placement.labels import Label
 from prefect_hetero.placement.pinning import receive
 from prefect_hetero.placement.scope import Scope
+from prefect_hetero.placement.shared import Shared
 
 Reduced = tuple[Callable[..., Any], tuple[Any, ...]]
 
@@ -41,16 +43,19 @@ class Parcel:
         collections: The Dask collections in the value, pickled apart.
         keys: The keys of the Dask futures in it.
         maker: The label under which its collections were built.
+        buffers: The memory of its large arrays.
     """
 
     body: bytes = field(repr=False)
     collections: bytes = field(repr=False)
     keys: tuple[Key, ...]
     maker: Label
+    buffers: tuple[Buffer | Shared[Buffer], ...] = field(default=(), repr=False)
 
     @property
     def size(self) -> int:
-        return len(self.body) + len(self.collections)
+        own = [buffer for buffer in self.buffers if isinstance(buffer, Buffer)]
+        return len(self.body) + len(self.collections) + sum(map(len, own))
 
     def open(self, scope: Scope, upstream: Callable[[int], Any] | None = None) -> Any:
         """Unpickle the value for use in `scope`. `upstream` resolves its Prefect futures."""
@@ -61,7 +66,8 @@ class Parcel:
             if self.collections:
                 built = pickle.loads(self.collections)
                 parts.collections = [receive(each, self.maker, scope) for each in built]
-            return pickle.loads(self.body)
+            buffers = (each.get() if isinstance(each, Shared) else each for each in self.buffers)
+            return pickle.loads(self.body, buffers=[buffer.copy() for buffer in buffers])
         finally:
             _parts.reset(token)
 
@@ -71,19 +77,26 @@ def pack(
     maker: Label,
     on_future: Callable[[PrefectFuture[Any]], Reduced] | None = None,
     cargo: Cargo | None = None,
+    repeats: Repeats | None = None,
 ) -> Parcel:
     """Pickle a value. A Prefect future in it becomes its result, unless `on_future` says how."""
     keys: dict[Key, None] = {}
     collections: list[Any] = []
+    buffers: list[Buffer | Shared[Buffer]] = []
 
-    def dump(what: Any, found: list[Any] | None) -> bytes:
+    def stays_inside(buffer: pickle.PickleBuffer) -> bool:
+        if (view := buffer.raw()).nbytes >= LARGE:
+            buffers.append(repeats.buffer(view) if repeats else Buffer(bytes(view)))
+        return view.nbytes < LARGE
+
+    def dump(what: Any, found: list[Any] | None, **options: Any) -> bytes:
         file = io.BytesIO()
-        _Pickler(file, keys, found, on_future or _as_result, cargo).dump(what)
+        _Pickler(file, keys, found, on_future or _as_result, cargo, **options).dump(what)
         return file.getvalue()
 
-    body = dump(value, collections)
+    body = dump(value, collections, buffer_callback=stays_inside)
     apart = dump(collections, None) if collections else b""
-    return Parcel(body, apart, tuple(keys), maker)
+    return Parcel(body, apart, tuple(keys), maker, tuple(buffers))
 
 
 def as_upstream(index: int) -> Reduced:
@@ -102,8 +115,9 @@ class _Pickler(Pickler):
         collections: list[Any] | None,
         on_future: Callable[[PrefectFuture[Any]], Reduced],
         cargo: Cargo | None,
+        **options: Any,
     ) -> None:
-        super().__init__(file, cargo)
+        super().__init__(file, cargo, **options)
         self._keys, self._collections, self._on_future = keys, collections, on_future
 
     def reducer_override(self, obj: Any) -> Any:

@@ -28,6 +28,7 @@ from prefect.utilities.engine import collect_task_run_inputs_sync
 
 from prefect_hetero.errors import HeteroError, PlacementError
 from prefect_hetero.execution import prefect_internals
+from prefect_hetero.execution.buffers import Repeats
 from prefect_hetero.execution.connection import Connection
 from prefect_hetero.execution.context import RunContext, elsewhere
 from prefect_hetero.execution.describing import describe
@@ -70,6 +71,7 @@ class Submitter:
     def __init__(self, connection: Connection, nested_runner: TaskRunner[Any]) -> None:
         self._connection, self._scope = connection, connection.scope
         self._nested_runner = nested_runner
+        self._repeats = Repeats(self._scope)
         self._pending: dict[HeteroFuture[Any], _Submission] = {}
         self._run_context: tuple[object, Shared[RunContext]] | None = None
         connection.on_failure.append(self._crash_all)
@@ -87,7 +89,8 @@ class Submitter:
         task_run_id = uuid4()
         upstream: list[HeteroFuture[Any]] = []
         needs: set[str] = set()
-        call = (task, parameters, dependencies, _own_context(task, task_run_id, parameters))
+        arguments = {name: self._repeats.argument(value) for name, value in parameters.items()}
+        call = (task, arguments, dependencies, _own_context(task, task_run_id, parameters))
         job = Job(
             self._pack(task, call, upstream, needs),
             self._pack(task, wait_for, upstream, needs) if wait_for else None,
@@ -143,7 +146,7 @@ class Submitter:
             return as_value(future.state)
 
         try:
-            dump = partial(pack, value, self._scope.label, on_future)
+            dump = partial(pack, value, self._scope.label, on_future, repeats=self._repeats)
             return self._connection.project.pack(task.fn, needs, dump)
         except Exception:
             # If the project's code cannot travel, the workers must have it.
