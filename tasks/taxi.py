@@ -61,7 +61,7 @@ def normalise(trips: dd.DataFrame) -> dd.DataFrame:
     by_file = by_file.to_pandas() if hasattr(by_file, "to_pandas") else by_file
     if files := sorted(name for name, any_located in by_file.items() if not any_located):
         raise _no_coordinates(f"{', '.join(files[:5])} {'have' if files[1:] else 'has'}")
-    return trips.drop(columns="filename")
+    return trips.drop(columns="filename").persist()
 
 
 @task(cache_policy=NO_CACHE)

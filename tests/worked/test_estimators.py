@@ -24,7 +24,10 @@ from prefect_hetero import (
 )
 from tests.models.cases import CITIES, NUMBERS, TRAIN, VALID, spread
 from tests.models.running import on_gpu_pool
+from tests.support import wait_until
 from tests.witness import pools_of, steps_run
+
+pytestmark = pytest.mark.timeout(400)
 
 FEATURES = [*NUMBERS, "city"]
 PARAMS = {"n_estimators": 15, "max_depth": 8, "max_features": 2}
@@ -241,3 +244,25 @@ def test_as_tasks_they_pack_on_cpu_workers_and_compute_on_gpu_workers(cluster):
     for step in ("grow-", "search-"):
         assert {worker for name, worker in steps if step in name} == {"gpu-0", "gpu-1"}
     assert pools_of(steps, "cluster-") == {"gpu"}
+
+
+def test_a_lost_worker_is_named_and_the_other_is_free_again(start_cluster):
+    cluster = start_cluster(cpu=1, gpu=2)
+
+    def running(word):
+        names = cluster.workers()
+        found = cluster.client.processing().items()
+        return {names[at] for at, keys in found if any(str(key).startswith(word) for key in keys)}
+
+    @flow(task_runner=cluster.runner())
+    def interrupted():
+        options = {"label": "value", "features": NUMBERS}
+        endless = train_forest.submit(spread(TRAIN), params={"n_estimators": 20_000}, **options)
+        wait_until(lambda: len(running("grow")) == 2, "both workers to grow trees")
+        (victim,) = running("grow") - running("train_forest")
+        cluster.kill(victim)
+        with pytest.raises(HeteroError, match=f"{victim} was lost during train_forest"):
+            endless.result()
+        return train_forest.submit(spread(TRAIN), params={"n_estimators": 2}, **options).result()
+
+    assert interrupted().estimator.num_tree == 2

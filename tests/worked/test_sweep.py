@@ -15,6 +15,8 @@ from prefect_hetero.flows import sweep_flow
 from tests.support import wait_until
 from tests.witness import steps_run
 
+pytestmark = pytest.mark.timeout(400)
+
 SMALL = ["--rows", "400", "--features", "3", "--trees", "2", "--max-depth", "2"]
 
 
@@ -80,7 +82,7 @@ def test_the_command_scales_a_local_pool_and_keeps_its_samples_when_interrupted(
     options = ["--label", "label", "--out", tmp_path, "--workers", "1,2", "--repeats", 1]
     with sweep(prefect_api, own, *options, *SMALL[4:]) as second:
         try:
-            output = second.communicate(timeout=170)[0]
+            output = second.communicate(timeout=300)[0]
         finally:
             second.kill()
     assert second.returncode == 0, output

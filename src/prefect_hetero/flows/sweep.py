@@ -91,7 +91,7 @@ def sweep_flow(
             paths = _generate(target, copies, rows, features, format, access)
         chosen = {n: paths_for(paths, n, counts[0]) if grow else paths for n in counts}
         job = {"estimator": estimator, "trees": trees, "max_depth": max_depth}
-        about = {"data": source, "scaling": "growing" if grow else "fixed", **job}
+        about: dict[str, Any] = {"data": source, "scaling": "growing" if grow else "fixed", **job}
         trial = {"reading": {"format": format, **access}, "label": label or LABEL, **job}
         try:
             for found in _trials(scope, chosen, trial, warmups, repeats):

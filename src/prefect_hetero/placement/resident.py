@@ -38,7 +38,8 @@ def get(run: str, name: str, load: Callable[[], Any]) -> Any:
 
 def drop(run: str, name: str | None = None) -> None:
     """Forget one of a run's objects, or all, and hand their memory back to the card."""
-    keys = [key for key in list(_slots) if key[0] == run and name in (None, key[1])]
+    # What a user's own thread loaded belongs to no known run, and must not outlive every run.
+    keys = [key for key in list(_slots) if key[0] in (run, "") and name in (None, key[1])]
     for key in keys:
         _slots.pop(key, None)
     if keys:

@@ -53,6 +53,9 @@ def markdown(samples: Sequence[Sample]) -> str:
 
 
 def page(samples: Sequence[Sample]) -> str:
-    boxes = [*pictures(samples).values(), f'<div class="box">{html_table(*table(samples))}</div>']
-    body = [f"<h1>Scaling sweep</h1><p>{as_html(caption(samples))}</p>"]
-    return as_page("Scaling sweep", [*body, f'<div class="grid">{"".join(boxes)}</div>'])
+    body = [
+        f"<h1>Scaling sweep</h1><p>{as_html(caption(samples))}</p>",
+        f'<div class="grid">{"".join(pictures(samples).values())}</div>',
+        f'<h2>Seconds</h2><div class="box">{html_table(*table(samples))}</div>',
+    ]
+    return as_page("Scaling sweep", body)

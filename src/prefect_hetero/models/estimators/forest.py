@@ -71,10 +71,12 @@ def _as_matrix(data: Any, label: Hashable | None, features: Any, exclude: Any) -
     if not isinstance(data, HeteroDMatrix):
         if label is None:
             raise HeteroError("train_forest needs the column to predict. Give it as `label`.")
-        data = make_dmatrix.fn(data, label=label, features=features, exclude=exclude)
+        columns: dict[str, Any] = {"label": label, "features": features, "exclude": exclude}
+        data = make_dmatrix.fn(data, external_memory=False, **columns)
     elif features is not None or exclude or str(label) not in ("None", data._recipe.label):
         raise HeteroError("A matrix has its columns already. Name them in `make_dmatrix`.")
     matrix: HeteroDMatrix = data
+    matrix.check_in_memory("train_forest")
     return matrix
 
 

@@ -56,7 +56,8 @@ class Points:
                 f"float32 cannot tell some whole numbers in {listed(names)} from their neighbours, "
                 "as they exceed 16,777,216. Subtract an offset, or leave out a column of ids."
             )
-        return cls(parts, list(sizes), (sum(sums) / max(sum(sizes), 1)).astype("float32"), packer)
+        mean = np.sum(sums, axis=0) / max(sum(sizes), 1)
+        return cls(parts, list(sizes), mean.astype("float32"), packer)
 
     def deal(self, team: Team, origin: Any, least: int = 1) -> list[Share]:
         """Give each worker a run of `least` rows or more, measured from `origin`.

@@ -111,7 +111,7 @@ class Team:
 @contextmanager
 def team(scope: Scope, what: str, most: int | None) -> Iterator[Team]:
     """Lease up to `most` workers, once it is known that they have the libraries."""
-    own = [] if scope.flow_client else [get_worker().contact_address]
+    own = [] if scope.flow_client else [get_worker().contact_address or get_worker().address]
     with leased(scope, most, 1, own) as workers:
         found = Team(scope, muster(scope, workers), what)
         found.watch(lambda: _check_libraries(found))
