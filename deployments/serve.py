@@ -88,19 +88,26 @@ def environment_for(api: str) -> dict[str, str]:
     foreign = ("PREFECT_API_", "PREFECT_PROFILE", "PREFECT_SERVER_DATABASE_", "PREFECT_UI_")
     kept = {name: value for name, value in os.environ.items() if not name.startswith(foreign)}
     defaults = {"PREFECT_WORKER_QUERY_SECONDS": "2", "PREFECT_SERVER_ANALYTICS_ENABLED": "false"}
+    if credentials():
+        kept["PREFECT_API_AUTH_STRING"] = os.environ["PREFECT_SERVER_API_AUTH_STRING"]
     return {**defaults, **kept, "PREFECT_HOME": str(HOME), "PREFECT_API_URL": api}
 
 
-def wait_for(api: str, server: Service) -> None:
+def wait_for(url: str, service: Service) -> None:
     deadline = time.monotonic() + START_SECONDS
     with httpx.Client(trust_env=False) as client:
         while time.monotonic() < deadline:
-            server.check()
+            service.check()
             with suppress(httpx.TransportError):
-                if client.get(f"{api}/ready").is_success:
+                if client.get(url, auth=credentials()).is_success:
                     return
             time.sleep(0.2)
-    server.fail("does not answer")
+    service.fail("is not ready")
+
+
+def credentials() -> tuple[str, str] | None:
+    user, colon, password = os.environ.get("PREFECT_SERVER_API_AUTH_STRING", "").partition(":")
+    return (user, password) if colon else None
 
 
 def serve(port: int, stack: ExitStack) -> None:
@@ -115,13 +122,12 @@ def serve(port: int, stack: ExitStack) -> None:
         "server", *PREFECT, "server", "start", "--host", "127.0.0.1", "--port", str(port)
     )
     start("samples", sys.executable, "-m", "deployments.samples").finish()
-    wait_for(api, server)
+    wait_for(f"{api}/ready", server)
 
     print("Saving the Blocks, and deploying the flows.", flush=True)
+    worker = start("worker", *PREFECT, "worker", "start", "--pool", POOL, "--type", "process")
     start("blocks", sys.executable, "-m", "blocks.save").finish()
-    pool = ["work-pool", "create", POOL, "--type", "process", "--overwrite"]
-    start("pool", *PREFECT, *pool).finish()
-    worker = start("worker", *PREFECT, "worker", "start", "--pool", POOL)
+    wait_for(f"{api}/work_pools/{POOL}", worker)
     deploy = ["deploy", "--all", "--prefect-file", "deployments/prefect.yaml"]
     start("deploy", *PREFECT, *deploy).finish()
 

@@ -12,6 +12,8 @@ import psutil
 import pytest
 from playwright.sync_api import sync_playwright
 from prefect.client.orchestration import SyncPrefectClient
+from prefect.events.worker import EventsWorker
+from prefect.logging.handlers import APILogWorker
 from prefect.settings import PREFECT_API_URL, temporary_settings
 
 from tests.project.helpers import init
@@ -60,8 +62,16 @@ class Served:
         assert done.returncode == 0, f"{done.stdout}{done.stderr}{self.worker_log()}"
         return done.stdout
 
+    @contextmanager
     def as_current_server(self):
-        return temporary_settings({PREFECT_API_URL: f"{self.url}/api"})
+        # Prefect has one sender of events for a process, which keeps to its first server.
+        EventsWorker.drain_all()
+        with temporary_settings({PREFECT_API_URL: f"{self.url}/api"}):
+            try:
+                yield
+            finally:
+                EventsWorker.drain_all()
+                APILogWorker.drain_all()
 
     def completed(self, run_id):
         def final():

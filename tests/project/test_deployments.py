@@ -25,9 +25,11 @@ ELSEWHERE = "hetero-existing-cluster/elsewhere"
 
 
 @pytest.fixture(scope="module")
-def served(cluster, tmp_path_factory):
+def served(request, tmp_path_factory):
     project = Served(tmp_path_factory.mktemp("my project"))
     try:
+        # Both start side by side.
+        cluster = request.getfixturevalue("cluster")
         project.wait()
         with project.as_current_server():
             cluster.block().save("elsewhere")
@@ -57,11 +59,16 @@ def test_the_printed_command_trains_and_a_parameter_switches_the_cluster(served,
     model = Model.load(served.folder / "output/model")
     assert model.history["valid"]["auc"][-1] > 0.9
     assert (model.notes["prepare"], model.features[-1]) == ("tasks.preparing:prepare", "x0_x1")
-    assert cluster_used(served, runs_of(served, "on-demand")[0]) != cluster.address
+    run = runs_of(served, "on-demand")[0]
+    assert cluster_used(served, run) != cluster.address
 
     scoring = served.command.replace("hetero-train/on-demand", "hetero-predict/batch")
     assert "Completed" in served.shell(f"{scoring} -p cluster={ELSEWHERE}")
     assert cluster_used(served, runs_of(served, "batch")[0]) == cluster.address
+    # That first run's cluster was closed right after its last task.
+    lines = logs_by_task(run.id, served.client)["train_xgboost"]
+    assert lines.count("Running on the GPU worker gpu-0.") == 1
+    assert lines.count("Finished in state Completed()") == 1
     scored = pd.read_parquet(served.folder / "output/predictions")
     assert ((scored["prediction"] > 0.5) == scored["label"]).mean() > 0.8
 

@@ -5,6 +5,7 @@ import re
 import threading
 from datetime import date
 
+import fsspec
 import pandas as pd
 import pytest
 from prefect import get_client
@@ -13,8 +14,10 @@ from prefect.blocks.system import Secret
 
 from prefect_hetero import ExistingCluster, HeteroError, Model
 from prefect_hetero.flows import predict_flow, retrain_flow, train_flow
+from prefect_hetero.storage.stores import Store
 from tasks.generated import generate
 from tests.project.helpers import artifacts_of, logs_by_task
+from tests.storage.servers import S3
 from tests.support import wait_until
 
 HOSTILE = "<img src=x onerror=alert(1)> | [a](http://b) *c*"
@@ -145,6 +148,38 @@ def test_latest_moves_only_forwards_and_only_past_the_checks(cluster, rows, tmp_
     assert kept == [f"2026-03-0{day}" for day in range(1, 5)]
 
 
+def test_nightly_retraining_in_a_bucket_with_its_keys_in_a_secret_block(cluster, rows):
+    with S3() as s3:
+        files = fsspec.filesystem("s3", **s3.owner, use_listings_cache=False)
+        files.put(f"{rows}/valid/", "lake/2026/03/01/", recursive=True)
+        files.pipe("lake/2026/03/01/_SUCCESS", b"")
+        data, keys = "s3://lake/{date:%Y/%m/%d}/", Secret(value=s3.owner)
+        options = {"success_wait_seconds": 0, "compare": "logloss", "storage_options": keys}
+        options |= {"date": date(2026, 3, 1), "cluster": cluster.block()}
+        reports = [
+            retrain_flow(data, "label", "s3://vault/m", data, rounds=rounds, **options)
+            for rounds in (1, 2)
+        ]
+        latest = Model.load("s3://vault/m/latest", Store(None, s3.owner))
+        page = files.cat(f"{reports[1]['model']}/report.html")
+
+    assert latest.booster.num_boosted_rounds() == 2
+    assert reports[1]["comparison"]["against"] == reports[0]["model"]
+    run = reports[1]["run"]["id"]
+    stored = get_client(sync_client=True).read_flow_run(run)
+    assert s3.owner["secret"] not in repr([stored, logs_by_task(run), artifacts_of(run), page])
+
+
+@pytest.mark.gpu
+def test_the_report_of_a_card_has_its_memory(start_cluster, rows, tmp_path):
+    cluster = start_cluster(cards=True).block(require_gpu=True)
+    report = train_flow(str(rows / "valid"), "label", str(tmp_path), rounds=2_000, cluster=cluster)
+    assert (report["device"], report["placement"]["warnings"]) == ("cuda", [])
+    by_task = {row["task"]: row["peak_gpu_memory"] for row in report["placement"]["tasks"]}
+    assert by_task["train_xgboost"] > 50e6
+    assert by_task["read_data"] == 0
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -155,6 +190,7 @@ def test_latest_moves_only_forwards_and_only_past_the_checks(cluster, rows, tmp_
         ({"compare": "auc"}, "Comparing models needs validation data"),
         ({"out": "models/{date}"}, "`out` must name one folder"),
         ({"storage_options": Secret(value="hunter2")}, "must hold a JSON object"),
+        ({"storage_options": {"key": "hunter2"}, "timezone": "x"}, "no time zone"),
         ({"read_options": {"storage": "x"}}, "`storage` is a parameter of its own"),
     ],
 )

@@ -67,7 +67,7 @@ def check_cluster(client: Client) -> None:
     problems = mismatches("The scheduler", client.run_on_scheduler(eval, code, {}), here, False)
     workers = run_on_workers(client, eval, code, {})
     if odd := {at: found for at, found in workers.items() if found != here}:
-        known = client.sync(client.scheduler.identity, n_workers=-1)["workers"]
+        known = client.scheduler_info(n_workers=-1)["workers"]
         for at, found in odd.items():
             who = f"The worker {known.get(at, {}).get('name', '')} ({at})"
             problems += mismatches(who, found, here, True)

@@ -69,7 +69,8 @@ def lend_api(scope: Scope) -> Iterator[None]:
         for task in list(answering):
             task.cancel()
 
-    loop, bell = client.loop, sync(client.loop, start, callback_timeout=_ANSWER_SECONDS)
+    loop: Any = client.loop
+    bell = sync(loop, start, callback_timeout=_ANSWER_SECONDS)
     try:
         yield
     finally:

@@ -205,7 +205,7 @@ def _root_of(name: str) -> Path | None:
 
 def _is_found(top: str, file: Path, search_path: tuple[str, ...]) -> bool:
     spec = PathFinder.find_spec(top, list(search_path)) if search_path else None
-    places = (spec.submodule_search_locations or [spec.origin]) if spec else []
+    places = (spec.submodule_search_locations or [spec.origin or ""]) if spec else []
     return any(file.is_relative_to(Path(place).resolve()) for place in places if place)
 
 
@@ -261,7 +261,7 @@ def _watch_graphs() -> None:
             buffer_callback(buffer)
         return pickled
 
-    dask_pickle.dumps = dumps
+    dask_pickle.dumps = dumps  # type: ignore[assignment]
 
 
 @functools.lru_cache(maxsize=4)

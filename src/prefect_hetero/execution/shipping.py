@@ -120,8 +120,10 @@ def _logger(name: str, level: int) -> logging.Logger:
 
 def _path_to(obj: Any, module: ModuleType) -> list[str] | None:
     """Return the attributes that lead from a module to a definition, through any decorators."""
-    path = obj.__qualname__.split(".")
-    found: Any = functools.reduce(lambda at, name: getattr(at, name, None), path, module)
+    path: list[str] = obj.__qualname__.split(".")
+    found: Any = module
+    for name in path:
+        found = getattr(found, name, None)
     while found is not obj:
         step = "fn" if hasattr(found, "fn") else "__wrapped__"
         if (found := getattr(found, step, None)) is None or len(path) > 20:

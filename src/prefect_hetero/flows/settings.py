@@ -41,9 +41,14 @@ Count = Annotated[int, Field(ge=1)]
 
 
 class _DiscreetFlow(Flow[P, R]):
-    """Keeps the passwords and signatures in URLs out of the parameters that Prefect stores."""
+    """Keeps storage options, and what is secret in URLs, out of the parameters on the server."""
 
     def serialize_parameters(self, parameters: dict[str, Any]) -> dict[str, Any]:
+        # Prefect would store even a SecretDict's content.
+        options = parameters.get("storage_options")
+        options = options.get_secret_value() if isinstance(options, SecretDict) else options
+        if isinstance(options, dict):
+            parameters = parameters | {"storage_options": dict.fromkeys(options, "***")}
         stored: dict[str, Any] = _redacted(super().serialize_parameters(parameters))
         return stored
 

@@ -63,8 +63,8 @@ def write_figures(target: Folder, figures: dict[str, Any]) -> dict[str, Any]:
     """Write both reports, from a model's figures if there are any, and the run's placement."""
     placement = placement_report()
     run = {"flow": flow_run.flow_name, "name": flow_run.name, "id": flow_run.id}
-    report = {"format_version": FORMAT_VERSION, "run": run, **figures}
-    report = _storable(report | {"placement": asdict(placement)})
+    content = {"format_version": FORMAT_VERSION, "run": run, **figures}
+    report: dict[str, Any] = _storable(content | {"placement": asdict(placement)})
     page = render_page(f"{run['flow']} / {run['name']}", placement, report if figures else None)
     files = {"report.json": json.dumps(report, indent=1).encode(), "report.html": page.encode()}
     reach(target, Folder.write, files)
