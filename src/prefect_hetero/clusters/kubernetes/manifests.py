@@ -41,10 +41,11 @@ def dask_cluster(block: KubernetesCluster, identity: Identity, namespace: str) -
     return manifest
 
 
-def gpu_group(block: KubernetesCluster, identity: Identity, owner: Manifest) -> Manifest:
-    namespace = owner["metadata"]["namespace"]
+def gpu_group(
+    block: KubernetesCluster, identity: Identity, namespace: str, owner: Manifest | None
+) -> Manifest:
     return {
-        "apiVersion": owner["apiVersion"],
+        "apiVersion": "kubernetes.dask.org/v1",
         "kind": "DaskWorkerGroup",
         "metadata": _metadata(identity, f"{identity.name}-{GROUPS['gpu']}", namespace, owner),
         "spec": {"cluster": identity.name, "worker": _workers(block, "gpu", identity, namespace)},

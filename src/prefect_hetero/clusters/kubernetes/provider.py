@@ -10,6 +10,7 @@ import socket
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import httpx
@@ -58,13 +59,14 @@ class Kubernetes:
 
     def start_scheduler(self) -> None:
         manifest = manifests.dask_cluster(self._block, self._identity, self._namespace)
+        group = partial(manifests.gpu_group, self._block, self._identity, self._namespace)
         with self._explained("create the cluster"):
-            # If even this fails, there is nothing to remove.
-            self._list(DaskCluster)
+            # A rehearsal, so that most mistakes are found while there is nothing to remove.
+            self._create(DaskWorkerGroup, group(None), dry_run=True)
             self._asked = True
             owner = self._create(DaskCluster, manifest)
             self._create(Secret, manifests.tls_secret(self._identity, owner))
-            self._create(DaskWorkerGroup, manifests.gpu_group(self._block, self._identity, owner))
+            self._create(DaskWorkerGroup, group(owner))
             seconds = _OPERATOR_SECONDS
             if not _wait(lambda: len(self._list(DaskWorkerGroup)) == len(GROUPS), seconds):
                 raise HeteroError(
@@ -170,7 +172,9 @@ class Kubernetes:
         group.patch({"spec": {"worker": {"replicas": size}}})
         return group
 
-    def _create(self, kind: Any, manifest: manifests.Manifest) -> manifests.Manifest:
+    def _create(
+        self, kind: Any, manifest: manifests.Manifest, dry_run: bool = False
+    ) -> manifests.Manifest:
         """Unless asked to be strict, Kubernetes drops a mistyped field of a template in silence."""
 
         async def post() -> Any:
@@ -179,7 +183,7 @@ class Kubernetes:
                 version=kind.version,
                 url=kind.endpoint,
                 namespace=self._namespace,
-                params={"fieldValidation": "Strict"},
+                params={"fieldValidation": "Strict"} | ({"dryRun": "All"} if dry_run else {}),
                 content=json.dumps(manifest),
             ) as response:
                 return response.json()
@@ -208,7 +212,7 @@ class Kubernetes:
             yield
         except kr8s.ServerError as error:
             missing = error.response is not None and error.response.status_code == 404
-            if missing and not self._asked:
+            if missing and not self._asked and not str(error).startswith("namespaces "):
                 raise HeteroError(
                     f"This Kubernetes cluster does not know the Dask operator's resources. Install "
                     f"the operator: {_INSTALL}"

@@ -75,7 +75,7 @@ class Scaler:
         deadline = time.monotonic() + self._patience
         told: set[str] = set()
         while True:
-            orders, units = self._ask()
+            orders, units = self._ask_until(deadline)
             for pool, count in orders.start.items():
                 self._platform.start(pool, count)
             late = [u for u, n in orders.joined.items() if n < self._limits[units[u]].workers]
@@ -165,6 +165,18 @@ class Scaler:
         report = Report(self._limits, units, self._idle_seconds, self._troubles)
         return self._call(Sizer.step, report), units
 
+    def _ask_until(self, deadline: float) -> tuple[Orders, dict[str, str]]:
+        while True:
+            try:
+                return self._ask()
+            except OSError as error:
+                if time.monotonic() >= deadline:
+                    raise HeteroError(
+                        f"The scheduler at {self._line.address} stopped answering while its "
+                        f"workers started ({error}). See its log."
+                    ) from None
+            time.sleep(_STEP_SECONDS)
+
     def _announce(self, text: str) -> None:
         logger.debug("%s", text)
         with suppress(OSError):
@@ -172,4 +184,6 @@ class Scaler:
 
     def _call(self, method: Callable[..., Any], *arguments: Any) -> Any:
         reply = self._line.call(SCALING, call=pickle.dumps((method.__name__, arguments)))
+        if reply is None:
+            raise ConnectionError("it listens, but has not finished starting")
         return pickle.loads(reply)
