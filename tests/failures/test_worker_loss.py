@@ -10,7 +10,14 @@ import pytest
 from distributed import get_client
 from prefect import flow, task
 
-from prefect_hetero import ExistingCluster, HeteroError, HeteroTaskRunner, PlacementError, read_data
+from prefect_hetero import (
+    ExistingCluster,
+    HeteroError,
+    HeteroTaskRunner,
+    PlacementError,
+    make_dmatrix,
+    read_data,
+)
 from tests.failures.helpers import assert_clean, die, first_time, table
 from tests.support import wait_until
 from tests.witness import here, log_of, task_states, this_run
@@ -116,6 +123,10 @@ def test_a_frozen_worker_fails_the_run_and_the_cluster_serves_the_next(start_clu
     cluster = start_cluster(cpu=1, gpu=1)
     seen = []
 
+    @task(tags=["cpu"])
+    def on_the_gpu_pool():
+        make_dmatrix(table(), label="y")
+
     @task(tags=["gpu"])
     def freeze():
         signal.raise_signal(signal.SIGSTOP)
@@ -130,6 +141,8 @@ def test_a_frozen_worker_fails_the_run_and_the_cluster_serves_the_next(start_clu
     wait_until(lambda: task_states(seen[0]) == {"freeze": "Crashed"}, "a true state")
     # It is still frozen, but this run has no need of it.
     assert run(task(here)) == "cpu-0"
+    with pytest.raises(HeteroError, match=r"gpu-0 has been silent for over 5 s"):
+        run(on_the_gpu_pool)
     cluster.signal("gpu-0", signal.SIGCONT)
     assert_clean(cluster)
 

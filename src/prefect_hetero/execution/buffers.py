@@ -11,7 +11,7 @@ from prefect_hetero.placement.scope import Scope
 from prefect_hetero.placement.shared import Shared
 
 LARGE = 2**20
-# What the flow's process remembers in order to notice a repeat, and what it leaves on the scheduler.
+# What the flow's process remembers, to notice a repeat, and what it leaves on the scheduler.
 _REMEMBERED = 2**28
 _SHARED_PER_RUN = 2**30
 

@@ -42,6 +42,8 @@ from prefect_hetero.placement.worker import PoolMember
 
 _FLUSH_SECONDS = 25
 _HANDSHAKE_SECONDS = 2
+# A worker's first run makes it import Prefect, which is slow on a busy machine.
+_SET_UP_SECONDS = 60
 
 
 class Connection:
@@ -107,8 +109,8 @@ def connect(target: Target, settings: ClusterSettings) -> Iterator[Connection]:
         connection = Connection(scope)
         if not target.local:
             check_cluster(client)
-        _register(client, Coordinator(), "scheduler")
-        _register(client, PoolMember(), "workers")
+        _register(client, Coordinator(), "scheduler", settings.silence_seconds)
+        _register(client, PoolMember(), "workers", settings.silence_seconds)
         workers = _wait_for_workers(scope, target.expect, settings.wait_seconds)
         possible = [*workers, *target.on_demand]
         gpus_only = bool(possible) and all(worker.pool == "gpu" for worker in possible)
@@ -129,7 +131,8 @@ def connect(target: Target, settings: ClusterSettings) -> Iterator[Connection]:
         if target.local:
             connection.project = Project(scope, tuple(sys.path))
         if settings.rmm and dask_cuda_options(settings.rmm) and not target.rmm_applied:
-            client.register_plugin(RMMInstaller(client.id, settings.rmm))
+            installer = RMMInstaller(client.id, settings.rmm)
+            _register(client, installer, "workers", settings.silence_seconds)
 
         run_logger().info(
             "Using the Dask cluster at %s, with %s. Its dashboard is at %s",
@@ -170,9 +173,14 @@ def open_client(target: Target) -> Client:
         ) from None
 
 
-def _register(client: Client, plugin: Any, where: str) -> None:
+def _register(client: Client, plugin: Any, where: str, seconds: float) -> None:
     try:
-        client.register_plugin(plugin)
+        client.sync(client.register_plugin, plugin, callback_timeout=max(seconds, _SET_UP_SECONDS))
+    except TimeoutError:
+        raise HeteroError(
+            f"The Dask {where} at {client.scheduler.address} did not take the run's settings in "
+            "time. Restart any process there that is frozen, or raise silence_seconds."
+        ) from None
     except ImportError as error:
         raise HeteroError(
             f"prefect-hetero must be installed on the Dask {where} too, but: {error}. "

@@ -49,6 +49,8 @@ def train_together(
     on_progress: Callable[[int, str, int], None],
 ) -> bytes:
     """Return the last checkpoint. `on_progress` gets the round, its scores and the round saved."""
+    if not crew:
+        raise WorkerLost("The GPU workers were lost as training began.")
     # A worker with no rows to train on stays out.
     ranks = [address for address, share in assign(matrices[0], list(crew)).items() if share]
     shares = [assign(pieces, ranks) for pieces in matrices]

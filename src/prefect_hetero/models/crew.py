@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from prefect_hetero.clusters.cards import Card, visible_cards
 from prefect_hetero.clusters.scaling.requests import fill_pool
 from prefect_hetero.clusters.stand_in import stand_in
+from prefect_hetero.clusters.survey import run_on_workers
 from prefect_hetero.errors import HeteroError, PlacementError
 from prefect_hetero.placement.admission import Lease
 from prefect_hetero.placement.pools import GPU_MARKER, WorkerInfo, explain_no_worker
@@ -41,17 +42,46 @@ def muster(scope: Scope, workers: Sequence[WorkerInfo]) -> Crew:
     """Find the workers' cards. All must have one, or none."""
     if GPU_MARKER not in scope.label.pool:
         return {worker.address: (worker, None) for worker in workers}
-    cards = scope.client.run(visible_cards, workers=[worker.address for worker in workers])
-    crew = {w.address: (w, next(iter(cards[w.address]), None)) for w in workers}
-    without = [worker.name for worker, card in crew.values() if card is None]
+    cards = _ask_for_cards(scope, workers)
+    # One that has just died is taken to be like the others. What follows will notice its loss.
+    usual = next(iter(cards.values()), None)
+    crew = {worker.address: (worker, cards.get(worker.address, usual)) for worker in workers}
+    without = [crew[address][0].name for address, card in cards.items() if card is None]
     for name in without:
         stand_in(scope, name)
-    if 0 < len(without) < len(crew):
+    if 0 < len(without) < len(cards):
         raise HeteroError(
             f"The GPU worker {without[0]} has no card, but others have, and XGBoost cannot train "
             "on both kinds at once. Repair or stop that worker."
         )
     return crew
+
+
+def _ask_for_cards(scope: Scope, workers: Sequence[WorkerInfo]) -> dict[str, Card | None]:
+    silence = scope.ask(Coordinator.silence)
+    deadline, cards = time.monotonic() + silence, {}
+    unheard = [worker.address for worker in workers]
+    while True:
+        for address, found in run_on_workers(scope.client, _own_card, workers=unheard).items():
+            if isinstance(found, HeteroError):
+                raise found
+            cards[address] = found
+        silent = [w for w in scope.workers() if w.address in unheard and w.address not in cards]
+        if not (unheard := [worker.address for worker in silent]):
+            return cards
+        if time.monotonic() > deadline:
+            raise HeteroError(
+                f"The GPU worker {silent[0].name} has been silent for over {silence:g} s. "
+                "Restart it; if it is only busy in code that holds the GIL, raise silence_seconds."
+            )
+        pause(scope)
+
+
+def _own_card() -> Card | HeteroError | None:
+    try:
+        return next(iter(visible_cards()), None)
+    except HeteroError as error:
+        return error
 
 
 @contextmanager

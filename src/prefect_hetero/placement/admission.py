@@ -22,6 +22,7 @@ class Lease:
         most: How many of them to take; None for all.
         prefer: The workers to take first.
         granted: The workers given; empty while the request waits.
+        turn: When its task was submitted. Tasks that start together may ask in any order.
     """
 
     run: str
@@ -30,6 +31,7 @@ class Lease:
     most: int | None = None
     prefer: tuple[str, ...] = ()
     granted: tuple[str, ...] = ()
+    turn: float = 0
 
 
 def admit(

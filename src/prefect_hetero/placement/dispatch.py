@@ -59,7 +59,7 @@ class Dispatcher:
             if (ts.resource_restrictions or {}).get(GPU) and ts.key not in idle_holders
         }
         closed = {address for lease in self.leases.values() for address in lease.granted}
-        for lease in self.leases.values():
+        for lease in sorted(self.leases.values(), key=lambda lease: lease.turn):
             if not lease.granted:
                 pool = [worker.address for worker in members(self._scheduler, lease.pool)]
                 lease.granted = grant(lease, pool, busy | closed)

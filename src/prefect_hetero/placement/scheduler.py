@@ -203,6 +203,8 @@ class Coordinator(SchedulerPlugin):
     def lease(self, run: str, name: str, request: Lease) -> tuple[str, ...]:
         """Join the queue for workers, or ask again. Return the workers once they are granted."""
         request.pool = self._run(run).resolve(request.pool)
+        asker = self._scheduler.tasks.get(next(iter(request.lineage), ""))
+        request.turn = asker.priority[1] if asker and asker.priority else self._scheduler.generation
         lease = self._dispatcher.leases.setdefault(name, request)
         self._dispatcher.dispatch()
         return lease.granted
@@ -228,6 +230,9 @@ class Coordinator(SchedulerPlugin):
         """Return the workers that have been heard from lately."""
         since = time.time() - min(self._run(run).silence, _HEARD_SECONDS)
         return [at for at, ws in self._scheduler.workers.items() if ws.last_seen > since]
+
+    def silence(self, run: str) -> float:
+        return self._run(run).silence
 
     def patience(self, run: str) -> float:
         return self._run(run).patience
