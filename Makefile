@@ -1,6 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# Each of these processes has a Prefect server and a cluster of its own.
+JOBS ?= 2
+PYTEST := $(BIN)/python -m pytest -n $(JOBS) --dist loadgroup
 # The versions that RAPIDS pins, laid over the environment for a second run of the tests.
 RAPIDS := $(VENV)/rapids-pins
 RAPIDS_PINS := dask==2026.7.1 distributed==2026.7.1 'pandas>=3.0,<3.1'
@@ -24,13 +27,13 @@ browser:
 	  || echo "Install Chromium to run the tests of the UI."
 
 test: browser $(VENV)/.installed-dev
-	$(BIN)/python -m pytest $(ARGS)
+	$(PYTEST) $(ARGS)
 
 test-platforms: $(VENV)/.installed-dev
 	$(BIN)/python -m tests.platforms.real $(ARGS)
 
 test-rapids: $(RAPIDS)/.installed
-	PYTHONPATH=$(abspath $(RAPIDS)) $(BIN)/python -m pytest tests/placement tests/models $(ARGS)
+	PYTHONPATH=$(abspath $(RAPIDS)) $(PYTEST) tests/placement tests/models $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -38,27 +41,36 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/mypy
 
 bench: $(VENV)/.installed
-	$(BIN)/python -m pip install -q -e '.[bench]'
+	@$(call install,-e '.[bench]')
 	$(BIN)/python -m benchmarks $(ARGS)
 
 clean:
 	rm -rf $(VENV) .mypy_cache .pytest_cache .ruff_cache
 
+# uv is many times faster, but only pip knows of an index that is set in pip's own configuration.
+install = $(BIN)/uv pip install -q --python $(BIN)/python --compile-bytecode $(1) \
+  || $(BIN)/python -m pip install -q $(1)
+
 $(BIN)/python:
-	$(PYTHON) -m venv $(VENV)
+	@$(PYTHON) -m venv $(VENV)
+	@-$(BIN)/python -m pip install -qq uv
 
 # Where there is a GPU, the local cluster needs the libraries for it.
 GPU_EXTRA := $(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' && echo gpu)
 
 $(VENV)/.installed: pyproject.toml | $(BIN)/python
-	@echo "Installing into $(VENV). This takes a few minutes, once."
-	@$(BIN)/python -m pip install -q -e '.$(GPU_EXTRA:%=[%])'
+	@echo "Installing into $(VENV). This is done once."
+	@$(call install,-e '.$(GPU_EXTRA:%=[%])')
+	@$(BIN)/python -m compileall -q src
 	@touch $@
 
+DEV_EXTRAS := $(GPU_EXTRA:gpu=cuml,)dev
+
 $(VENV)/.installed-dev: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install -q -e '.[$(GPU_EXTRA:%=%,)dev]'
+	$(call install,-e '.[$(DEV_EXTRAS)]')
+	@$(BIN)/python -m compileall -q src
 	@touch $@ $(VENV)/.installed
 
 $(RAPIDS)/.installed: Makefile | $(VENV)/.installed-dev
-	$(BIN)/python -m pip install -q --no-deps --upgrade --target $(RAPIDS) $(RAPIDS_PINS)
+	$(call install,--no-deps --upgrade --target $(RAPIDS) $(RAPIDS_PINS))
 	@touch $@

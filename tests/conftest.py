@@ -57,3 +57,13 @@ def pytest_runtest_setup(item):
 
         if card() is None:
             pytest.skip("this machine has no GPU")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """Keep tests that share servers of their own in one of xdist's processes."""
+    if config.pluginmanager.hasplugin("xdist"):
+        for item in items:
+            shares = item.path.parent.name in ("storage", "project")
+            group = item.path.parent if shares else item.path
+            item.add_marker(pytest.mark.xdist_group(f"{group.parent.name}-{group.stem}"))
