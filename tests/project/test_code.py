@@ -1,5 +1,7 @@
 """A flow's own modules reach a cluster that shares no folder or Python path with it."""
 
+import os
+
 import pytest
 from prefect import flow, task
 
@@ -168,7 +170,8 @@ def test_a_late_worker_with_no_settings_and_no_route_to_the_api(cluster, prefect
     extra = write_files(tmp_path / "extra", {"firewall.py": FIREWALL.format(port=port)})
 
     def add_worker():
-        settings = {"PYTHONPATH": str(extra), "PREFECT_HOME": str(tmp_path / "home")}
+        path = os.pathsep.join(filter(None, [str(extra), os.environ.get("PYTHONPATH")]))
+        settings = {"PYTHONPATH": path, "PREFECT_HOME": str(tmp_path / "home")}
         cluster.add_worker("late", "--preload", "firewall", resources="LATE=1", env=settings)
 
     @task(tags=["dask-resource:LATE=1"], log_prints=True)
