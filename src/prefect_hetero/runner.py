@@ -137,7 +137,7 @@ class HeteroTaskRunner(DaskTaskRunner):
         client: Any = self._connection().scope.client
         return client  # type: ignore[no-any-return]
 
-    def submit(
+    def submit(  # type: ignore[override]
         self,
         task: "Task[Any, Any]",
         parameters: dict[str, Any],

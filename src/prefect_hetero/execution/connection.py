@@ -8,7 +8,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Any
+from typing import Any, cast
 
 from distributed import Client
 from prefect_dask.client import PrefectDaskClient
@@ -58,7 +58,7 @@ class Connection:
         self.scope = scope
         self.project = Project(scope, ())
         self.on_failure: list[Callable[[Exception], None]] = []
-        self.address: str = scope.client.scheduler.address
+        self.address: str = address_of(scope.client)
         self._all_there_will_be: tuple[Run, list[WorkerInfo]] | None = None
         self._failure: Exception | None = None
 
@@ -160,6 +160,10 @@ class HeteroClient(PrefectDaskClient):
         await asyncio.wait_for(super()._ensure_connected(timeout), limit)
 
 
+def address_of(client: Client) -> str:
+    return str(cast(Any, client.scheduler).address)
+
+
 def open_client(target: Target) -> Client:
     options = {**target.client_options, "set_as_default": True}
     try:
@@ -178,7 +182,7 @@ def _register(client: Client, plugin: Any, where: str, seconds: float) -> None:
         client.sync(client.register_plugin, plugin, callback_timeout=max(seconds, _SET_UP_SECONDS))
     except TimeoutError:
         raise HeteroError(
-            f"The Dask {where} at {client.scheduler.address} did not take the run's settings in "
+            f"The Dask {where} at {address_of(client)} did not take the run's settings in "
             "time. Restart any process there that is frozen, or raise silence_seconds."
         ) from None
     except ImportError as error:
@@ -205,7 +209,7 @@ def _wait_for_workers(scope: Scope, expect: dict[str, int], seconds: float) -> l
                     f"The run, which waits for {expect[short]} of them,",
                     CPU_POOL if short == "cpu" else GPU_POOL,
                     workers,
-                    scope.client.scheduler.address,
+                    address_of(scope.client),
                     seconds,
                 )
             )
@@ -219,7 +223,7 @@ def _flush_workers(connection: Connection) -> None:
         message = {"op": RUN_ENDED, "run": client.id}
         with suppress(OSError, HeteroError):
             client.sync(
-                client.scheduler.broadcast,
+                cast(Any, client.scheduler).broadcast,
                 msg=message,
                 workers=connection.scope.ask(Coordinator.responsive),
                 on_error="ignore",

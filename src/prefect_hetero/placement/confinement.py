@@ -79,7 +79,7 @@ def install() -> None:
         owner = scope.lineage[-1] if scope and scope.lineage else label.run
         return _expressions.setdefault((owner, cls, made._name), made)
 
-    SingletonExpr.__new__ = staticmethod(own_expression)  # type: ignore[method-assign,assignment]
+    SingletonExpr.__new__ = staticmethod(own_expression)  # type: ignore[method-assign]
     Client._graph_to_futures = labelled  # type: ignore[method-assign,assignment]
     SyncMethodMixin.sync = seceded  # type: ignore[method-assign]
 
@@ -139,7 +139,7 @@ class TaskThreadPoolExecutor(threadpoolexecutor.ThreadPoolExecutor):
     def __init__(self) -> None:
         super().__init__(1_000_000, thread_name_prefix="Prefect-Task")
 
-    def submit(self, fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         def run_then_retire() -> Any:
             try:
                 return fn(*args, **kwargs)

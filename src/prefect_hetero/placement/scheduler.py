@@ -91,7 +91,7 @@ class Coordinator(SchedulerPlugin):
             if finish == "processing" and ts.processing_on:
                 accounting.note_start(run, label, ts)
             elif start == "processing" and (
-                ws := self._scheduler.workers.get(details.get("worker"))
+                ws := self._scheduler.workers.get(details.get("worker", ""))
             ):
                 accounting.note_finish(run, label, ts, ws, details.get("startstops") or [])
         if finish == "forgotten":
