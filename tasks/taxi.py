@@ -36,6 +36,7 @@ LIMITS = {
 }
 GAP = -1
 EARTH_RADIUS_KM = 6371.0
+A_MONDAY = np.datetime64("1970-01-05", "s")
 
 
 @task(cache_policy=NO_CACHE)
@@ -123,7 +124,9 @@ def _faults(rows: Any) -> Any:
 
 def _with_features(rows: Any) -> Any:
     start, end = rows["pickup_datetime"], rows["dropoff_datetime"]
-    times = {name: getattr(start.dt, name) for name in ("hour", "day", "month", "year", "weekday")}
+    times = {name: getattr(start.dt, name) for name in ("hour", "day", "month", "year")}
+    # pandas and cuDF do not agree on a name for the day of the week.
+    times["weekday"] = (start - A_MONDAY).dt.days % 7
     times["weekend"] = times["weekday"] // 5
     times["trip_seconds"] = (end - start).dt.total_seconds()
     exact = {name: rows[name].astype("float64") for name in COORDINATES}
