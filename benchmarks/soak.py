@@ -91,7 +91,7 @@ def main() -> int:
         usual = time.monotonic() - start
         scores, samples, slowest, kills = [], [], 0.0, 0
         for number in range(given.flows):
-            victim, delay = dice.choice(["cpu-1", "gpu-1", "gpu-1"]), dice.uniform(0, 1.1 * usual)
+            victim, delay = dice.choice(["cpu-1", "gpu-1", "gpu-1"]), dice.uniform(0, usual)
             pids = processes(client)
             killer = threading.Timer(delay, os.kill, [pids[victim], signal.SIGKILL])
             faulthandler.dump_traceback_later(HANG_SECONDS, exit=True)
@@ -100,15 +100,14 @@ def main() -> int:
             scores.append(train(job, address))
             kills += killer.finished.is_set()
             killer.cancel()
-            slowest = max(slowest, took := time.monotonic() - start)
+            took = time.monotonic() - start
+            slowest, usual = max(slowest, took), min(usual, took)
             samples.append(memory(client))
             print(f"{number + 1:3}: {victim} at {delay:.1f} s; {took:.1f} s", flush=True)
         faulthandler.cancel_dump_traceback_later()
         keys = client.run_on_scheduler(lambda dask_scheduler: len(dask_scheduler.tasks))
 
-    print(
-        f"{given.flows} flows, {kills} kills. Slowest {slowest:.1f} s; undisturbed {usual:.1f} s."
-    )
+    print(f"{given.flows} flows, {kills} kills. Slowest {slowest:.1f} s; fastest {usual:.1f} s.")
     targets.at_most(
         "Worst change of AUC, in 0.001", 1e3 * max(abs(s - expected) for s in scores), 5
     )

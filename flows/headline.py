@@ -3,16 +3,14 @@
 from prefect import flow
 
 from prefect_hetero import (
-    HDFS,
-    ExistingCluster,
     HeteroTaskRunner,
-    LocalMixedCluster,
     Model,
     make_dmatrix,
     placement_report,
     read_data,
     train_xgboost,
 )
+from prefect_hetero.flows import Cluster, Storage
 from tasks.preparing import prepare
 
 
@@ -23,8 +21,8 @@ def headline(
     rounds: int = 100,
     max_depth: int = 8,
     show_placement: bool = False,
-    cluster: ExistingCluster | LocalMixedCluster | str | None = None,
-    storage: HDFS | str | None = None,
+    cluster: Cluster = None,
+    storage: Storage = None,
 ) -> Model:
     """Train a classifier on the generated data set.
 

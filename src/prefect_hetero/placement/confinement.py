@@ -9,7 +9,7 @@ import functools
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
 from contextvars import Context
 from typing import Any
@@ -139,7 +139,7 @@ class TaskThreadPoolExecutor(threadpoolexecutor.ThreadPoolExecutor):
     def __init__(self) -> None:
         super().__init__(1_000_000, thread_name_prefix="Prefect-Task")
 
-    def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def submit(self, fn: Any, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
         def run_then_retire() -> Any:
             try:
                 return fn(*args, **kwargs)
