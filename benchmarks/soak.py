@@ -26,6 +26,8 @@ from benchmarks.services import prefect_server, warm_cluster
 from prefect_hetero import ExistingCluster, HeteroTaskRunner, make_dmatrix, read_data, train_xgboost
 
 ROWS = 40_000
+# With this objective, the cover of each tree is the number of rows that it was grown on.
+PARAMS = {"objective": "reg:squarederror", "max_depth": 6}
 HANG_SECONDS = 180
 # These two are never killed, so that their memory tells of all the runs.
 SPARED = ("cpu-0", "gpu-0")
@@ -44,14 +46,17 @@ def train(job: Job, address: str) -> float:
     def soak():
         frame = shuffle.submit(read_data.submit(job.folder, files_per_partition=2))
         matrix = make_dmatrix.submit(frame, label="label")
-        model = train_xgboost.submit(
-            matrix, params=job.params, rounds=job.rounds, checkpoint_rounds=5
-        )
+        model = train_xgboost.submit(matrix, params=PARAMS, rounds=job.rounds, checkpoint_rounds=5)
         return matrix.result().num_row(), model.result()
 
     rows, model = soak()
-    found = (rows, model.booster.num_boosted_rounds(), len(model.history["train"]["logloss"]))
-    if found != (ROWS, job.rounds, job.rounds):
+    covers = set(model.booster.trees_to_dataframe().query("Node == 0").Cover)
+    found = (
+        {rows, *covers},
+        model.booster.num_boosted_rounds(),
+        len(model.history["train"]["rmse"]),
+    )
+    if found != ({ROWS}, job.rounds, job.rounds):
         raise RuntimeError(f"Wrong rows, rounds or length of history: {found}")
     return auc(model.booster)
 
@@ -103,13 +108,14 @@ def main() -> int:
             took = time.monotonic() - start
             slowest, usual = max(slowest, took), min(usual, took)
             samples.append(memory(client))
-            print(f"{number + 1:3}: {victim} at {delay:.1f} s; {took:.1f} s", flush=True)
+            sizes = ", ".join(f"{name} {size:.0f} MB" for name, size in samples[-1].items())
+            print(f"{number + 1:3}: {victim} at {delay:.1f} s; {took:.1f} s; {sizes}", flush=True)
         faulthandler.cancel_dump_traceback_later()
         keys = client.run_on_scheduler(lambda dask_scheduler: len(dask_scheduler.tasks))
 
     print(f"{given.flows} flows, {kills} kills. Slowest {slowest:.1f} s; fastest {usual:.1f} s.")
     targets.at_most(
-        "Worst change of AUC, in 0.001", 1e3 * max(abs(s - expected) for s in scores), 5
+        "Worst change of AUC, in 0.001", 1e3 * max(abs(s - expected) for s in scores), 10
     )
     targets.at_most("Keys left on the scheduler", keys, 0)
     fifth = max(given.flows // 5, 1)

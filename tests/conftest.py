@@ -1,4 +1,5 @@
 import os
+import signal
 import tempfile
 from contextlib import ExitStack
 
@@ -13,6 +14,9 @@ os.environ.update(
     DO_NOT_TRACK="1",
     AWS_EC2_METADATA_DISABLED="true",
 )
+
+# A shell starts background jobs with Ctrl-C ignored, which the tests' own processes would inherit.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 import pytest  # noqa: E402
 from hypothesis import settings  # noqa: E402

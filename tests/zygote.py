@@ -47,6 +47,8 @@ def _zygote():
         stdout=subprocess.PIPE,
         env={**os.environ, "OMP_NUM_THREADS": "1", "MALLOC_TRIM_THRESHOLD_": "65536"},
         text=True,
+        # So that it outlives a signal to the tests' group, and can clean up.
+        start_new_session=True,
     )
     atexit.register(process.communicate)
     return process

@@ -19,8 +19,10 @@ PROGRAM = [sys.executable, "-m", "prefect_hetero"]
 
 @pytest.fixture
 def command(prefect_api, tmp_path):
+    started = []
+
     def start(*arguments, api=prefect_api):
-        return subprocess.Popen(
+        process = subprocess.Popen(
             [*PROGRAM, *map(str, arguments)],
             cwd=tmp_path,
             env={**os.environ, **({"PREFECT_API_URL": api} if api else {})},
@@ -28,6 +30,8 @@ def command(prefect_api, tmp_path):
             stderr=subprocess.STDOUT,
             text=True,
         )
+        started.append(process)
+        return process
 
     def run(*arguments, fails=False, **options):
         process = start(*arguments, **options)
@@ -38,7 +42,9 @@ def command(prefect_api, tmp_path):
         return output
 
     run.start = start
-    return run
+    yield run
+    for process in started:
+        process.kill()
 
 
 def test_help_imports_neither_prefect_nor_dask():

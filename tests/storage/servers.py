@@ -6,6 +6,7 @@ import socket
 import threading
 from contextlib import contextmanager
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from urllib.request import Request, urlopen
 
 
 @contextmanager
@@ -80,6 +81,8 @@ class S3:
         from moto import settings
 
         settings.INITIAL_NO_AUTH_ACTION_COUNT = self._unchecked
+        # moto keeps its buckets and users in the process, for the next server to find.
+        urlopen(Request(f"{self.url}/moto-api/reset", method="POST")).close()
         self._server.stop()
 
     def client(self, service, options):

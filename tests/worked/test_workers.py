@@ -99,6 +99,9 @@ def test_seeds_reach_every_worker_and_one_that_joins_later(start_cluster):
     def draws():
         return np.random.random(), random.random()
 
+    def status(dask_worker):
+        return dask_worker.status.name
+
     @task
     def seed_from_a_task():
         seed_workers(8)
@@ -109,7 +112,7 @@ def test_seeds_reach_every_worker_and_one_that_joins_later(start_cluster):
         seed_workers(7)
         own = np.random.random()
         cluster.add_worker("gpu-late")
-        wait_until(lambda: pool_size("gpu"), "the late worker")
+        wait_until(lambda: set(cluster.client.run(status).values()) == {"running"}, "its set-up")
         return own, cluster.client.run(draws), seed_from_a_task.submit().result()
 
     own, first, second = seeded()
