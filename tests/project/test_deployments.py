@@ -5,10 +5,12 @@ import re
 import shlex
 import subprocess
 import sys
+import warnings
 from datetime import UTC, datetime, timedelta
 
 import pandas as pd
 import pytest
+from playwright.sync_api import Error as BrowserError
 from prefect import flow, task
 from prefect.client.schemas.filters import DeploymentFilter
 from prefect.client.schemas.schedules import IntervalSchedule
@@ -122,6 +124,29 @@ def test_saving_the_presets_again_keeps_edits(served):
     assert [block.require_gpu for block in (laptop, box, prod)] == [False, True, True]
 
 
+def start_from_the_form(page, served, deployment, tries=3):
+    """Return the new run's id. The form redraws itself as it loads, which can undo a step."""
+    try:
+        page.goto(f"{served.url}/v2/deployments/deployment/{deployment.id}/run")
+        page.get_by_text('"eval_metric"').wait_for()
+        page.get_by_role("textbox", name="out", exact=True).fill("output/from-the-ui")
+        page.get_by_role("spinbutton", name="rounds").fill("7")
+        page.get_by_role("tab", name="ExistingCluster").click()
+        chosen = page.get_by_role("tabpanel", name="ExistingCluster")
+        chosen.get_by_text("Select").click()
+        page.get_by_role("option", name="elsewhere").click()
+        chosen.get_by_text("elsewhere").first.wait_for()
+        with page.expect_response("**/create_flow_run") as created:
+            page.get_by_role("button", name="Submit").click()
+        assert created.value.ok, created.value.text()
+    except (AssertionError, BrowserError) as error:
+        if tries == 1:
+            raise
+        warnings.warn(f"The form is filled in again, after: {error}", stacklevel=2)
+        return start_from_the_form(page, served, deployment, tries - 1)
+    return created.value.json()["id"]
+
+
 def test_a_block_a_run_and_its_artifacts_in_the_browser(served, cluster):
     deployment = served.client.read_deployment_by_name("hetero-train/on-demand")
     with browser_page() as page:
@@ -132,18 +157,9 @@ def test_a_block_a_run_and_its_artifacts_in_the_browser(served, cluster):
         page.get_by_role("switch", name="Managed Memory").click()
         with page.expect_response("**/block_documents/"):
             page.get_by_role("button", name="Save").click()
+        page.wait_for_url(lambda url: not url.endswith("/create"))
 
-        page.goto(f"{served.url}/v2/deployments/deployment/{deployment.id}/run")
-        page.get_by_text('"eval_metric"').wait_for()
-        page.get_by_role("textbox", name="out", exact=True).fill("output/from-the-ui")
-        page.get_by_role("spinbutton", name="rounds").fill("7")
-        page.get_by_role("tab", name="ExistingCluster").click()
-        page.get_by_role("tabpanel", name="ExistingCluster").get_by_text("Select").click()
-        page.get_by_role("option", name="elsewhere").click()
-        with page.expect_response("**/create_flow_run") as created:
-            page.get_by_role("button", name="Submit").click()
-        assert created.value.ok, created.value.text()
-        run = served.completed(created.value.json()["id"])
+        run = served.completed(start_from_the_form(page, served, deployment))
         wait_until(lambda: "placement" in artifacts_of(run.id, served.client), "the table")
 
         page.goto(f"{served.url}/v2/runs/flow-run/{run.id}?tab=Artifacts")

@@ -99,9 +99,6 @@ def test_seeds_reach_every_worker_and_one_that_joins_later(start_cluster):
     def draws():
         return np.random.random(), random.random()
 
-    def status(dask_worker):
-        return dask_worker.status.name
-
     @task
     def seed_from_a_task():
         seed_workers(8)
@@ -112,7 +109,8 @@ def test_seeds_reach_every_worker_and_one_that_joins_later(start_cluster):
         seed_workers(7)
         own = np.random.random()
         cluster.add_worker("gpu-late")
-        wait_until(lambda: set(cluster.client.run(status).values()) == {"running"}, "its set-up")
+        # A worker takes its first task once all its plugins are set up.
+        cluster.client.submit(len, [], workers="gpu-late", pure=False).result()
         return own, cluster.client.run(draws), seed_from_a_task.submit().result()
 
     own, first, second = seeded()

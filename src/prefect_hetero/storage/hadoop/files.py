@@ -101,7 +101,7 @@ class Writer(AbstractBufferedFile):
     ) -> None:
         self._handle = _Handle()
         if mode != "wb" and not autocommit:
-            raise NotImplementedError(f"Mode {mode!r} cannot be part of a transaction.")
+            raise ValueError(f"Mode {mode!r} cannot be part of a transaction.")
         self._target = path if autocommit else hidden_beside(path)
         options = WriteOptions(
             block_size=fs.settings.default_block_size,
