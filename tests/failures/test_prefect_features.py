@@ -10,6 +10,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 import dask.dataframe as dd
+import pytest
 import xgboost
 from prefect import flow, task
 from prefect.cache_policies import INPUTS
@@ -47,6 +48,18 @@ def test_no_cached_handle_outlives_its_data_but_a_model_does(cluster, tmp_path):
     assert states == ["Completed", "Completed", "Cached"]
     assert isinstance(stored, Model)
     assert first.booster.get_dump() == second.booster.get_dump() == stored.booster.get_dump()
+
+
+@pytest.mark.parametrize(("persists", "second"), [(True, "Cached"), (None, "Completed")])
+def test_the_default_cache_works_wherever_results_are_stored(cluster, tmp_path, persists, second):
+    double = task(lambda n: 2 * n, name="double")
+
+    @flow(task_runner=cluster.runner(), persist_result=persists)
+    def run():
+        return [double.submit(n, return_state=True).name for n in (1, 1, 2)]
+
+    with temporary_settings({PREFECT_LOCAL_STORAGE_PATH: tmp_path}):
+        assert run() == ["Completed", second, "Completed"]
 
 
 class Relay(socketserver.ThreadingTCPServer):

@@ -11,6 +11,7 @@ from uuid import UUID
 from httpx import URL
 from prefect import State, Task, task_engine
 from prefect._internal.result_records import ResultRecordMetadata
+from prefect.cache_policies import NO_CACHE
 from prefect.client.base import PrefectHttpxAsyncClient
 from prefect.concurrency.services import (
     ConcurrencySlotAcquisitionService,
@@ -27,7 +28,9 @@ from prefect.events.clients import PrefectEventsClient
 from prefect.events.worker import EventsWorker, emit_events_to_cloud
 from prefect.flows import Flow
 from prefect.logging.handlers import APILogWorker
+from prefect.results import should_persist_result
 from prefect.settings import get_current_settings
+from prefect.utilities.annotations import NotSet
 
 from prefect_hetero.execution import printing
 
@@ -106,6 +109,17 @@ class _LimitsOfThisServer(frozenset[str]):
 
     def __hash__(self) -> int:
         return hash((super().__hash__(), get_current_settings().api.url))
+
+
+def skip_unused_cache_key(task: Task[Any, Any]) -> None:
+    """Spare a task the hashing of all its inputs, which Prefect does even if it stores nothing.
+
+    The default key holds the flow run's id, so it can only find what this very run has stored.
+    """
+    by_default = task._user_cache_policy is NotSet and task.persist_result is None
+    stores = get_current_settings().tasks.default_persist_result or should_persist_result()
+    if by_default and not stores:
+        task.cache_policy = NO_CACHE
 
 
 def wait_for_events(seconds: float) -> None:

@@ -105,6 +105,9 @@ def _run(
             f"{(error.name or 'that package').partition('.')[0]} there; `prefect-hetero doctor` "
             "compares the workers' packages with the flow's."
         ) from None
+    if not own["task_run_context"]:
+        # With a parent task, whether results are stored is known only inside the engine.
+        prefect_internals.skip_unused_cache_key(task)
     arguments = {
         "task": body.around(task),
         "task_run_id": ticket.task_run_id,
