@@ -21,6 +21,7 @@ from prefect_hetero.clusters.cards import card
 ROW_MB = 4 * (len(FEATURES) + 1) / 1e6
 # Smaller changes in a process's memory say more about its allocator than about us.
 NOISE_MB = 20
+FEWEST_ROWS = 1_000_000
 
 
 def gpu_worker(address: str) -> int:
@@ -43,6 +44,8 @@ def main() -> int:
     parser.add_argument("--rounds", type=int, default=10)
     parser.add_argument("--repeats", type=int, default=3)
     given = parser.parse_args()
+    if given.rows < FEWEST_ROWS:
+        parser.error(f"With fewer than {FEWEST_ROWS:,} rows, the limit is too low for any worker.")
     print(hardware(), flush=True)
     rows, targets = given.rows, Targets()
     sizes = {"usual": (rows, 200), "rows": (10 * rows, 200), "files": (rows, 2000)}

@@ -25,7 +25,7 @@ GB = 10**9
         pytest.param(50 * GB, GB, 80 * GB, True, id="the-card-counts-and-not-the-host"),
         pytest.param(60 * GB, 500 * GB, 80 * GB, False, id="training-needs-room-too"),
         pytest.param(0.6 * GB, GB, None, False, id="so-do-dask-and-its-imports"),
-        pytest.param(0.3 * GB, GB, None, True, id="stand-in"),
+        pytest.param(0.2 * GB, GB, None, True, id="stand-in"),
         pytest.param(900 * GB, 0, None, True, id="no-known-limit"),
     ],
 )

@@ -10,8 +10,8 @@ from prefect_hetero.placement.pools import WorkerInfo
 
 # The float32 rows, their quantised copy and the gradients are all in memory at once.
 TRAINING_FACTOR = 1.5
-# Dask pauses a worker at this share of its limit, and its imports take this much.
-_USABLE, _IDLE_BYTES = 0.8, 250e6
+# Dask starts to spill a worker's data at this share of its limit, and its imports take this much.
+_USABLE, _IDLE_BYTES = 0.6, 250e6
 _SIGNS = ("out of memory", "out_of_memory", "bad_alloc", "cudaerrormemoryallocation")
 
 
