@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 JOBS ?= 2
 PYTEST := $(BIN)/python -m pytest -n $(JOBS) --dist loadgroup
 # The versions that RAPIDS pins, laid over the environment for a second run of the tests.
-RAPIDS := $(VENV)/rapids-pins
+RAPIDS := $(VENV)/rapids/site-packages
 RAPIDS_PINS := dask==2026.7.1 distributed==2026.7.1 'pandas>=3.0,<3.1'
 
 .PHONY: serve browser demo demo-hdfs test test-platforms test-rapids lint bench clean
