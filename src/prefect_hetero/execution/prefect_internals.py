@@ -10,6 +10,7 @@ from uuid import UUID
 
 from httpx import URL
 from prefect import State, Task, task_engine
+from prefect._internal.concurrency.threads import get_global_loop
 from prefect._internal.result_records import ResultRecordMetadata
 from prefect.cache_policies import NO_CACHE
 from prefect.client.base import PrefectHttpxAsyncClient
@@ -135,10 +136,26 @@ def drain(seconds: float) -> None:
     """Send the current server its last states and logs, and close the connections to it."""
     _reached.discard(URL(f"{get_current_settings().api.url}/"))
     for service in _slot_services.pop(get_current_settings().api.url, ()):
-        service._drain()
-    for stopped in [EventsWorker.instance()._drain(), APILogWorker.instance()._drain()]:
+        _retire(service)
+    for stopped in [_retire(EventsWorker.instance()), _retire(APILogWorker.instance())]:
         with suppress(TimeoutError):
             stopped.result(seconds)
+
+
+def _retire(service: Any) -> Any:
+    """Stop a service. Prefect's exit hooks would keep its clients: megabytes for each run."""
+
+    def let_go(_: object) -> None:
+        hooks = get_global_loop()._on_shutdown
+        for hook in [hook for hook in hooks if getattr(hook.fn, "__self__", None) is service]:
+            with suppress(ValueError):
+                hooks.remove(hook)
+        for name in ("_client", "_orchestration_client"):
+            vars(service).pop(name, None)
+
+    stopped = service._drain()
+    stopped.add_done_callback(let_go)
+    return stopped
 
 
 def record_state(task: Task[Any, Any], task_run_id: UUID, state: State[Any]) -> State[Any]:
