@@ -97,7 +97,7 @@ def test_seeds_reach_every_worker_and_one_that_joins_later(start_cluster):
     cluster = start_cluster(cpu=1, gpu=0)
 
     def draws():
-        return np.random.random(), random.random()
+        return np.random.random(), random.getrandbits(32)
 
     @task
     def seed_from_a_task():
@@ -117,9 +117,9 @@ def test_seeds_reach_every_worker_and_one_that_joins_later(start_cluster):
     assert own == np.random.RandomState(7).random()
     for seed, found in [(7, first), (8, second)]:
         assert [each[0] for each in found.values()] == [np.random.RandomState(seed).random()] * 2
-        # Dask and Prefect draw from Python's generator too.
+        # Dask and Prefect draw from Python's generator too, one 32-bit word at a time.
         stream = random.Random(seed)
-        early = {stream.random() for _ in range(1000)}
+        early = {stream.getrandbits(32) for _ in range(10_000)}
         assert {each[1] for each in found.values()} <= early
 
     def plugins(dask_worker):
