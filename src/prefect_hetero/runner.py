@@ -9,6 +9,7 @@ import dask
 from distributed.deploy import Cluster
 from prefect import Task
 from prefect.context import FlowRunContext, TagsContext
+from prefect.futures import PrefectFuture, PrefectFutureList
 from prefect_dask import DaskTaskRunner
 from prefect_dask.client import PrefectDaskClient
 from prefect_dask.task_runners import PrefectDaskFuture
@@ -22,7 +23,7 @@ from prefect_hetero.clusters.base import (
 from prefect_hetero.clusters.existing import ExistingCluster
 from prefect_hetero.clusters.local import LocalMixedCluster
 from prefect_hetero.clusters.stock import open_as_dask_would
-from prefect_hetero.execution import prefect_internals
+from prefect_hetero.execution import prefect_internals, sending
 from prefect_hetero.execution.connection import Connection, connect
 from prefect_hetero.execution.submitting import Submitter
 from prefect_hetero.placement import confinement
@@ -152,6 +153,15 @@ class HeteroTaskRunner(DaskTaskRunner):
         with self._lock:
             self._submitter = self._submitter or Submitter(connection, HeteroTaskRunner())
         return self._submitter.submit(task, need, parameters, wait_for, dependencies)
+
+    def map(
+        self,
+        task: "Task[Any, Any]",
+        parameters: dict[str, Any],
+        wait_for: Iterable[PrefectFuture[Any]] | None = None,
+    ) -> PrefectFutureList[Any]:
+        with sending.in_lots(task):
+            return super().map(task, parameters, wait_for)
 
     def _need(self, task: "Task[Any, Any]") -> Resources | None:
         if scope := self._link.scope if self._link else current_scope():

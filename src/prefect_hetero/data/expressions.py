@@ -5,8 +5,9 @@ unpickle and optimize the frame.
 """
 
 import uuid
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from importlib.util import find_spec
 from typing import Any
@@ -148,3 +149,20 @@ def frame_of(plan: Plan, on_card: bool) -> Any:
     expr: Expr = Read(plan, [c.name for c in columns], [c.name for c in columns if c.bookkeeping])
     expr = AtHome(expr, plan) if plan.labels else expr
     return new_collection(OnCard(expr) if on_card else expr)
+
+
+def without_pandas(frame: Any, names: Sequence[Any]) -> tuple[Any, int | None] | None:
+    """If a frame is a read and no more, return one of these columns as `ArrowRows`.
+
+    Its number of rows comes with it, unless filters leave that open.
+    """
+    expr = frame.expr
+    while isinstance(expr, Projection | AtHome):
+        expr = expr.frame
+    if not isinstance(expr, Read) or expr.operand("_partitions") is not None:
+        return None
+    plan: Plan = expr.operand("plan")
+    recipe = replace(plan.recipe.select(names), as_arrow=True)
+    spans = (span for pieces in plan.partitions for piece in pieces for span in piece.spans)
+    rows = None if recipe.options.filters else sum(span.rows for span in spans)
+    return frame_of(Plan(recipe, plan.partitions, plan.labels), on_card=False), rows

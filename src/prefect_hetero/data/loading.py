@@ -7,6 +7,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from prefect_hetero.data.arrow_rows import ArrowRows
 from prefect_hetero.data.conversion import conform, empty_table, to_pandas
 from prefect_hetero.data.filters import apply_filters, filtered_columns
 from prefect_hetero.data.formats import delimited
@@ -29,6 +30,7 @@ class Recipe:
         extra: Further columns that only the filters need.
         filename: The column for each row's file.
         on_card: Partitions are cuDF frames.
+        as_arrow: Partitions are `ArrowRows`.
     """
 
     store: Store
@@ -37,6 +39,7 @@ class Recipe:
     extra: tuple[Column, ...] = ()
     filename: str | None = None
     on_card: bool = False
+    as_arrow: bool = False
 
     def select(self, names: Sequence[str]) -> "Recipe":
         known = {column.name: column for column in self.columns + self.extra}
@@ -63,7 +66,7 @@ def load(recipe: Recipe, partition: Partition) -> Any:
         # Arrow forgets the length of tables with no columns when it joins them.
         return to_pandas(pa.table([pa.nulls(sum(map(len, tables)))], [""]), ())
     table = pa.concat_tables(tables) if tables else empty_table(recipe.columns)
-    return to_pandas(table, recipe.columns)
+    return (ArrowRows if recipe.as_arrow else to_pandas)(table, recipe.columns)
 
 
 def _tables(recipe: Recipe, piece: Piece) -> Iterator[pa.Table]:

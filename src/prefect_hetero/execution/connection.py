@@ -51,12 +51,14 @@ class Connection:
 
     Attributes:
         project: The run's own code.
+        results: The small results that have arrived unasked, pickled, by Dask key.
         on_failure: Called when the cluster can no longer finish the run's work.
     """
 
     def __init__(self, scope: Scope) -> None:
         self.scope = scope
         self.project = Project(scope, ())
+        self.results = confinement.collect_results(scope.client) if scope.flow_client else {}
         self.on_failure: list[Callable[[Exception], None]] = []
         self.address: str = address_of(scope.client)
         self._all_there_will_be: tuple[Run, list[WorkerInfo]] | None = None

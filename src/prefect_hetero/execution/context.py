@@ -1,5 +1,6 @@
 """The flow's settings and run context: sent once for a run, and rebuilt once on each worker."""
 
+import copy
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -60,7 +61,7 @@ class _Rebuilt:
         prefect_internals.prepare_worker()
         survey.check_this_worker(get_worker().name, context.versions)
         self._route, flow_run = ExitStack(), (context.flow.get("flow_run") or {}).get("id")
-        self.settings = find_api(SettingsContext(**context.settings), flow_run, scope, self._route)
+        self.settings = find_api(_settings_from(context.settings), flow_run, scope, self._route)
         self.url = self.settings.settings.api.url
         self.users, self.ended = 0, False
         with self.settings.model_copy():
@@ -86,7 +87,16 @@ class _Rebuilt:
 
 
 _rebuilt: dict[tuple[str, int], _Rebuilt] = {}
+_last_settings: tuple[dict[str, Any], SettingsContext] | None = None
 _lock = threading.RLock()
+
+
+def _settings_from(fields: dict[str, Any]) -> SettingsContext:
+    """Building settings takes a tenth of a second, and one run's are mostly those of the last."""
+    global _last_settings
+    if _last_settings is None or _last_settings[0] != fields:
+        _last_settings = (copy.deepcopy(fields), SettingsContext(**fields))
+    return _last_settings[1]
 
 
 @contextmanager

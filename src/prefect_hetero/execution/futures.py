@@ -1,5 +1,6 @@
 """The future that `.submit` returns."""
 
+import pickle
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -29,6 +30,7 @@ class HeteroFuture(PrefectDaskFuture[R]):
         super().__init__(task_run_id, wrapped_future)
         self.scope = scope
         self.stand_in: Outcome | None = None
+        self._copy: bytes | None = None
         self._cause: Failure | None = None
         self._settled = threading.Event()
         self._callbacks: list[Callable[[PrefectFuture[R]], None]] = []
@@ -44,9 +46,10 @@ class HeteroFuture(PrefectDaskFuture[R]):
             self.wait()
         return super().state
 
-    def settle(self, stand_in: Outcome | None = None) -> None:
+    def settle(self, stand_in: Outcome | None, copy: bytes | None) -> None:
+        """End the wait. With a `copy` of the cluster's outcome, that need not be fetched."""
         with self._lock:
-            self.stand_in = stand_in
+            self.stand_in, self._copy = stand_in, copy
             self._settled.set()
             callbacks, self._callbacks = self._callbacks, []
         for callback in callbacks:
@@ -91,7 +94,10 @@ class HeteroFuture(PrefectDaskFuture[R]):
 
     def _load(self) -> State[Any]:
         try:
-            outcome = self.stand_in or self._wrapped_future.result()
+            copy, self._copy = self._copy, None
+            outcome: Outcome = self.stand_in or (
+                pickle.loads(copy) if copy else self._wrapped_future.result()
+            )
             self._cause = outcome.failure
             return outcome.open(self.scope)
         except Exception as error:

@@ -11,7 +11,6 @@ from functools import partial
 from typing import Any
 from uuid import UUID, uuid4
 
-import dask
 from distributed import Future, KilledWorker
 from prefect import State, Task, states
 from prefect.context import (
@@ -35,13 +34,11 @@ from prefect_hetero.execution.describing import describe
 from prefect_hetero.execution.futures import HeteroFuture
 from prefect_hetero.execution.outcomes import Failure, Outcome
 from prefect_hetero.execution.parcels import Parcel, Reduced, as_upstream, as_value, pack
-from prefect_hetero.execution.remote import Job, Ticket, run_prefect_task
-from prefect_hetero.placement import confinement
-from prefect_hetero.placement.labels import SENT, Label
+from prefect_hetero.execution.remote import Job, Ticket
+from prefect_hetero.execution.sending import Letter, send
+from prefect_hetero.placement.labels import Label
 from prefect_hetero.placement.pools import CPU_POOL, Resources, pool_of
-from prefect_hetero.placement.scheduler import DESCRIPTION
 from prefect_hetero.placement.shared import Shared
-from prefect_hetero.placement.worker import EXECUTOR
 
 
 @dataclass
@@ -183,16 +180,8 @@ class Submitter:
             submission.run_context,
         )
         submission.inputs = tuple(up.stand_in or up.wrapped_future for up in submission.upstream)
-        description = describe(task, submission.task_run_id)
-        annotations = {SENT: label.to_annotation(), DESCRIPTION: description}
-        confinement.free_slot()
-        confinement.send_job(scope.client, label.run, key, submission.job)
-        with dask.annotate(**annotations, executor=EXECUTOR):
-            future: Future[Outcome] = scope.client.submit(
-                run_prefect_task, ticket, *submission.inputs, key=key, resources=need and dict(need)
-            )
-        scope.futures.add(future)
-        return future
+        letter = Letter(ticket, label, describe(task, submission.task_run_id), submission.job)
+        return send(task, letter, submission.inputs, need, scope)
 
     def _on_done(self, future: HeteroFuture[Any]) -> None:
         """Dask is done with a task. If it has no outcome, find out whose fault that is."""
@@ -239,7 +228,7 @@ class Submitter:
                     )
             finally:
                 del self._pending[future]
-        future.settle(stand_in)
+        future.settle(stand_in, self._connection.results.pop(future.wrapped_future.key, None))
 
 
 _ending = threading.RLock()

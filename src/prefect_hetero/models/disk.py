@@ -1,9 +1,11 @@
-"""Rows that wait on a worker's disk, for a matrix that is too large for its memory."""
+"""Rows that wait in a worker's own folder, and not in its memory."""
 
+import mmap
 import shutil
 import tempfile
 import threading
 import weakref
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -11,6 +13,8 @@ from dask.utils import format_bytes
 from distributed import get_worker
 
 from prefect_hetero.errors import HeteroError
+
+_SMALLEST_MAPPED = 2**22
 
 
 class DiskArray:
@@ -57,3 +61,24 @@ def is_stored(part: dict[str, Any]) -> bool:
 
 def loaded(part: dict[str, Any]) -> dict[str, Any]:
     return part | {"data": part["data"].load()} if is_stored(part) else part
+
+
+def mapped(part: dict[str, Any]) -> dict[str, Any]:
+    """Return a part whose features, if on the host, are a plain array over a file with no name.
+
+    Training reads them only to bin them, and the system can then put their memory to better use.
+    """
+    rows = part["data"]
+    if isinstance(rows, np.ndarray) and rows.nbytes >= _SMALLEST_MAPPED:
+        # With no room on the disk they stay in memory, where they are known to fit.
+        with suppress(OSError), tempfile.TemporaryFile(dir=get_worker().local_directory) as file:
+            file.write(np.ascontiguousarray(rows).data)
+            file.flush()
+            return part | {"data": np.ndarray(rows.shape, "float32", mmap.mmap(file.fileno(), 0))}
+    return part
+
+
+def put_down(part: dict[str, Any]) -> None:
+    """Take a mapped part's pages out of this process. They return when it is read again."""
+    if isinstance(memory := getattr(part["data"], "base", None), mmap.mmap):
+        memory.madvise(mmap.MADV_DONTNEED)

@@ -14,6 +14,7 @@ from prefect_hetero.models import categories, dealing, packing, parts
 from prefect_hetero.models.columns import Columns, choose_columns, dtypes_of, listed
 from prefect_hetero.models.crew import Crew, muster, wait_for_pool
 from prefect_hetero.models.devices import is_on_card
+from prefect_hetero.models.feed import Feed
 from prefect_hetero.models.frames import as_dask_frame
 from prefect_hetero.models.parts import LABEL, Facts
 from prefect_hetero.models.pieces import HeteroDMatrix, Piece, bind, conformed
@@ -71,22 +72,16 @@ def make_dmatrix(
     packer = scope.as_label(maker) if maker else scope
 
     with Meter(scope, "Reading and packing", frame.npartitions) as meter:
-        packed = dealing.pack(frame, columns, packer)
-        size = dealing.foresee(packed, crew, external_memory, scope, meter)
+        feed = Feed(frame, columns, packer, whole=len(crew) == 1)
+        size = dealing.foresee(feed, crew, external_memory, scope, meter)
         on_disk = dealing.goes_to_disk(size, crew, external_memory)
         if is_on_card(frame._meta) and group is None and not on_disk:
-            landed = packed
+            dealing.follow(landed := feed.take(feed.total), scope, meter.update)
         else:
             # A query's rows may be in any partition, so each worker must join all of its own.
             count = dealing.part_count(size, crew, on_disk) if group is None else 1
-            landed = dealing.deal(
-                packed, math.ceil(len(packed) / count), crew, on_disk, packer, scope
-            )
-        # Dask frees each packed partition once it has been dealt, unless we still hold it.
-        del packed
-        reports = scope.client.map(parts.facts_of, landed, pure=False)
-        dealing.follow(reports, scope, meter, frame.npartitions)
-        seen = scope.client.gather(reports)
+            landed = dealing.deal(feed, math.ceil(feed.total / count), crew, on_disk, scope, meter)
+        seen = scope.client.gather(scope.client.map(parts.facts_of, landed, pure=False))
 
     facts = Facts.of_all(seen)
     recipe = _recipe(columns, dtypes, facts)

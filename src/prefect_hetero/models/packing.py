@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from prefect_hetero.data.arrow_rows import ArrowRows
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.models import categories
 from prefect_hetero.models.columns import Columns
@@ -94,6 +95,8 @@ def complete(table: Any, names: Sequence[Hashable], role: str) -> Any:
 
 
 def _numbers(partition: Any, name: Hashable, role: str) -> Any:
+    if isinstance(partition, ArrowRows) and (chunks := partition.numbers(name)) is not None:
+        return chunks
     column = partition[name]
     try:
         return column.to_numpy() if is_plain(column) else column_values(column, "float32")

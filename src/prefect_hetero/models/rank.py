@@ -89,6 +89,8 @@ class _Batches(xgboost.DataIter):
         self._next = 0
 
     def next(self, input_data: Callable[..., None]) -> bool:
+        if self._next:
+            disk.put_down(self._share[self._next - 1])
         if self._next == len(self._share):
             return False
         arrays = parts.for_xgboost(disk.loaded(self._share[self._next]))

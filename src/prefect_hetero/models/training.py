@@ -285,4 +285,6 @@ def _fingerprint(matrix: HeteroDMatrix, scope: Scope) -> str:
 
 
 def _fingerprint_part(part: parts.Part) -> int:
-    return parts.fingerprint(disk.loaded(part))
+    checksum = parts.fingerprint(disk.loaded(part))
+    disk.put_down(part)
+    return checksum

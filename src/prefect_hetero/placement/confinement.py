@@ -24,7 +24,7 @@ from distributed.worker import _worker_cvar
 from distributed.worker_state_machine import SecedeEvent
 
 from prefect_hetero.placement.labels import APPLIED, SENT, Label
-from prefect_hetero.placement.scheduler import JOB, WANT
+from prefect_hetero.placement.scheduler import JOB, RESULT, WANT
 from prefect_hetero.placement.scope import Scope, current_scope
 
 # The scopes of the Prefect tasks running in this process, by Dask key.
@@ -126,6 +126,13 @@ def adopt(client: Client, keys: Iterable[Key]) -> dict[Key, Future[Any]]:
 def send_job(client: Client, run: str, task: str, job: bytes) -> None:
     """Leave a task's inputs with the scheduler, ahead of the task and without waiting."""
     client._send_to_scheduler({"op": JOB, "run": run, "task": task, "job": job})
+
+
+def collect_results(client: Client) -> dict[Key, bytes]:
+    """Return a dict that fills with the results that the scheduler forwards to this client."""
+    results: dict[Key, bytes] = {}
+    client._stream_handlers[RESULT] = lambda task, copy: results.update({task: copy})
+    return results
 
 
 class TaskThreadPoolExecutor(threadpoolexecutor.ThreadPoolExecutor):

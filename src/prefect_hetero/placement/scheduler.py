@@ -34,12 +34,14 @@ from prefect_hetero.placement.restrictions import label_of
 WANT = "prefect-hetero-want"
 JOB = "prefect-hetero-job"
 LINE = "prefect-hetero-line"
+RESULT = "prefect-hetero-result"
 RUN_ENDED = "prefect_hetero_run_ended"
 # The annotation that gives a Prefect task's name, tags and ids: the first fields of `Usage`.
 DESCRIPTION = "hetero-task"
 
 _REVIEW_MS = 250
 _HEARD_SECONDS = 10
+_LARGEST_FORWARDED = 2**14
 
 
 class Coordinator(SchedulerPlugin):
@@ -190,8 +192,12 @@ class Coordinator(SchedulerPlugin):
         return [key for key in keys if key not in self._scheduler.tasks]
 
     def finish(self, run: str, task: str, copy: bytes | None) -> None:
-        if task in self._scheduler.tasks:
+        """Note that a task is done. A small result goes on to the flow, which need not ask."""
+        if ts := self._scheduler.tasks.get(task):
             self._run(run).finish(task, copy)
+            wanted = self._scheduler.clients.get(run) in (ts.who_wants or ())
+            if wanted and copy and len(copy) <= _LARGEST_FORWARDED:
+                self._scheduler.client_send(run, {"op": RESULT, "task": task, "copy": copy})
 
     def put_note(self, run: str, task: str, name: str, note: bytes) -> None:
         """Keep something for a task's later attempts, until it finishes."""
