@@ -4,7 +4,7 @@ import argparse
 import subprocess
 import sys
 
-ALL = ["headline", "tasks", "growth", "reading", "prediction"]
+ALL = ["headline", "tasks", "growth", "reading", "prediction", "stopping"]
 
 
 def main() -> int:

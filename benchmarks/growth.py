@@ -78,7 +78,7 @@ def main() -> int:
         # With a card the rows go there, and the host's limit does not bind them.
         with warm_cluster(gpu_workers=1, gpu_memory_limit=f"{share / 3:.0f}MB") as address:
             run = partial(watched, jobs["rows"], address, gpu_worker(address))
-            [squeezed] = interleave({"": run}, repeats=1).values()
+            [squeezed] = interleave({"limited": run}, repeats=1).values()
         booster, _, peak = squeezed.results[0]
         where = "host of a card" if card() else "worker"
         print(f"The same on a {where} of {share / 3:.0f} MB: {squeezed}; it grew by {peak:.0f} MB")

@@ -45,9 +45,8 @@ def auc(booster: xgboost.Booster) -> float:
     """Score a model on rows that none of the files holds."""
     rows, scorer = made_up(100_000, seed=0), booster.copy()
     scorer.set_param({"device": "cpu", "eval_metric": "auc"})
-    matrix = xgboost.DMatrix(
-        rows[FEATURES].to_numpy(), rows.label, feature_names=booster.feature_names
-    )
+    names = booster.feature_names
+    matrix = xgboost.DMatrix(rows[names or FEATURES].to_numpy(), rows.label, feature_names=names)
     return float(scorer.eval(matrix).rpartition(":")[2])
 
 

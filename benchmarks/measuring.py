@@ -2,6 +2,7 @@
 
 import platform
 import statistics
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -45,6 +46,7 @@ def interleave(
             start = time.perf_counter()
             found[name].results.append(run())
             found[name].seconds.append(time.perf_counter() - start)
+            print(f"  {name}: {found[name].seconds[-1]:.2f} s", file=sys.stderr, flush=True)
     return found
 
 

@@ -45,7 +45,8 @@ def train(job: Job, address: str) -> float:
     @flow(task_runner=HeteroTaskRunner(cluster))
     def soak():
         frame = shuffle.submit(read_data.submit(job.folder, files_per_partition=2))
-        matrix = make_dmatrix.submit(frame, label="label")
+        # Whether so few trees find the product of x0 and x1 is chance, which would hide a fault.
+        matrix = make_dmatrix.submit(frame, label="label", exclude=["x1"])
         model = train_xgboost.submit(matrix, params=PARAMS, rounds=job.rounds, checkpoint_rounds=5)
         return matrix.result().num_row(), model.result()
 
@@ -80,6 +81,8 @@ def main() -> int:
     parser.add_argument("--seed", type=int, default=0)
     given = parser.parse_args()
     print(hardware(), flush=True)
+    # Dask's own logs and profiles are capped, but at a length that 50 flows would not reach.
+    os.environ["DASK_DISTRIBUTED__ADMIN__LOW_LEVEL_LOG_LENGTH"] = "50"
     dice, targets = random.Random(given.seed), Targets()
     settings = {"cpu_workers": 2, "gpu_workers": 2, "gpu_threads": 1, "visible_devices": []}
 

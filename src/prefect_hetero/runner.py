@@ -28,7 +28,7 @@ from prefect_hetero.execution.connection import Connection, connect
 from prefect_hetero.execution.submitting import Submitter
 from prefect_hetero.placement import confinement
 from prefect_hetero.placement.pinning import receive
-from prefect_hetero.placement.pools import Resources, pool_of
+from prefect_hetero.placement.pools import CPU_POOL, Resources, pool_of
 from prefect_hetero.placement.scope import current_scope
 from prefect_hetero.placement.tags import need_of
 from prefect_hetero.placement.telling import run_logger
@@ -122,6 +122,8 @@ class HeteroTaskRunner(DaskTaskRunner):
             if self._submitter:
                 try:
                     if error[0] is None and self._ended_well():
+                        # A worker that cannot start is an error, even if it was not needed.
+                        self._connection()
                         self._submitter.wait_all()
                 finally:
                     self._submitter.close()
@@ -147,9 +149,11 @@ class HeteroTaskRunner(DaskTaskRunner):
     ) -> PrefectDaskFuture[Any]:
         if not self._started:
             raise RuntimeError("The task runner must be started before submitting work.")
-        connection = self._connection()
+        connection = self._connection(whole=not _only_lists(task, parameters))
         # A flow written for DaskTaskRunner asks for resources with `dask.annotate`.
         need = self._need(task) or dask.get_annotations().get("resources")
+        if need and pool_of(need) != CPU_POOL:
+            self._connection()
         with self._lock:
             self._submitter = self._submitter or Submitter(connection, HeteroTaskRunner())
         return self._submitter.submit(task, need, parameters, wait_for, dependencies)
@@ -176,12 +180,14 @@ class HeteroTaskRunner(DaskTaskRunner):
         run = self._flow.flow_run if self._flow and not self._flow.detached else None
         return not (run and run.state) or run.state.is_completed()
 
-    def _connection(self) -> Connection:
+    def _connection(self, whole: bool = True) -> Connection:
         """Connect on first use, as the flow's parameters are not known when the runner starts."""
         with self._lock:
             if self._link is None:
                 self._flow = self._flow or FlowRunContext.get()
                 self._link = self._borrow() or self._connect()
+            if whole:
+                self._link.wait_until_whole()
         if self._link.scope.flow_client:
             confinement.current_client.set(self._link.scope.flow_client)
         return self._link
@@ -214,7 +220,7 @@ class HeteroTaskRunner(DaskTaskRunner):
         with ExitStack() as stack:
             if isinstance(choice, ClusterBlock):
                 settings: ClusterSettings = choice
-                target = stack.enter_context(choice._open())
+                target = stack.enter_context(choice._open_early())
             else:
                 live = None if isinstance(choice, tuple) else choice
                 settings, target = stack.enter_context(open_as_dask_would(self, live))
@@ -225,6 +231,12 @@ class HeteroTaskRunner(DaskTaskRunner):
                 stack.enter_context(performance.recorded(self.performance_report_path))
             self._exit_stack.enter_context(stack.pop_all())
         return connection
+
+
+def _only_lists(task: "Task[Any, Any]", parameters: dict[str, Any]) -> bool:
+    """Say whether a task is a `read_data` that can run while the GPU workers still start."""
+    is_ours = getattr(task.fn, "__module__", "") == "prefect_hetero.data.reading"
+    return is_ours and parameters.get("backend", "pandas") == "pandas"
 
 
 def _call_directly(run_task: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import time
 
 import dask
 import dask.dataframe as dd
@@ -49,6 +50,24 @@ def test_tagged_tasks_land_on_their_pool_in_every_run(cluster):
 
     for _ in range(6):
         assert run() == ["cpu", "gpu", "cpu", "gpu", "cpu", "gpu", "gpu"]
+
+
+def test_mapped_tasks_run_in_order_and_each_has_its_own_outcome(cluster):
+    @task
+    def stamp(index):
+        if index == 5:
+            raise ValueError("five")
+        # Too large to be sent on unasked.
+        return time.monotonic(), index, bytes(10**5 if index == 9 else 0)
+
+    @flow(task_runner=cluster.runner())
+    def run():
+        return [[each.result(raise_on_failure=False) for each in stamp.map(range(20))]]
+
+    [results] = run()
+    assert str(results.pop(5)) == "five"
+    assert [index for _, index, _ in sorted(results)] == [*range(5), *range(6, 20)]
+    assert len(results[8][2]) == 10**5
 
 
 def test_map_wait_for_and_annotations(cluster, tmp_path):

@@ -178,3 +178,25 @@ def test_scaling_is_refused_at_once_where_others_start_the_workers(cluster):
 def test_bad_requests(pool, n, message):
     with pytest.raises(HeteroError, match=message):
         scale(pool, n)
+
+
+@pytest.mark.parametrize("then", ["pass", "raise OSError('no driver')"], ids=["slow", "broken"])
+def test_files_are_listed_while_the_gpu_worker_starts(prefect_api, tmp_path, then):
+    pd.DataFrame({"a": [1, 2], "y": [0, 1]}).to_parquet(tmp_path / "rows.parquet")
+    listed = tmp_path / "listed"
+    waiting = f"import os, time\nwhile not os.path.exists({str(listed)!r}): time.sleep(0.05)"
+    options = {"preload": [f"{waiting}\n{then}"]}
+    block = LocalMixedCluster(cpu_workers=1, gpu_worker_options=options, wait_seconds=0)
+
+    @flow(task_runner=HeteroTaskRunner(block))
+    def run():
+        frame = read_data.submit(tmp_path / "rows.parquet")
+        frame.result(60)
+        listed.touch()
+        return then == "pass" and make_dmatrix.submit(frame, label="y").result().num_row()
+
+    if then == "pass":
+        assert run() == 2
+    else:
+        with pytest.raises(HeteroError, match="no driver"):
+            run()

@@ -1,6 +1,7 @@
 """What all cluster Blocks share."""
 
 import re
+from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
@@ -27,6 +28,7 @@ class Target:
         on_demand: A sample worker of each pool that the cluster enlarges when work waits.
         local: Whether the workers share this process's files and Python path.
         rmm_applied: Whether the workers were started with the Block's RMM settings.
+        starting: Ends once the first workers are up, or with the reason why they are not.
         warnings: What the run's log should say about how the cluster was set up.
     """
 
@@ -37,6 +39,7 @@ class Target:
     on_demand: tuple[WorkerInfo, ...] = ()
     local: bool = False
     rmm_applied: bool = False
+    starting: Future[None] | None = None
     warnings: tuple[str, ...] = ()
 
 
@@ -99,6 +102,10 @@ class ClusterBlock(ClusterSettings):
     def _open(self) -> AbstractContextManager[Target]:
         """Start or find the cluster. Leaving the context removes what entering it created."""
         raise TypeError(f"{type(self).__name__} does not say how to reach a cluster.")
+
+    def _open_early(self) -> AbstractContextManager[Target]:
+        """The same, but workers may still be `starting`."""
+        return self._open()
 
 
 def is_block_name(value: object) -> bool:

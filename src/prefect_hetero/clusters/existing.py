@@ -64,13 +64,6 @@ class ExistingCluster(ClusterBlock):
         description="No work starts until this many have joined.",
     )
 
-    @model_validator(mode="before")
-    @classmethod
-    def _paths_are_text(cls, values: Any) -> Any:
-        if not isinstance(values, dict):
-            return values
-        return {key: str(v) if isinstance(v, Path) else v for key, v in values.items()}
-
     @model_validator(mode="after")
     def _names_one_scheduler(self) -> Self:
         if bool(self.address) == bool(self.scheduler_file):

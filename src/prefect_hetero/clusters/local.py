@@ -1,7 +1,7 @@
 """The Block for a mixed cluster on this machine."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Literal, Self
 
 from pydantic import Field, model_validator
@@ -52,7 +52,12 @@ class LocalMixedCluster(ElasticCluster):
 
     @contextmanager
     def _open(self) -> Iterator[Target]:
+        with self._open_early() as target:
+            assert target.starting
+            target.starting.result()
+            yield target
+
+    def _open_early(self) -> AbstractContextManager[Target]:
         from prefect_hetero.clusters.local_start import start_local_cluster
 
-        with start_local_cluster(self) as target:
-            yield target
+        return start_local_cluster(self)

@@ -8,9 +8,12 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
+from contextvars import copy_context
 from functools import partial
 from typing import Any, BinaryIO
 
@@ -26,8 +29,9 @@ from prefect_hetero.clusters.cards import Card, visible_cards
 from prefect_hetero.clusters.local import LocalMixedCluster
 from prefect_hetero.clusters.local_plan import Plan, plan_workers
 from prefect_hetero.clusters.quiet import dask_log_level, quiet_dask
-from prefect_hetero.clusters.scaling.local import at_maximum, local_pools
+from prefect_hetero.clusters.scaling.local import at_maximum, local_pools, pool_limits
 from prefect_hetero.clusters.scaling.policy import prospects
+from prefect_hetero.clusters.scaling.sizer import install
 from prefect_hetero.errors import HeteroError
 
 # wait_seconds may be set very low, to refuse tasks quickly. Processes still need time to start.
@@ -53,8 +57,17 @@ def start_local_cluster(block: LocalMixedCluster) -> Iterator[Target]:
             LocalCluster(**options | block.scheduler_options, n_workers=0)
         )
         seconds = max(block.wait_seconds, _LEAST_START_SECONDS)
-        launch = partial(start_workers, cluster.scheduler_address, seconds=seconds)
-        limits = stack.enter_context(local_pools(cluster, block, plan, launch, seconds))
+        abandoned, limits = threading.Event(), pool_limits(block, plan)
+        launch = partial(
+            start_workers, cluster.scheduler_address, seconds=seconds, abandoned=abandoned
+        )
+        cluster.sync(install, cluster.scheduler)
+        pools = stack.enter_context(ExitStack())
+        started = local_pools(cluster, block, plan, launch, seconds)
+        # A CUDA context takes seconds, in which the run can connect and list its files.
+        starter = stack.enter_context(ThreadPoolExecutor(1, "hetero-start"))
+        starting = starter.submit(copy_context().run, pools.enter_context, started)
+        stack.callback(abandoned.set)
         yield Target(
             cluster,
             expect={pool: each.minimum for pool, each in limits.items()},
@@ -62,6 +75,7 @@ def start_local_cluster(block: LocalMixedCluster) -> Iterator[Target]:
             fixed=True,
             local=True,
             rmm_applied=True,
+            starting=starting,
             warnings=plan.warnings,
         )
 
@@ -89,7 +103,9 @@ def prepare_protocol(block: LocalMixedCluster) -> str:
 
 
 @contextmanager
-def start_workers(address: str, plan: Plan, seconds: float) -> Iterator[Callable[[], bool]]:
+def start_workers(
+    address: str, plan: Plan, seconds: float, abandoned: threading.Event | None = None
+) -> Iterator[Callable[[], bool]]:
     """Run a plan's workers, and give a function that says whether any is still running."""
     with ExitStack() as stack:
         parent = dask.config.get("temporary-directory", None)
@@ -107,8 +123,9 @@ def start_workers(address: str, plan: Plan, seconds: float) -> Iterator[Callable
         verdicts = [verdict for _, verdict in launchers]
         deadline = time.monotonic() + seconds
         while verdicts:
-            ready = select.select(verdicts, [], [], max(deadline - time.monotonic(), 0))[0]
-            if not ready:
+            if not (ready := select.select(verdicts, [], [], 0.1)[0]):
+                if time.monotonic() < deadline and not (abandoned and abandoned.is_set()):
+                    continue
                 raise HeteroError(
                     f"The local workers did not start within {seconds:g} s. Look at their output "
                     "above, or raise wait_seconds."

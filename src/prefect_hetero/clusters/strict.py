@@ -1,7 +1,8 @@
 """A Block that refuses a mistyped field, which Prefect's would keep and ignore."""
 
 import difflib
-from typing import Self
+from pathlib import Path
+from typing import Any, Self
 
 from prefect.blocks.core import Block
 from pydantic import model_validator
@@ -9,6 +10,13 @@ from pydantic import model_validator
 
 class StrictBlock(Block):
     """The base of our Blocks."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _paths_are_text(cls, values: Any) -> Any:
+        if not isinstance(values, dict):
+            return values
+        return {key: str(v) if isinstance(v, Path) else v for key, v in values.items()}
 
     @model_validator(mode="after")
     def _refuse_unknown_fields(self) -> Self:

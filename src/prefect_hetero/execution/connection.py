@@ -7,6 +7,7 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, cast
 
@@ -40,6 +41,7 @@ from prefect_hetero.placement.scope import Scope
 from prefect_hetero.placement.telling import run_logger, tell, warn
 from prefect_hetero.placement.worker import PoolMember
 
+_POLL_SECONDS = 0.1
 _FLUSH_SECONDS = 25
 _HANDSHAKE_SECONDS = 2
 # A worker's first run makes it import Prefect, which is slow on a busy machine.
@@ -52,6 +54,7 @@ class Connection:
     Attributes:
         project: The run's own code.
         results: The small results that have arrived unasked, pickled, by Dask key.
+        unfinished: What is left to do before the cluster is whole.
         on_failure: Called when the cluster can no longer finish the run's work.
     """
 
@@ -60,9 +63,15 @@ class Connection:
         self.project = Project(scope, ())
         self.results = confinement.collect_results(scope.client) if scope.flow_client else {}
         self.on_failure: list[Callable[[Exception], None]] = []
+        self.unfinished: Callable[[], None] | None = None
         self.address: str = address_of(scope.client)
         self._all_there_will_be: tuple[Run, list[WorkerInfo]] | None = None
         self._failure: Exception | None = None
+
+    def wait_until_whole(self) -> None:
+        if self.unfinished:
+            self.unfinished()
+            self.unfinished = None
 
     def refusal(self, what: str, need: Resources) -> str | None:
         """Say why a task can never be placed, if that is certain already."""
@@ -113,7 +122,11 @@ def connect(target: Target, settings: ClusterSettings) -> Iterator[Connection]:
             check_cluster(client)
         _register(client, Coordinator(), "scheduler", settings.silence_seconds)
         _register(client, PoolMember(), "workers", settings.silence_seconds)
-        workers = _wait_for_workers(scope, target.expect, settings.wait_seconds)
+        is_early = bool(target.starting and target.expect.get("cpu"))
+        first = {"cpu": target.expect["cpu"]} if is_early else target.expect
+        if target.starting and not is_early:
+            target.starting.result()
+        workers = _wait_for_workers(scope, first, settings.wait_seconds, target.starting)
         possible = [*workers, *target.on_demand]
         gpus_only = bool(possible) and all(worker.pool == "gpu" for worker in possible)
         gpus_only = gpus_only and not growing_pools(scope).get("cpu")
@@ -128,20 +141,28 @@ def connect(target: Target, settings: ClusterSettings) -> Iterator[Connection]:
         if not target.local:
             stack.enter_context(lend_api(scope))
         stack.callback(_flush_workers, connection)
-        if target.fixed:
-            connection._all_there_will_be = (run, possible)
         if target.local:
             connection.project = Project(scope, tuple(sys.path))
         if settings.rmm and dask_cuda_options(settings.rmm) and not target.rmm_applied:
             installer = RMMInstaller(client.id, settings.rmm)
             _register(client, installer, "workers", settings.silence_seconds)
 
-        run_logger().info(
-            "Using the Dask cluster at %s, with %s. Its dashboard is at %s",
-            connection.address,
-            count_pools(workers),
-            client.dashboard_link,
-        )
+        def finish(workers: list[WorkerInfo] = workers) -> None:
+            if target.starting and is_early:
+                target.starting.result()
+                workers = _wait_for_workers(scope, target.expect, settings.wait_seconds)
+            if target.fixed:
+                connection._all_there_will_be = (run, [*workers, *target.on_demand])
+            run_logger().info(
+                "Using the Dask cluster at %s, with %s. Its dashboard is at %s",
+                connection.address,
+                count_pools(workers),
+                client.dashboard_link,
+            )
+
+        connection.unfinished = finish
+        if not is_early:
+            connection.wait_until_whole()
         with scope.entered():
             for warning in target.warnings:
                 warn(warning)
@@ -194,9 +215,16 @@ def _register(client: Client, plugin: Any, where: str, seconds: float) -> None:
         ) from None
 
 
-def _wait_for_workers(scope: Scope, expect: dict[str, int], seconds: float) -> list[WorkerInfo]:
+def _wait_for_workers(
+    scope: Scope, expect: dict[str, int], seconds: float, starting: Future[None] | None = None
+) -> list[WorkerInfo]:
     deadline = time.monotonic() + seconds
     while True:
+        if starting and starting.done():
+            starting.result()
+        elif starting:
+            # The start has a time limit of its own.
+            deadline = time.monotonic() + max(seconds, _SET_UP_SECONDS)
         # A worker counts once it has its marker.
         workers = scope.workers(CPU_POOL) + scope.workers(GPU_POOL)
         found = Counter(worker.pool for worker in workers)
@@ -215,7 +243,7 @@ def _wait_for_workers(scope: Scope, expect: dict[str, int], seconds: float) -> l
                     seconds,
                 )
             )
-        time.sleep(0.1)
+        time.sleep(_POLL_SECONDS)
 
 
 def _flush_workers(connection: Connection) -> None:

@@ -103,8 +103,8 @@ def _post(
             [letter.ticket for letter in letters],
             *([each] for each in inputs),
             key=list(by_key),
-            resources=need and dict(need),
+            resources=dict(need or {}),
             pure=False,
-            fifo_timeout=0,
+            fifo_timeout="0s",
         )
     return futures

@@ -7,10 +7,11 @@ from collections import Counter, deque
 from typing import Any
 
 import dask.dataframe as dd
-from dask.task_spec import Alias, DataNode, Task
+from dask.core import get_dependencies
 from dask.typing import Key
 from distributed import Future, futures_of
 
+from prefect_hetero.clusters.scaling.requests import limits_of
 from prefect_hetero.data.expressions import without_pandas
 from prefect_hetero.models import packing
 from prefect_hetero.models.blocks import as_block
@@ -18,6 +19,7 @@ from prefect_hetero.models.columns import Columns
 from prefect_hetero.models.parts import Part
 from prefect_hetero.placement.handover import label_handed_over
 from prefect_hetero.placement.pinning import is_repeatable
+from prefect_hetero.placement.pools import CPU_MARKER
 from prefect_hetero.placement.scope import Scope
 
 Graph = dict[Key, Any]
@@ -48,20 +50,22 @@ class Feed:
             self.started: list[Future[Part]] = []
             self._unstarted = deque(separate(packed))
             if not self._unstarted:
-                futures = futures_of(packer.client.persist(packed))
+                futures: list[Any] = futures_of(packer.client.persist(packed))
                 self.started = sorted(futures, key=lambda future: future.key[1])
         self.total = len(self)
+        limits = limits_of(packer, "cpu") if CPU_MARKER in packer.label.pool else None
+        self._threads_on_demand = limits.maximum * limits.workers * limits.slots if limits else 0
         self.start(self.ahead())
 
     def __len__(self) -> int:
         return len(self.started) + len(self._unstarted)
 
     def ahead(self) -> int:
-        """Return how many partitions keep the pool busy. It may have grown."""
+        """Return how many partitions keep the pool busy, or make it grow to its maximum."""
         if not self._unstarted:
             return self.total
         workers = self.packer.workers(self.packer.label.pool)
-        return _AHEAD_PER_THREAD * max(sum(worker.threads for worker in workers), 1)
+        return _AHEAD_PER_THREAD * max(sum(w.threads for w in workers), self._threads_on_demand, 1)
 
     def start(self, count: int) -> None:
         """See to it that so many partitions are started."""
@@ -93,16 +97,18 @@ def separate(frame: Any) -> list[tuple[Key, Graph]]:
     if not is_repeatable(frame.expr):
         return []
     graph, found = dict(frame.__dask_graph__()), []
+    taken: set[Key] = set()
     turns: Counter[frozenset[str]] = Counter()
     for key in frame.__dask_keys__():
         own: Graph = {}
         needed = [key]
         while needed:
             if (step := needed.pop()) not in own:
-                own[step] = node = graph.pop(step, None)
-                if not isinstance(node, Task | Alias | DataNode):
+                if step in taken or step not in graph or isinstance(graph[step], Future):
                     return []
-                needed += node.dependencies
+                own[step] = graph[step]
+                needed += get_dependencies(graph, step)
+        taken.update(own)
         labels = filter(None, map(label_handed_over, own.values()))
         place = frozenset(resource for label in labels for resource in label.pool)
         turns[place] += 1

@@ -3,8 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 from pydantic import Field, model_validator
 
@@ -86,13 +85,6 @@ class SageMakerCluster(PooledCluster):
         title="Allow Plain TCP",
         description="Link the hosts without TLS. Whoever can reach them can then run code there.",
     )
-
-    @model_validator(mode="before")
-    @classmethod
-    def _paths_are_text(cls, values: Any) -> Any:
-        if not isinstance(values, dict):
-            return values
-        return {key: str(v) if isinstance(v, Path) else v for key, v in values.items()}
 
     @model_validator(mode="after")
     def _names_its_hosts(self) -> Self:

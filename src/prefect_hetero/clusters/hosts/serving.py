@@ -19,7 +19,6 @@ from prefect_hetero.clusters.local_plan import Plan, plan_workers
 from prefect_hetero.clusters.local_start import (
     cards_for,
     prepare_protocol,
-    start_local_cluster,
     start_workers,
 )
 from prefect_hetero.clusters.pooled import PooledCluster
@@ -64,7 +63,7 @@ def lead(
     block = _reachable(block, None if host in ("", "0.0.0.0") else host, security)
     block = block.model_copy(update={"scheduler_options": block.scheduler_options | listening})
     _check_free(host, port)
-    with start_local_cluster(block) as target:
+    with block._open() as target:
         yield target
 
 

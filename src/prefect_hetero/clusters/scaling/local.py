@@ -1,6 +1,7 @@
 """Scaling on this machine. A unit is one worker, and each has its own place in the plan."""
 
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 
@@ -11,7 +12,6 @@ from prefect_hetero.clusters.local import LocalMixedCluster
 from prefect_hetero.clusters.local_plan import Plan
 from prefect_hetero.clusters.scaling.policy import Limits
 from prefect_hetero.clusters.scaling.scaler import Scaler, Trouble
-from prefect_hetero.clusters.scaling.sizer import install
 
 Launch = Callable[[Plan], AbstractContextManager[object]]
 
@@ -54,10 +54,14 @@ class LocalUnits:
         self.launch([name for name in places if name not in self._launchers][:count])
 
     def launch(self, names: list[str]) -> None:
-        for own, part in parts_of(self._plan, names):
+        def start(own: list[str], part: Plan) -> None:
             launcher = ExitStack()
             launcher.enter_context(self._launch(part))
-            self._launchers |= dict.fromkeys(own, launcher)
+            self._launchers.update(dict.fromkeys(own, launcher))
+
+        with ThreadPoolExecutor(max(len(names), 1)) as threads:
+            for each in [threads.submit(start, *part) for part in parts_of(self._plan, names)]:
+                each.result()
 
     def stop(self, unit: str) -> None:
         launcher = self._launchers.pop(unit)
@@ -73,17 +77,21 @@ class LocalUnits:
                 stack.push(launcher)
 
 
-@contextmanager
-def local_pools(
-    cluster: LocalCluster, block: LocalMixedCluster, plan: Plan, launch: Launch, seconds: float
-) -> Iterator[dict[str, Limits]]:
-    """Start each pool's minimum out of a plan for its maximum, and scale it from then on."""
+def pool_limits(block: LocalMixedCluster, plan: Plan) -> dict[str, Limits]:
     limits = {}
     for pool, most in plan.counts.items():
         least, resources = getattr(block, f"{pool}_workers"), getattr(block, f"{pool}_resources")
         least = most if least is None else least
         limits[pool] = Limits.of(pool, least, most, resources, block.cpu_threads)
-    cluster.sync(install, cluster.scheduler)
+    return limits
+
+
+@contextmanager
+def local_pools(
+    cluster: LocalCluster, block: LocalMixedCluster, plan: Plan, launch: Launch, seconds: float
+) -> Iterator[None]:
+    """Start each pool's minimum out of a plan for its maximum, and scale it from then on."""
+    limits = pool_limits(block, plan)
     with ExitStack() as stack:
         # The scheduler of a Kubernetes or EC2 cluster has no workers here, and another owner.
         if any(plan.counts.values()):
@@ -94,4 +102,4 @@ def local_pools(
             scaler = Scaler(line, units, limits, block.scale_down_seconds, seconds)
             scaler.fill()
             stack.enter_context(scaler.running())
-        yield limits
+        yield

@@ -1,0 +1,206 @@
+"""The way of rows from the files to the GPU workers: Arrow, shared memory and back-pressure."""
+
+import mmap
+import os
+import tempfile
+import threading
+from contextlib import suppress
+from pathlib import Path
+
+import dask.dataframe as dd
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import xgboost.dask
+from distributed import Event, get_client
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from prefect import flow, task
+
+from prefect_hetero import HeteroError, make_dmatrix, read_data, train_xgboost
+from prefect_hetero.data.expressions import without_pandas
+from prefect_hetero.models import blocks, packing
+from prefect_hetero.models.columns import choose_columns, dtypes_of
+from prefect_hetero.models.feed import separate
+from prefect_hetero.placement.labels import Label
+from prefect_hetero.placement.pinning import pin
+from tests.support import wait_until
+
+VALUES = {
+    pa.float32(): st.floats(width=32, allow_infinity=False),
+    pa.float64(): st.floats(-1e30, 1e30),
+    pa.int64(): st.integers(-(2**40), 2**40),
+    pa.uint8(): st.integers(0, 255),
+    pa.bool_(): st.booleans(),
+    pa.string(): st.sampled_from(["a", "b", "c"]),
+}
+
+
+def first_partition(frame):
+    return frame.__dask_graph__()[frame.__dask_keys__()[0]]()
+
+
+@settings(max_examples=25)
+@given(st.lists(st.integers(1, 5), min_size=1, max_size=3), st.data())
+def test_rows_packed_from_arrow_are_those_packed_from_pandas(sizes, data):
+    with tempfile.TemporaryDirectory() as folder:
+        for index, size in enumerate(sizes):
+            table = {
+                str(kind): pa.array([data.draw(st.none() | values) for _ in range(size)], kind)
+                for kind, values in VALUES.items()
+            }
+            pq.write_table(pa.table(table | {"y": range(size)}), f"{folder}/{index}.parquet")
+        frame = read_data.fn(folder, files_per_partition=3)
+        columns = choose_columns(dtypes_of(frame), "y")
+        direct, rows = without_pandas(frame, columns.all)
+        ours, theirs = (packing.pack(first_partition(each), columns) for each in (direct, frame))
+    assert rows == sum(sizes)
+    assert ours["facts"] == theirs["facts"]
+    np.testing.assert_array_equal(ours["data"], theirs["data"])
+    np.testing.assert_array_equal(ours["label"], theirs["label"])
+
+
+def test_only_a_plain_read_skips_pandas(tmp_path):
+    for index, size in enumerate((3000, 5000)):
+        x = np.arange(size) + 0.5
+        made = pd.DataFrame({f"x{at}": x + at for at in range(130)} | {"y": 1, "bad": np.inf})
+        made.to_parquet(tmp_path / f"{index}.parquet")
+    frame = read_data.fn(tmp_path, files_per_partition=2)
+    columns = choose_columns(dtypes_of(frame), "y", exclude=["bad"])
+    direct, _ = without_pandas(frame[columns.all[::-1]], columns.all)
+    expected = frame[list(columns.features)].compute(scheduler="sync").to_numpy("float32")
+    np.testing.assert_array_equal(packing.pack(first_partition(direct), columns)["data"], expected)
+
+    for changed in (frame[frame.x0 > 9], frame.assign(x0=1), frame.partitions[0].optimize()):
+        assert without_pandas(changed, ["x0", "y"]) is None
+    assert without_pandas(read_data.fn(tmp_path, filters=[("x0", ">", 9)]), ["y"])[1] is None
+    columns = choose_columns(dtypes_of(frame), "y")
+    with pytest.raises(HeteroError, match="'bad' must be finite"):
+        packing.pack(first_partition(without_pandas(frame, columns.all)[0]), columns)
+
+
+def numbered(index, rows=10, folder=None):
+    if folder:
+        Path(folder, str(index)).touch()
+    x = np.random.default_rng(index).integers(0, 4, (rows, 50), dtype="int8")
+    return pd.DataFrame(x).add_prefix("x").assign(y=x[:, 0] > 1)
+
+
+def test_partitions_are_fed_apart_only_if_they_share_no_step():
+    frame = dd.from_map(numbered, range(4))
+    assert [key[1] for key, _ in separate((frame * 2).optimize())] == [0, 1, 2, 3]
+    for entangled in (
+        frame.shuffle("x0", shuffle_method="tasks"),
+        frame.repartition(npartitions=8),
+    ):
+        assert separate(entangled.optimize()) == []
+
+    hosts = [
+        pin(dd.from_map(numbered, own), Label("run", "task", {f"host-{own[0]}": 0}))
+        for own in (range(3), range(3, 5))
+    ]
+    assert [key[1] for key, _ in separate(dd.concat(hosts).optimize())] == [0, 3, 1, 4, 2]
+
+
+def test_reading_waits_for_busy_gpu_workers(cluster, tmp_path):
+    client, gate = cluster.client, Event("gpus-are-free", cluster.client)
+    gpus = [at for at, name in cluster.workers().items() if name.startswith("gpu")]
+    busy = [client.submit(Event.wait, gate, workers=[at], pure=False) for at in gpus]
+    read = []
+
+    def is_stalled(dask_scheduler):
+        going = [t for t in dask_scheduler.tasks.values() if t.state in ("waiting", "processing")]
+        return {ts.prefix.name for ts in going} == {"wait", "land"}
+
+    def free_them_once_stalled():
+        try:
+            wait_until(lambda: client.run_on_scheduler(is_stalled), "the reads to stop")
+            read.append(len(list(tmp_path.iterdir())))
+        finally:
+            gate.set()
+
+    @flow(task_runner=cluster.runner())
+    def run():
+        meta = numbered(0)[:0]
+        frame = dd.from_map(numbered, range(40), folder=str(tmp_path), meta=meta)
+        return make_dmatrix(frame, label="y").num_row()
+
+    watcher = threading.Thread(target=free_them_once_stalled)
+    watcher.start()
+    rows = run()
+    watcher.join()
+    client.gather(busy)
+    gate.clear()
+    # A part is a quarter of these. One waits to land, and the next is read meanwhile.
+    assert 10 <= read[0] <= 20
+    assert rows == 400
+
+
+def open_blocks():
+    """Return a function that lists a process's shared blocks. Workers cannot import the tests."""
+
+    def look():
+        links = []
+        for descriptor in os.listdir("/proc/self/fd"):
+            with suppress(OSError):
+                links.append(os.readlink(f"/proc/self/fd/{descriptor}"))
+        return [link for link in links if "memfd:prefect-hetero-" in link]
+
+    return look
+
+
+def test_blocks_cross_by_shared_memory_or_else_by_the_socket(start_cluster):
+    cluster = start_cluster(cpu=2, gpu=0)
+    client, (sender, receiver) = cluster.client, sorted(cluster.workers())
+
+    def block(seed):
+        rows = np.random.default_rng(seed).random((2**18, 4), "float32")
+        return blocks.as_block({"data": rows, "label": rows[:, 0].copy()})
+
+    def seen(part):
+        return part["data"].tobytes(), part["label"].tobytes(), len(look())
+
+    def crossed(seed):
+        made = client.submit(block, seed, workers=[sender])
+        *contents, shared = client.submit(seen, made, workers=[receiver]).result(60)
+        assert contents == [array.tobytes() for array in block(seed).values()]
+        return bool(shared)
+
+    def refuse():
+        def borrow(*_):
+            raise PermissionError
+
+        blocks._borrow = borrow
+
+    look = open_blocks()
+    assert crossed(0)
+    wait_until(lambda: not any(client.run(look).values()), "the memory to be given back")
+    client.run(refuse, workers=[receiver])
+    assert not crossed(1)
+    assert not crossed(2)
+    assert cluster.log(cluster.workers()[receiver]).count("stream died") == 1
+
+
+def test_a_stand_in_keeps_large_parts_in_files_that_any_training_can_read(cluster):
+    @task(tags=["gpu"])
+    def look_and_train(matrix):
+        client, held = get_client(), [f for fs in matrix.worker_map.values() for f in fs]
+        kinds = client.gather(client.map(lambda part: type(part["data"].base).__name__, held))
+        sets = {"evals": [(matrix, "train")], "verbose_eval": False}
+        return set(kinds), xgboost.dask.train(client, params, matrix, 1, **sets)["history"]
+
+    @flow(task_runner=cluster.runner())
+    def run():
+        large = task(lambda: dd.from_map(numbered, range(4), rows=45_000), name="large")
+        matrix = make_dmatrix.submit(large.submit(), label="y")
+        ours = train_xgboost.submit(matrix, params=params, rounds=1).result()
+        return ours.history, *look_and_train.submit(matrix).result()
+
+    params = {"objective": "binary:logistic", "max_depth": 1, "max_bin": 8}
+    ours, kinds, stock = run()
+    assert kinds == {mmap.mmap.__name__}
+    assert ours["train"]["logloss"] == pytest.approx(stock["train"]["logloss"])
+    assert ours["train"]["logloss"][0] < 0.5
+    assert not any(cluster.client.run(open_blocks()).values())
