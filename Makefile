@@ -7,6 +7,8 @@ PYTEST := $(BIN)/python -m pytest -n $(JOBS) --dist loadgroup
 # The versions that RAPIDS pins, laid over the environment for a second run of the tests.
 RAPIDS := $(VENV)/rapids/site-packages
 RAPIDS_PINS := dask==2026.7.1 distributed==2026.7.1 'pandas>=3.0,<3.1'
+# Those that lean on Dask's scheduler, graphs and serialization.
+RAPIDS_TESTS := tests/placement $(addprefix tests/models/test_,flows.py handover.py rows.py)
 
 .PHONY: serve browser demo demo-hdfs test test-platforms test-rapids lint bench clean
 
@@ -33,7 +35,7 @@ test-platforms: $(VENV)/.installed-dev
 	$(BIN)/python -m tests.platforms.real $(ARGS)
 
 test-rapids: $(RAPIDS)/.installed
-	PYTHONPATH=$(abspath $(RAPIDS)) $(PYTEST) tests/placement tests/models $(ARGS)
+	PYTHONPATH=$(abspath $(RAPIDS)) $(PYTEST) $(RAPIDS_TESTS) $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -35,14 +35,18 @@ IN_PREFECT, TIMEOUT = "cancelled in Prefect", "a task's timeout"
 TIMEOUT_SECONDS = 8
 
 
+class Announce(TrainingCallback):
+    def __init__(self, marker: Path) -> None:
+        self.marker = marker
+
+    def after_iteration(self, model: Any, epoch: int, evals_log: Any) -> bool:
+        self.marker.touch()
+        return False
+
+
 @flow(task_runner=HeteroTaskRunner())
 def endless(folder: str, cluster: ExistingCluster, timeout: float | None = None) -> None:
     """Train without end, while another task waits for Dask work that has none either."""
-
-    class Announce(TrainingCallback):
-        def after_iteration(self, model: Any, epoch: int, evals_log: Any) -> bool:
-            Path(folder, "training").touch()
-            return False
 
     def spin() -> None:
         Path(folder, "spinning").touch()
@@ -57,9 +61,9 @@ def endless(folder: str, cluster: ExistingCluster, timeout: float | None = None)
     matrix = make_dmatrix.submit(read_data.submit(f"{folder}/../job"), label="label").result()
     Path(folder, "submitted").touch()
     train = train_xgboost.with_options(timeout_seconds=timeout)
-    futures = [train.submit(matrix, rounds=10**6, callbacks=[Announce()]), nested.submit()]
-    for future in futures:
-        future.wait()
+    model = train.submit(matrix, rounds=10**6, callbacks=[Announce(Path(folder, "training"))])
+    nested.submit().wait()
+    model.wait()
 
 
 def until(condition: Callable[[], Any], what: str) -> Any:
