@@ -50,8 +50,8 @@ class Feed:
             self.started: list[Future[Part]] = []
             self._unstarted = deque(separate(packed))
             if not self._unstarted:
-                futures: list[Any] = futures_of(packer.client.persist(packed))
-                self.started = sorted(futures, key=lambda future: future.key[1])
+                futures = {each.key: each for each in futures_of(packer.client.persist(packed))}
+                self.started = [futures[key] for key in sorted(futures)]
         self.total = len(self)
         limits = limits_of(packer, "cpu") if CPU_MARKER in packer.label.pool else None
         self._threads_on_demand = limits.maximum * limits.workers * limits.slots if limits else 0
