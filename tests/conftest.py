@@ -19,6 +19,7 @@ os.environ.update(
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 import pytest  # noqa: E402
+from distributed import Future  # noqa: E402
 from hypothesis import settings  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
@@ -42,6 +43,21 @@ def cluster(prefect_api, tmp_path_factory):
 
     with ProcessCluster(tmp_path_factory.mktemp("cluster"), cpu=1, gpu=2) as running:
         yield running
+
+
+@pytest.fixture(autouse=True)
+def _usual_console():
+    """Importing a demo sets this, and a later test's commands would inherit it."""
+    os.environ.pop("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", None)
+
+
+@pytest.fixture(autouse=True)
+def _no_futures_left(request):
+    """A future in a reference cycle would leave its key for the next test of the shared cluster."""
+    shared = "cluster" in request.fixturenames and request.getfixturevalue("cluster")
+    yield
+    if (client := getattr(shared, "client", None)) and (keys := list(client.futures)):
+        client.cancel([Future(key, client) for key in keys])
 
 
 @pytest.fixture

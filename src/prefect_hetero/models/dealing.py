@@ -134,7 +134,7 @@ def follow(
     """Wait for all but `leaving` futures, showing how many have finished. A failure is raised."""
     while True:
         pending = [future for future in futures if future.status != "finished"]
-        if failed := [future for future in pending if future.done()]:
+        if failed := [future for future in pending if future.status in ("error", "cancelled")]:
             scope.client.gather(failed)
         if len(pending) <= leaving:
             return

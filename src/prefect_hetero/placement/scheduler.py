@@ -130,7 +130,8 @@ class Coordinator(SchedulerPlugin):
             restrictions.pin_shuffle(scheduler, barrier)
 
     def remove_client(self, scheduler: Scheduler, client: str) -> None:
-        if self._runs.pop(client, None) is None:
+        # A run may fail before it is opened, while it waits for workers.
+        if self._runs.pop(client, None) is None and not client.startswith("HeteroClient-"):
             return
         leases = self._dispatcher.leases
         for name in [name for name, lease in leases.items() if lease.run == client]:
