@@ -4,7 +4,7 @@ import argparse
 import subprocess
 import sys
 
-ALL = ["headline", "tasks", "growth", "reading", "prediction", "stopping"]
+ALL = ["headline", "tasks", "growth", "external", "reading", "prediction", "stopping"]
 
 
 def main() -> int:

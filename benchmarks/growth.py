@@ -1,4 +1,4 @@
-"""How time and memory grow with the job, up to data three times a GPU worker's memory.
+"""How time and memory grow with the job.
 
 Exits with 1 if a target is missed.
 """
@@ -13,15 +13,13 @@ from pathlib import Path
 import xgboost
 from distributed import Client
 
-from benchmarks.job import FEATURES, Job, auc, generate, with_hetero
+from benchmarks.job import FEATURES, Job, generate, with_hetero
 from benchmarks.measuring import Targets, hardware, interleave, memory_growth
 from benchmarks.services import prefect_server, warm_cluster
-from prefect_hetero.clusters.cards import card
 
 ROW_MB = 4 * (len(FEATURES) + 1) / 1e6
 # Smaller changes in a process's memory say more about its allocator than about us.
 NOISE_MB = 20
-FEWEST_ROWS = 1_000_000
 
 
 def gpu_worker(address: str) -> int:
@@ -44,8 +42,6 @@ def main() -> int:
     parser.add_argument("--rounds", type=int, default=10)
     parser.add_argument("--repeats", type=int, default=3)
     given = parser.parse_args()
-    if given.rows < FEWEST_ROWS:
-        parser.error(f"With fewer than {FEWEST_ROWS:,} rows, the limit is too low for any worker.")
     print(hardware(), flush=True)
     rows, targets = given.rows, Targets()
     sizes = {"usual": (rows, 200), "rows": (10 * rows, 200), "files": (rows, 2000)}
@@ -74,17 +70,6 @@ def main() -> int:
         targets.at_most(
             f"GPU worker's host memory over its {share:.0f} MB of rows", peak / share, 1.5
         )
-
-        # With a card the rows go there, and the host's limit does not bind them.
-        with warm_cluster(gpu_workers=1, gpu_memory_limit=f"{share / 3:.0f}MB") as address:
-            run = partial(watched, jobs["rows"], address, gpu_worker(address))
-            [squeezed] = interleave({"limited": run}, repeats=1).values()
-        booster, _, peak = squeezed.results[0]
-        where = "host of a card" if card() else "worker"
-        print(f"The same on a {where} of {share / 3:.0f} MB: {squeezed}; it grew by {peak:.0f} MB")
-        scores = auc(found["rows"].results[0][0]), auc(booster)
-        print("AUC {:.4f} in memory, {:.4f} with that limit".format(*scores))
-        targets.at_most("Their difference, in 0.001", 1e3 * abs(scores[0] - scores[1]), 2)
     return targets.missed
 
 

@@ -26,24 +26,25 @@ class Job:
         return {"objective": "binary:logistic", "max_depth": 8, "device": device}
 
 
-def made_up(rows: int, seed: int) -> pd.DataFrame:
+def made_up(rows: int, seed: int, width: int) -> pd.DataFrame:
     random = np.random.default_rng(seed)
-    x = random.standard_normal((len(FEATURES), rows), dtype="float32")
+    x = random.standard_normal((width, rows), dtype="float32")
     score = x[0] * x[1] + np.sin(2 * x[2]) + x[3:10].sum(axis=0) / 4 + random.normal(size=rows) / 2
-    return pd.DataFrame(dict(zip(FEATURES, x, strict=True)) | {"label": (score > 0).astype("int8")})
+    features = {f"x{index}": column for index, column in enumerate(x)}
+    return pd.DataFrame(features | {"label": (score > 0).astype("int8")})
 
 
-def generate(folder: Path, rows: int, files: int) -> str:
+def generate(folder: Path, rows: int, files: int, width: int = len(FEATURES)) -> str:
     folder.mkdir()
     for number in range(files):
-        frame = made_up(rows // files, seed=1 + number)
+        frame = made_up(rows // files, 1 + number, width)
         frame.to_parquet(folder / f"part-{number:05}.parquet", use_dictionary=False)
     return str(folder)
 
 
 def auc(booster: xgboost.Booster) -> float:
     """Score a model on rows that none of the files holds."""
-    rows, scorer = made_up(100_000, seed=0), booster.copy()
+    rows, scorer = made_up(100_000, 0, max(booster.num_features(), len(FEATURES))), booster.copy()
     scorer.set_param({"device": "cpu", "eval_metric": "auc"})
     names = booster.feature_names
     matrix = xgboost.DMatrix(rows[names or FEATURES].to_numpy(), rows.label, feature_names=names)

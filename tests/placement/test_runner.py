@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 import prefect
 import pytest
-from distributed import Event, LocalCluster, get_client
+from distributed import Event, LocalCluster, get_client, get_worker
 from prefect import allow_failure, flow, task, unmapped
 from prefect.futures import as_completed, wait
 from prefect.runtime import flow_run, task_run
@@ -68,6 +68,21 @@ def test_mapped_tasks_run_in_order_and_each_has_its_own_outcome(cluster):
     assert str(results.pop(5)) == "five"
     assert [index for _, index, _ in sorted(results)] == [*range(5), *range(6, 20)]
     assert len(results[8][2]) == 10**5
+
+
+def test_dasks_profiler_sees_a_tasks_body_and_not_prefects_engine(cluster, tmp_path):
+    def is_seen(*_):
+        return threading.get_ident() in get_worker().active_threads
+
+    def in_engine(*_):
+        (tmp_path / "seen").write_text(str(is_seen()))
+
+    @flow(task_runner=cluster.runner())
+    def run():
+        return task(is_seen, on_completion=[in_engine]).submit().result()
+
+    assert run()
+    assert (tmp_path / "seen").read_text() == "False"
 
 
 def test_map_wait_for_and_annotations(cluster, tmp_path):

@@ -89,7 +89,8 @@ class Body:
         alarm = _later(task.timeout_seconds + 0.05, release_own) if task.timeout_seconds else None
         self._interrupt = interrupt
         try:
-            yield
+            with confinement.profiled_as(self._scope.label.task):
+                yield
         except BaseException:
             release_own()
             raise

@@ -56,7 +56,8 @@ class Job:
 
 
 def run_prefect_task(ticket: Ticket, *upstream: Outcome) -> Outcome:
-    return confinement.clean_context().run(_run_once, ticket, upstream)
+    with confinement.profiled_as(None):
+        return confinement.clean_context().run(_run_once, ticket, upstream)
 
 
 def _run_once(ticket: Ticket, upstream: tuple[Outcome, ...]) -> Outcome:

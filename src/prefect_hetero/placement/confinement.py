@@ -9,8 +9,8 @@ import functools
 import threading
 import time
 import weakref
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from contextvars import Context
 from typing import Any
 
@@ -102,6 +102,29 @@ def clean_context() -> Context:
     context = Context()
     context.run(_worker_cvar.set, get_worker())
     return context
+
+
+@contextmanager
+def profiled_as(key: Key | None) -> Iterator[None]:
+    """Show this thread to Dask's profiler under a key, or hide it.
+
+    On Python 3.11, walking another thread's stack can crash the process. Prefect's engine would
+    give many chances for that, and its deep stacks make the profile large.
+    """
+    worker, thread = get_worker(), threading.get_ident()
+
+    def swap(new: Key | None) -> Key | None:
+        with worker.active_threads_lock:
+            old = worker.active_threads.pop(thread, None)
+            if new is not None:
+                worker.active_threads[thread] = new
+        return old
+
+    before = swap(key)
+    try:
+        yield
+    finally:
+        swap(before)
 
 
 def end_task(key: str) -> None:

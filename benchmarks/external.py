@@ -1,0 +1,67 @@
+"""Trains on data three times the GPU worker's memory limit, beside a worker that has room.
+
+With a card, the rows need no host memory, so external memory is asked for instead.
+Exits with 1 if the models are not equally good.
+"""
+
+import argparse
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import xgboost
+from prefect import flow
+
+from benchmarks.growth import gpu_worker
+from benchmarks.job import Job, auc, generate
+from benchmarks.measuring import Targets, hardware, memory_growth
+from benchmarks.services import prefect_server, warm_cluster
+from prefect_hetero import HeteroTaskRunner, make_dmatrix, read_data, train_xgboost
+from prefect_hetero.clusters.cards import card
+
+# Labels and gradients stay in memory, so the rows must be wide for a small worker to hold those.
+WIDTH = 200
+
+
+def train(job: Job, address: str, external: bool | None) -> xgboost.Booster:
+    @flow(task_runner=HeteroTaskRunner(address=address))
+    def large() -> xgboost.Booster:
+        frame = read_data.submit(job.folder)
+        matrix = make_dmatrix.submit(frame, label="label", external_memory=external)
+        return train_xgboost.submit(matrix, params=job.params, rounds=job.rounds).result().booster
+
+    return large()
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rows", type=int, default=3_000_000)
+    parser.add_argument("--rounds", type=int, default=10)
+    given = parser.parse_args()
+    size = 4 * given.rows * (WIDTH + 1) / 1e6
+    print(f"{hardware()}\n{given.rows:,} rows of {WIDTH} features: {size:.0f} MB", flush=True)
+    limited = {} if card() else {"gpu_memory_limit": f"{size / 3:.0f}MB"}
+    ways = {"external": (limited, True if card() else None), "in memory": ({}, False)}
+    scores = []
+    with tempfile.TemporaryDirectory() as scratch, prefect_server():
+        job = Job(generate(Path(scratch, "job"), given.rows, 200, WIDTH), given.rounds)
+        for name, (settings, external) in ways.items():
+            with warm_cluster(gpu_workers=1, **settings) as address:
+                pid, start = gpu_worker(address), time.perf_counter()
+                with memory_growth(pid) as grown:
+                    booster = train(job, address, external)
+                took = time.perf_counter() - start
+                if gpu_worker(address) != pid:
+                    raise RuntimeError("The GPU worker was restarted.")
+            scores.append(auc(booster))
+            limit = settings.get("gpu_memory_limit", "the machine's memory")
+            figures = f"{took:.0f} s, grew by {grown[0]:.0f} MB, AUC {scores[-1]:.4f}"
+            print(f"{name}, within {limit}: {figures}", flush=True)
+    targets = Targets()
+    targets.at_most("Difference of the AUCs, in 0.001", 1e3 * abs(scores[0] - scores[1]), 2)
+    return targets.missed
+
+
+if __name__ == "__main__":
+    sys.exit(main())
