@@ -21,7 +21,7 @@ from prefect import flow, task
 
 from prefect_hetero import HeteroError, make_dmatrix, read_data, train_xgboost
 from prefect_hetero.data.expressions import without_pandas
-from prefect_hetero.models import blocks, packing
+from prefect_hetero.models import blocks, disk, packing, rank
 from prefect_hetero.models.columns import choose_columns, dtypes_of
 from prefect_hetero.models.feed import separate
 from prefect_hetero.placement.labels import Label
@@ -204,3 +204,16 @@ def test_a_stand_in_keeps_large_parts_in_files_that_any_training_can_read(cluste
     assert ours["train"]["logloss"] == pytest.approx(stock["train"]["logloss"])
     assert ours["train"]["logloss"][0] < 0.5
     assert not any(cluster.client.run(open_blocks()).values())
+
+
+def test_rows_on_disk_reach_xgboost_in_small_batches_and_all_once(cluster):
+    def stream():
+        rows = np.arange(9 * 2**20, dtype="float32").reshape(-1, 64)
+        seen, part = [], disk.stored({"data": rows, "label": rows[:, 0].copy()})
+        batches = rank._Batches([part], {}, on_card=False, pages=None)
+        while batches.next(lambda data, label: seen.append((data, label))):
+            pass
+        data, labels = map(np.concatenate, zip(*seen, strict=True))
+        return len(seen), (data == rows).all(), (labels == rows[:, 0]).all()
+
+    assert cluster.client.submit(stream).result() == (2, True, True)

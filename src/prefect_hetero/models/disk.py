@@ -37,9 +37,13 @@ class DiskArray:
             ) from None
 
     def load(self) -> Any:
-        array = np.empty(self.shape, "float32")
+        return self[0 : len(self)]
+
+    def __getitem__(self, rows: slice) -> Any:
+        start, stop, _ = rows.indices(len(self))
+        array = np.empty((stop - start, self.shape[1]), "float32")
         with self._lock:
-            self._file.seek(0)
+            self._file.seek(4 * start * self.shape[1])
             self._file.readinto(array.reshape(-1).data)
         return array
 

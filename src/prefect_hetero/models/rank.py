@@ -19,6 +19,9 @@ from prefect_hetero.models.hooks import Hooks
 from prefect_hetero.models.parts import Part
 from prefect_hetero.models.watcher import Watcher
 
+# A part is at least a partition, and XGBoost holds two batches and several pages at once.
+_BATCH_BYTES = 2**25
+
 
 def is_binned(params: dict[str, Any]) -> bool:
     """Say whether these parameters can train on a quantile matrix."""
@@ -82,7 +85,15 @@ class _Batches(xgboost.DataIter):
     def __init__(
         self, share: list[Part], named: dict[str, Any], on_card: bool, pages: str | None
     ) -> None:
-        self._share, self._named, self._on_card, self._next = share, named, on_card, 0
+        self._named, self._on_card, self._next = named, on_card, 0
+        self._batches: list[tuple[Part, slice | None]] = []
+        for part in share:
+            if disk.is_stored(part):
+                rows, features = part["data"].shape
+                step = rows if on_card else max(_BATCH_BYTES // (4 * features), 1)
+                self._batches += [(part, slice(at, at + step)) for at in range(0, rows, step)]
+            else:
+                self._batches.append((part, None))
         super().__init__(cache_prefix=pages, on_host=on_card)
 
     def reset(self) -> None:
@@ -90,10 +101,11 @@ class _Batches(xgboost.DataIter):
 
     def next(self, input_data: Callable[..., None]) -> bool:
         if self._next:
-            disk.put_down(self._share[self._next - 1])
-        if self._next == len(self._share):
+            disk.put_down(self._batches[self._next - 1][0])
+        if self._next == len(self._batches):
             return False
-        arrays = parts.for_xgboost(disk.loaded(self._share[self._next]))
+        part, rows = self._batches[self._next]
+        arrays = {k: a[rows] if rows else a for k, a in parts.for_xgboost(part).items()}
         input_data(**{name: moved(a, self._on_card) for name, a in arrays.items()}, **self._named)
         self._next += 1
         return True
