@@ -20,9 +20,9 @@ from benchmarks.services import prefect_server, warm_cluster
 from prefect_hetero import HeteroTaskRunner, make_dmatrix, read_data, train_xgboost
 from prefect_hetero.clusters.cards import card
 
-# XGBoost keeps about 36 bytes a row and 3 MB a feature in memory, and a worker's imports take more.
+# XGBoost keeps about 70 bytes a row, or 3.5 MB a feature, and a worker's imports take more.
 # So much smaller data cannot be three times what a worker needs.
-WIDTH = 64
+WIDTH = 128
 
 
 def train(job: Job, address: str, external: bool | None) -> xgboost.Booster:
@@ -37,7 +37,7 @@ def train(job: Job, address: str, external: bool | None) -> xgboost.Booster:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", type=int, default=12_000_000)
+    parser.add_argument("--rows", type=int, default=7_500_000)
     parser.add_argument("--rounds", type=int, default=5)
     given = parser.parse_args()
     size = 4 * given.rows * (WIDTH + 1) / 1e6

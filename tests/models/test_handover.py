@@ -208,7 +208,7 @@ def test_a_stand_in_keeps_large_parts_in_files_that_any_training_can_read(cluste
 
 def test_rows_on_disk_reach_xgboost_in_small_batches_and_all_once(cluster):
     def stream():
-        rows = np.arange(9 * 2**20, dtype="float32").reshape(-1, 64)
+        rows = np.random.default_rng(0).random((2**18 + 9, 64), "float32")
         seen, part = [], disk.stored({"data": rows, "label": rows[:, 0].copy()})
         batches = rank._Batches([part], {}, on_card=False, pages=None)
         while batches.next(lambda data, label: seen.append((data, label))):

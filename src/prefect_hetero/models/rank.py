@@ -19,8 +19,8 @@ from prefect_hetero.models.hooks import Hooks
 from prefect_hetero.models.parts import Part
 from prefect_hetero.models.watcher import Watcher
 
-# A part is at least a partition, and XGBoost holds two batches and several pages at once.
-_BATCH_BYTES = 2**25
+# XGBoost holds two batches at once. But for each that it has seen, it keeps some memory too.
+_BATCH_BYTES = 2**26
 
 
 def is_binned(params: dict[str, Any]) -> bool:
