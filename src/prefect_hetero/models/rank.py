@@ -76,6 +76,9 @@ def train_rank(
             callbacks=[watcher],
             verbose_eval=False,
         )
+        # XGBoost warns if its pages are gone before its matrices are.
+        del train, matrices
+        sets.clear()
     return None if rank else watcher.checkpoint(booster).to_bytes()
 
 
