@@ -23,7 +23,7 @@ from prefect_hetero.clusters.base import (
 from prefect_hetero.clusters.existing import ExistingCluster
 from prefect_hetero.clusters.local import LocalMixedCluster
 from prefect_hetero.clusters.stock import open_as_dask_would
-from prefect_hetero.execution import prefect_internals, sending
+from prefect_hetero.execution import buffers, prefect_internals, sending
 from prefect_hetero.execution.connection import Connection, connect
 from prefect_hetero.execution.submitting import Submitter
 from prefect_hetero.placement import confinement
@@ -164,7 +164,7 @@ class HeteroTaskRunner(DaskTaskRunner):
         parameters: dict[str, Any],
         wait_for: Iterable[PrefectFuture[Any]] | None = None,
     ) -> PrefectFutureList[Any]:
-        with sending.in_lots(task):
+        with sending.in_lots(task), buffers.unchanging():
             return super().map(task, parameters, wait_for)
 
     def _need(self, task: "Task[Any, Any]") -> Resources | None:

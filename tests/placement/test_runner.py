@@ -85,6 +85,20 @@ def test_dasks_profiler_sees_a_tasks_body_and_not_prefects_engine(cluster, tmp_p
     assert (tmp_path / "seen").read_text() == "False"
 
 
+def test_a_large_array_that_changes_between_maps_arrives_as_it_then_is(cluster):
+    last = task(lambda index, array: array[-1], name="last")
+
+    @flow(task_runner=cluster.runner())
+    def run():
+        array, futures = np.zeros(2**18), []
+        for array[-1] in (1, 2):
+            futures += last.map(range(3), unmapped(array))
+        halves = [*np.r_[np.zeros(2**18), np.ones(2**18)].reshape(2, -1)] * 3
+        return [each.result() for each in (*futures, *last.map(range(6), halves))]
+
+    assert run() == [1, 1, 1, 2, 2, 2, 0, 1, 0, 1, 0, 1]
+
+
 def test_map_wait_for_and_annotations(cluster, tmp_path):
     echo = task(lambda *values: values, name="echo", tags=["gpu"])
     write = task(lambda: (tmp_path / "done").touch(), name="write")

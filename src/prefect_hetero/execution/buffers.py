@@ -4,6 +4,9 @@ import mmap
 import os
 import threading
 from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -48,11 +51,33 @@ class Buffer:
             self._file.close()
 
 
-@dataclass
+@dataclass(eq=False)
 class _Seen:
     value: bytes | str
     is_buffer: bool
     shared: Shared[Any] | None = None
+
+
+@dataclass
+class _Spell:
+    """The array that each value was last found in, while no array can change."""
+
+    sources: dict[_Seen, object] | None
+
+
+_spell: ContextVar[_Spell | None] = ContextVar("hetero_unchanging", default=None)
+
+
+@contextmanager
+def unchanging() -> Iterator[None]:
+    """Compare an array's content only once, as none of the user's code runs meanwhile."""
+    token = _spell.set(spell := _Spell({}))
+    try:
+        yield
+    finally:
+        # Copies of this context live on.
+        spell.sources = None
+        _spell.reset(token)
 
 
 class Repeats:
@@ -64,11 +89,16 @@ class Repeats:
         self._left = _SHARED_PER_RUN
 
     def buffer(self, view: memoryview) -> Buffer | Shared[Buffer]:
+        spell = _spell.get()
+        sources = spell.sources if spell and spell.sources is not None else {}
         with self._lock:
             for seen in self._seen:
                 data: Any = seen.value
+                if not seen.is_buffer or len(data) != view.nbytes:
+                    continue
                 # `==` on a memoryview is many times slower.
-                if seen.is_buffer and len(data) == view.nbytes and data.startswith(view):
+                if sources.get(seen, seen) is view.obj or data.startswith(view):
+                    sources[seen] = view.obj
                     return self._share(seen, Buffer(data)) or Buffer(data)
             self._remember(_Seen(data := bytes(view), is_buffer=True))
             return Buffer(data)
