@@ -6,6 +6,8 @@ from pathlib import Path
 
 # Prefect reads these when it is imported.
 os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "ERROR")
+# On a new database, the telemetry of a temporary server can fail, and print a traceback.
+os.environ.setdefault("PREFECT_SERVER_ANALYTICS_ENABLED", "false")
 os.environ.setdefault("PREFECT_SERVER_EPHEMERAL_STARTUP_TIMEOUT_SECONDS", "120")
 
 from flows.headline import headline
