@@ -10,29 +10,15 @@ import tempfile
 import time
 from pathlib import Path
 
-import xgboost
-from prefect import flow
-
 from benchmarks.growth import gpu_worker
-from benchmarks.job import Job, auc, generate
+from benchmarks.job import Job, auc, generate, with_hetero
 from benchmarks.measuring import Targets, hardware, memory_growth
 from benchmarks.services import prefect_server, warm_cluster
-from prefect_hetero import HeteroTaskRunner, make_dmatrix, read_data, train_xgboost
 from prefect_hetero.clusters.cards import card
 
 # XGBoost keeps about 70 bytes a row, or 3.5 MB a feature, and a worker's imports take more.
 # So much smaller data cannot be three times what a worker needs.
 WIDTH = 128
-
-
-def train(job: Job, address: str, external: bool | None) -> xgboost.Booster:
-    @flow(task_runner=HeteroTaskRunner(address=address))
-    def large() -> xgboost.Booster:
-        frame = read_data.submit(job.folder)
-        matrix = make_dmatrix.submit(frame, label="label", external_memory=external)
-        return train_xgboost.submit(matrix, params=job.params, rounds=job.rounds).result().booster
-
-    return large()
 
 
 def main() -> int:
@@ -51,7 +37,7 @@ def main() -> int:
             with warm_cluster(gpu_workers=1, **settings) as address:
                 pid, start = gpu_worker(address), time.perf_counter()
                 with memory_growth(pid) as grown:
-                    booster = train(job, address, external)
+                    booster = with_hetero(job, address, external)
                 took = time.perf_counter() - start
                 if gpu_worker(address) != pid:
                     raise RuntimeError("The GPU worker was restarted.")

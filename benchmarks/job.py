@@ -51,10 +51,11 @@ def auc(booster: xgboost.Booster) -> float:
     return float(scorer.eval(matrix).rpartition(":")[2])
 
 
-def with_hetero(job: Job, address: str) -> xgboost.Booster:
+def with_hetero(job: Job, address: str, external: bool | None = None) -> xgboost.Booster:
     @flow(task_runner=HeteroTaskRunner(address=address))
     def hetero() -> xgboost.Booster:
-        matrix = make_dmatrix.submit(read_data.submit(job.folder), label="label")
+        frame = read_data.submit(job.folder)
+        matrix = make_dmatrix.submit(frame, label="label", external_memory=external)
         return train_xgboost.submit(matrix, params=job.params, rounds=job.rounds).result().booster
 
     return hetero()
