@@ -139,6 +139,9 @@ def start_workers(
 def _environment(scratch: str) -> dict[str, str]:
     defaults = {"logging": {"distributed": dask_log_level()}}
     config = defaults | {name: value for name, value in dask.config.config.items() if value}
+    # The flow's client sets this. A worker that inherited it would look for that client, and not
+    # open its own.
+    config.pop("scheduler", None)
     return {
         **os.environ,
         "PYTHONPATH": os.pathsep.join(os.path.abspath(entry) for entry in sys.path),
