@@ -4,13 +4,15 @@ BIN := $(VENV)/bin
 # Each of these processes has a Prefect server and a cluster of its own.
 JOBS ?= 2
 PYTEST := $(BIN)/python -m pytest -n $(JOBS) --dist loadgroup
-# The versions that RAPIDS pins, laid over the environment for a second run of the tests.
+# dask-cuda and the versions that RAPIDS pins, laid over the environment for further test runs.
 RAPIDS := $(VENV)/rapids/site-packages
-RAPIDS_PINS := dask==2026.7.1 distributed==2026.7.1 'pandas>=3.0,<3.1'
+RAPIDS_PINS := dask==2026.7.1 distributed==2026.7.1 dask-cuda==26.10.0 'pandas>=3.0,<3.1'
 # Those that lean on Dask's scheduler, graphs and serialization.
 RAPIDS_TESTS := tests/placement $(addprefix tests/models/test_,flows.py handover.py rows.py)
+# Python on this machine's GPUs, or else on two simulated ones.
+ON_GPUS := PYTHONPATH=$(abspath $(RAPIDS)) $(BIN)/python -m tests.gpu
 
-.PHONY: serve browser demo demo-hdfs test test-platforms test-rapids lint bench clean
+.PHONY: serve browser demo demo-hdfs test test-gpu test-platforms test-rapids lint bench bench-check clean
 
 demo: $(VENV)/.installed
 	@$(BIN)/python -m flows.demo
@@ -29,13 +31,17 @@ browser:
 	  || echo "Install Chromium to run the tests of the UI."
 
 test: browser $(VENV)/.installed-dev
-	$(PYTEST) $(ARGS)
+	$(PYTEST) -m 'not gpu' $(ARGS)
+
+# In one process, as the tests would otherwise take each other's GPU memory.
+test-gpu: $(RAPIDS)/.installed
+	$(ON_GPUS) -m pytest -m gpu tests $(ARGS)
 
 test-platforms: $(VENV)/.installed-dev
 	$(BIN)/python -m tests.platforms.real $(ARGS)
 
 test-rapids: $(RAPIDS)/.installed
-	PYTHONPATH=$(abspath $(RAPIDS)) $(PYTEST) $(RAPIDS_TESTS) $(ARGS)
+	PYTHONPATH=$(abspath $(RAPIDS)) $(PYTEST) -m 'not gpu' $(RAPIDS_TESTS) $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -45,6 +51,10 @@ lint: $(VENV)/.installed-dev
 bench: $(VENV)/.installed
 	@$(call install,-e '.[bench]')
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# Shows that the GPU contenders run, at a size whose times mean nothing.
+bench-check: $(RAPIDS)/.installed
+	$(ON_GPUS) -m benchmarks --small $(or $(ARGS),headline external prediction)
 
 clean:
 	rm -rf $(VENV) .mypy_cache .pytest_cache .ruff_cache

@@ -11,27 +11,34 @@ from pathlib import Path
 from distributed import Client
 
 from prefect_hetero import ExistingCluster, HeteroTaskRunner
+from prefect_hetero.clusters.cards import visible_cards
 from tests.support import wait_until
 from tests.zygote import fork_dask
 
 _LOOPBACK = ["--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
 
 
+def gpu_of(number):
+    """Return the environment in which a process sees just this GPU."""
+    return {"CUDA_VISIBLE_DEVICES": visible_cards()[number].uuid}
+
+
 class ProcessCluster:
     """Started with Dask's own commands, as users do. It shares no folder or settings with the flow.
 
-    Workers are named `cpu-0`, `gpu-0` and so on. A GPU worker is one with the resource; it sees no
-    card unless `cards=True`. With `fresh=True`, or `env` for a worker, a process is a new
-    interpreter, which takes seconds. Otherwise it is forked with its imports done.
+    Workers are named `cpu-0`, `gpu-0` and so on. A GPU worker is one with the resource. With
+    `on_gpus=True` it is dask-cuda's, and sees the GPU of its number. No other process sees any.
+    With `fresh=True`, or `env` for a worker, a process is a new interpreter, which takes seconds.
+    Otherwise it is forked with its imports done.
     """
 
     def __init__(
-        self, folder, cpu=1, gpu=1, scheduler_args=(), security=None, cards=False, fresh=False
+        self, folder, cpu=1, gpu=1, scheduler_args=(), security=None, on_gpus=False, fresh=False
     ):
         self.folder = Path(folder)
         self.processes = {}
         self.scheduler_file = self.folder / "scheduler.json"
-        self._cards, self._fresh = cards, fresh or cards
+        self._fresh = fresh
         self.client = None
         try:
             arguments = ["--host", "127.0.0.1", "--port", "0", *scheduler_args]
@@ -42,7 +49,10 @@ class ProcessCluster:
             self.client = Client(self.address, set_as_default=False, security=security)
             names = [f"cpu-{i}" for i in range(cpu)] + [f"gpu-{i}" for i in range(gpu)]
             for name in names:
-                self.add_worker(name, wait=False)
+                if on_gpus and name.startswith("gpu"):
+                    self.add_cuda_worker(name, gpu_of(int(name[4:])), wait=False)
+                else:
+                    self.add_worker(name, wait=False)
             self.wait_for(*names)
         except BaseException:
             self.close()
@@ -57,6 +67,14 @@ class ProcessCluster:
         arguments += ["--no-nanny", "--memory-limit", "4GB", "--local-directory", self.folder]
         arguments += ["--resources", resources] * bool(resources)
         self._spawn(name, [*arguments, *args], cwd, env)
+        if wait:
+            self.wait_for(name)
+
+    def add_cuda_worker(self, name, environment, *args, wait=True):
+        """Start dask-cuda's worker, whose nanny starts it again if it dies."""
+        arguments = ["cuda", "worker", self.address, "--name", name, "--host", "127.0.0.1"]
+        arguments += ["--memory-limit", "4GB", "--local-directory", self.folder]
+        self._spawn(name, [*arguments, *args], env=environment)
         if wait:
             self.wait_for(name)
 
@@ -107,9 +125,8 @@ class ProcessCluster:
             return json.loads(self.scheduler_file.read_text())["address"]
 
     def _spawn(self, name, arguments, cwd=None, env=None):
-        environment = {**os.environ, "OMP_NUM_THREADS": "1", **(env or {})}
-        if not self._cards:
-            environment["CUDA_VISIBLE_DEVICES"] = ""
+        environment = {**os.environ, "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+        environment |= env or {}
         self.folder.mkdir(exist_ok=True)
         arguments, cwd = [*map(str, arguments), *_LOOPBACK], cwd or self.folder
         log_file = self.folder / f"{name}.log"

@@ -72,11 +72,15 @@ def start_cluster(prefect_api, tmp_path_factory):
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu"):
-        from prefect_hetero.clusters.cards import card
+    from prefect_hetero.clusters.cards import visible_cards
+    from tests.gpu import simulator
 
-        if card() is None:
-            pytest.skip("this machine has no GPU")
+    if item.get_closest_marker("gpu") and not visible_cards():
+        pytest.skip("this machine has no GPU; `make test-gpu` simulates two")
+    if item.get_closest_marker("real_gpu") and simulator.is_active():
+        pytest.skip("this needs a real GPU")
+    if item.get_closest_marker("simulated_gpu") and not simulator.is_active():
+        pytest.skip("this needs the simulator to play another kind of machine")
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -16,7 +16,7 @@ from dask.utils import is_dataframe_like, is_series_like
 from distributed import Worker, WorkerPlugin
 from prefect.context import FlowRunContext
 
-from prefect_hetero.clusters.cards import card, visible_cards
+from prefect_hetero.clusters.cards import card, card_now
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.models.devices import is_on_card, moved
 from prefect_hetero.placement import resident
@@ -104,11 +104,11 @@ def gpu_memory() -> dict[str, dict[str, Any]]:
     """
     scope = _scope("gpu_memory")
     names = {worker.address: worker.name for worker in scope.workers(GPU_POOL)}
-    found = _on_workers(scope, "gpu_memory", list(names), visible_cards)
+    found = _on_workers(scope, "gpu_memory", list(names), card_now)
     return {
         name: {"card": c.name, "total": c.memory, "used": c.memory - c.free, "free": c.free}
         for address, name in names.items()
-        for c in found.get(address, [])[:1]
+        if (c := found.get(address))
     }
 
 

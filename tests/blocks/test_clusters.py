@@ -130,7 +130,7 @@ def pool_in_use():
 def test_an_rmm_pool_is_made_and_stays_under_its_maximum(prefect_api, start_cluster):
     rmm = RMMConfig(pool_size="1GB", maximum_pool_size="2GB")
     local = LocalMixedCluster(cpu_workers=1, gpu_workers=1, rmm=rmm, require_gpu=True)
-    existing = start_cluster(cpu=1, gpu=1, cards=True)
+    existing = start_cluster(cpu=1, gpu=1, on_gpus=True)
     for block in (local, existing.block(rmm=rmm)):
         [size], _ = run_on(block, pool_in_use, ["gpu"])
         assert 0.99e9 < size <= 2e9

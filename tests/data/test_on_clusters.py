@@ -105,7 +105,7 @@ def test_cudf_frames_on_a_card(start_cluster, tmp_path):
         assert [kinds.submit(frame).result() for frame in frames] == [("cudf", "cudf")] * 2
         return [values(to_cpu.submit(frame).result().compute()) for frame in frames]
 
-    assert run(start_cluster(cards=True), body) == [values(read(tmp_path))] * 2
+    assert run(start_cluster(on_gpus=True), body) == [values(read(tmp_path))] * 2
 
 
 @pytest.fixture(scope="module")

@@ -117,7 +117,7 @@ def test_running_out_in_training_is_explained_and_not_repeated(cluster):
 
 @pytest.mark.gpu
 def test_external_memory_on_a_card(start_cluster):
-    cluster = start_cluster(cpu=1, gpu=1, cards=True)
+    cluster = start_cluster(cpu=1, gpu=1, on_gpus=True)
 
     @flow(task_runner=cluster.runner(require_gpu=True))
     def run(external):

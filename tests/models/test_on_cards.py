@@ -15,7 +15,7 @@ pytestmark = pytest.mark.gpu
 
 @pytest.fixture(scope="module")
 def with_card(prefect_api, tmp_path_factory):
-    with ProcessCluster(tmp_path_factory.mktemp("cards"), cpu=1, gpu=1, cards=True) as running:
+    with ProcessCluster(tmp_path_factory.mktemp("cards"), cpu=1, gpu=1, on_gpus=True) as running:
         yield running
 
 

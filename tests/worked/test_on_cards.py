@@ -97,5 +97,5 @@ def test_pytorch_and_cupy_are_seeded_and_allocate_from_the_pool(start_cluster):
         assert 10**9 <= memory["used"] < memory["total"]
         return draws
 
-    existing = start_cluster(cpu=1, gpu=1, cards=True).block(rmm=rmm)
+    existing = start_cluster(cpu=1, gpu=1, on_gpus=True).block(rmm=rmm)
     assert own_model(one_card(rmm=rmm)) == own_model(existing)

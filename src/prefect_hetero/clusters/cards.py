@@ -7,22 +7,36 @@ import socket
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
+from uuid import UUID
 
 import pynvml
 
 from prefect_hetero.errors import HeteroError
 
 _NO_DRIVER = (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
+# What a sound driver answers to a question that it has no answer to.
+_UNKNOWN = (pynvml.NVMLError_NotSupported, pynvml.NVMLError_FunctionNotFound)
 
 
 @dataclass(frozen=True)
 class Card:
-    """One GPU. `id` names it as CUDA_VISIBLE_DEVICES does; sizes are 0 if it has no own."""
+    """One GPU, or one MIG instance. What the driver does not report is 0 or empty.
+
+    Attributes:
+        id: Its name in CUDA_VISIBLE_DEVICES. An index counts in NVML's order, that of the bus.
+        memory: 0 if it has none of its own.
+        cuda: The newest CUDA that the driver runs.
+        capability: The compute capability.
+    """
 
     id: str
     name: str
     memory: int
     free: int
+    uuid: str = ""
+    driver: str = ""
+    cuda: tuple[int, int] | None = None
+    capability: float = 0
 
 
 def visible_ids(setting: str | None, count: int) -> list[str]:
@@ -60,8 +74,35 @@ def visible_cards(setting: str | None = None) -> list[Card]:
 
 @functools.cache
 def card() -> Card | None:
-    """Return the card that this process computes on, which is the first that it can see."""
-    return next(iter(visible_cards()), None)
+    """Return the GPU that this process computes on, which is the first that CUDA sees."""
+    first = next(iter(visible_cards()), None)
+    if first and first.id.isdigit() and _cuda_may_reorder() and (uuid := _first_in_cuda()):
+        return _read(uuid)
+    return first
+
+
+def card_now() -> Card | None:
+    """The same, with the memory that is free at this moment."""
+    gpu = card()
+    return gpu and _read(gpu.id)
+
+
+def _cuda_may_reorder() -> bool:
+    """By default CUDA numbers the fastest GPU first. Equal ones stay in the order of the bus."""
+    handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
+    by_bus = os.environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID"
+    return not by_bus and len(set(map(pynvml.nvmlDeviceGetName, handles))) > 1
+
+
+def _first_in_cuda() -> str | None:
+    try:
+        from cuda.bindings import driver
+    except ImportError:
+        return None
+    if driver.cuInit(0)[0]:
+        return None
+    failed, uuid = driver.cuDeviceGetUuid(driver.cuDeviceGet(0)[1])
+    return None if failed else f"GPU-{UUID(bytes=uuid.bytes)}"
 
 
 def _read(id: str) -> Card:
@@ -70,8 +111,29 @@ def _read(id: str) -> Card:
         if id.isdigit()
         else pynvml.nvmlDeviceGetHandleByUUID(id)
     )
+    if not id.startswith("MIG-") and (instance := _mig_instance(handle)):
+        return _read(pynvml.nvmlDeviceGetUUID(instance))
     total = free = 0
-    with suppress(pynvml.NVMLError_NotSupported):
+    cuda, capability = None, 0.0
+    with suppress(*_UNKNOWN):
         memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
         total, free = memory.total, memory.free
-    return Card(id, pynvml.nvmlDeviceGetName(handle), total, free)
+    with suppress(*_UNKNOWN):
+        cuda = divmod(pynvml.nvmlSystemGetCudaDriverVersion_v2() // 10, 100)
+    with suppress(*_UNKNOWN):
+        is_instance = pynvml.nvmlDeviceIsMigDeviceHandle(handle)
+        whole = pynvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle(handle) if is_instance else handle
+        major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(whole)
+        capability = major + minor / 10
+    name, uuid = pynvml.nvmlDeviceGetName(handle), pynvml.nvmlDeviceGetUUID(handle)
+    return Card(id, name, total, free, uuid, pynvml.nvmlSystemGetDriverVersion(), cuda, capability)
+
+
+def _mig_instance(handle: Any) -> Any:
+    """Of a GPU in MIG mode, CUDA uses the first instance, and a container may see no more."""
+    with suppress(*_UNKNOWN):
+        if pynvml.nvmlDeviceGetMigMode(handle)[0] == pynvml.NVML_DEVICE_MIG_ENABLE:
+            for slot in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(handle)):
+                with suppress(pynvml.NVMLError_NotFound, pynvml.NVMLError_NoPermission):
+                    return pynvml.nvmlDeviceGetMigDeviceHandleByIndex(handle, slot)
+    return None

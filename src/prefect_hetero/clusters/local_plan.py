@@ -6,21 +6,42 @@ from typing import Any
 from prefect_hetero.clusters.cards import Card
 from prefect_hetero.clusters.local import LocalMixedCluster
 from prefect_hetero.clusters.rmm import check_fits, dask_cuda_options, starvation_warning
+from prefect_hetero.clusters.sizes import with_bytes
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.placement.pools import GPU, show_resources
 
 _LOOPBACK = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "dashboard": False}
+# dask-cuda's own, for a GPU that has memory.
+_DEFAULT_DEVICE_LIMIT = 0.8
 
 
 @dataclass(frozen=True)
 class Plan:
-    """The arguments of each `Nanny`, and of the `CUDAWorker` that serves `devices`."""
+    """The arguments of each `Nanny`, and of the `CUDAWorker` that serves `devices`.
+
+    Attributes:
+        gpu_memory: The bytes of each device.
+    """
 
     nannies: list[dict[str, Any]]
     cuda_worker: dict[str, Any]
     devices: list[str]
     counts: dict[str, int]
     warnings: tuple[str, ...]
+    gpu_memory: dict[str, int]
+
+    def cuda_workers(self) -> list[tuple[dict[str, Any], list[str]]]:
+        """Return each `CUDAWorker`'s arguments and devices. GPUs of different sizes get one each."""
+        if not self.cuda_worker:
+            return []
+        options = {"device_memory_limit": _DEFAULT_DEVICE_LIMIT} | self.cuda_worker
+        sizes = [self.gpu_memory[device] for device in self.devices]
+        if len(set(sizes)) == 1:
+            return [(with_bytes(options, sizes[0]) if sizes[0] else self.cuda_worker, self.devices)]
+        return [
+            (with_bytes(options, size) | {"name": f"{options['name']}-{index}"}, [device])
+            for index, (device, size) in enumerate(zip(self.devices, sizes, strict=True))
+        ]
 
 
 def plan_workers(block: LocalMixedCluster, cores: int, memory: int, cards: list[Card]) -> Plan:
@@ -58,7 +79,8 @@ def plan_workers(block: LocalMixedCluster, cores: int, memory: int, cards: list[
     if gpus and not cards and (unused := _cuda_options(block)):
         warnings.append(f"This machine has no GPU, so {', '.join(unused)} will not be applied.")
     counts = {"cpu": cpus, "gpu": gpus}
-    return Plan(nannies, cuda_worker, [c.id for c in cards], counts, tuple(filter(None, warnings)))
+    sizes = {card.id: card.memory for card in cards}
+    return Plan(nannies, cuda_worker, list(sizes), counts, tuple(filter(None, warnings)), sizes)
 
 
 def _check_cards(block: LocalMixedCluster, gpus: int, cards: list[Card]) -> None:
@@ -76,6 +98,11 @@ def _check_cards(block: LocalMixedCluster, gpus: int, cards: list[Card]) -> None
         raise HeteroError(
             f"gpu_workers is {gpus}, but {len(cards)} GPU(s) are visible, and each worker needs "
             "one of its own. Lower it, or leave it empty."
+        )
+    if cards and "CUDA_VISIBLE_DEVICES" in block.gpu_worker_options.get("env", {}):
+        raise HeteroError(
+            "The `env` of gpu_worker_options sets CUDA_VISIBLE_DEVICES, but each GPU worker needs "
+            "a value of its own. Choose the GPUs with visible_devices."
         )
     if block.rmm:
         for card in cards[:gpus]:

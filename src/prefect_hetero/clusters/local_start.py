@@ -1,5 +1,6 @@
 """Starts and stops a local cluster: a scheduler in this process, the workers in others."""
 
+import copy
 import importlib.util
 import logging
 import os
@@ -26,6 +27,7 @@ from distributed.system import MEMORY_LIMIT
 from prefect_hetero.clusters import PRELOAD, SCRATCH
 from prefect_hetero.clusters.base import Target
 from prefect_hetero.clusters.cards import Card, visible_cards
+from prefect_hetero.clusters.cuda import RAPIDS, check_builds
 from prefect_hetero.clusters.local import LocalMixedCluster
 from prefect_hetero.clusters.local_plan import Plan, plan_workers
 from prefect_hetero.clusters.quiet import dask_log_level, quiet_dask
@@ -40,6 +42,8 @@ _STOP_SECONDS = 10
 # The fork server listens in a subfolder, and the whole path of a socket may have 107 bytes.
 _LONGEST_SOCKET_FOLDER = 70
 _WORKERS_IMPORT = ("prefect_hetero.data.", "prefect_hetero.models.")
+# With any of the last three, UCX opens a CUDA context.
+_UCX_WITHOUT_CUDA = {"tcp": True, "create-cuda-context": False, "cuda-copy": False, "nvlink": False}
 
 
 @contextmanager
@@ -82,7 +86,9 @@ def start_local_cluster(block: LocalMixedCluster) -> Iterator[Target]:
 
 def cards_for(block: LocalMixedCluster) -> list[Card]:
     chosen = block.visible_devices
-    return visible_cards(None if chosen is None else ",".join(map(str, chosen)))
+    gpus = visible_cards(None if chosen is None else ",".join(map(str, chosen)))
+    check_builds(gpus[: block._most("gpu")], RAPIDS)
+    return gpus
 
 
 def prepare_protocol(block: LocalMixedCluster) -> str:
@@ -93,12 +99,11 @@ def prepare_protocol(block: LocalMixedCluster) -> str:
         )
     if block.protocol == "ucx":
         if importlib.util.find_spec("distributed_ucxx") is None:
-            raise HeteroError("protocol='ucx' needs the package distributed-ucxx-cu13. Install it.")
-        from dask_cuda.initialize import initialize
-
-        initialize(
-            create_cuda_context=False, enable_tcp_over_ucx=True, enable_nvlink=block.enable_nvlink
-        )
+            raise HeteroError(
+                "protocol='ucx' needs the package distributed-ucxx-cu13, or -cu12. Install it."
+            )
+        # For this process and the CPU workers. dask-cuda overrides it for the GPU workers.
+        dask.config.set({f"distributed-ucxx.{name}": on for name, on in _UCX_WITHOUT_CUDA.items()})
     return block.protocol
 
 
@@ -111,15 +116,17 @@ def start_workers(
         parent = dask.config.get("temporary-directory", None)
         launchers = []
         # Apart, as a process that will use CUDA must not be forked.
-        for nannies, cuda in [(plan.nannies, {}), ([], plan.cuda_worker)]:
-            if nannies or cuda:
-                folder = tempfile.TemporaryDirectory(prefix="hetero-", dir=parent)
-                environment = _environment(scratch := stack.enter_context(folder))
-                environment["CUDA_VISIBLE_DEVICES"] = ",".join(plan.devices) if cuda else ""
-                environment |= _forking(nannies, scratch) if nannies else {}
-                launchers.append(
-                    stack.enter_context(_launch((address, nannies, cuda), environment))
-                )
+        orders = [(plan.nannies, {}, [])] if plan.nannies else []
+        orders += [([], dict(options), devices) for options, devices in plan.cuda_workers()]
+        for nannies, cuda, devices in orders:
+            folder = tempfile.TemporaryDirectory(prefix="hetero-", dir=parent)
+            # `CUDAWorker` gives its nannies an `env` and a `config` of its own, and takes neither.
+            environment = _environment(scratch := stack.enter_context(folder), cuda.pop("config", {}))
+            environment |= {name: str(value) for name, value in cuda.pop("env", {}).items()}
+            environment["CUDA_VISIBLE_DEVICES"] = ",".join(devices)
+            # The devices' indexes are NVML's.
+            environment |= _forking(nannies, scratch) if nannies else {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+            launchers.append(stack.enter_context(_launch((address, nannies, cuda), environment)))
         verdicts = [verdict for _, verdict in launchers]
         deadline = time.monotonic() + seconds
         while verdicts:
@@ -136,12 +143,14 @@ def start_workers(
         yield lambda: any(process.poll() is None for process, _ in launchers)
 
 
-def _environment(scratch: str) -> dict[str, str]:
+def _environment(scratch: str, own_config: dict[str, Any]) -> dict[str, str]:
     defaults = {"logging": {"distributed": dask_log_level()}}
     config = defaults | {name: value for name, value in dask.config.config.items() if value}
     # The flow's client sets this. A worker that inherited it would look for that client, and not
     # open its own.
     config.pop("scheduler", None)
+    config = copy.deepcopy(config)
+    dask.config.set(own_config, config=config)
     return {
         **os.environ,
         "PYTHONPATH": os.pathsep.join(os.path.abspath(entry) for entry in sys.path),

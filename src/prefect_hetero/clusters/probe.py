@@ -53,6 +53,7 @@ def _version(name: str) -> str | None:
 def _card() -> dict[str, Any] | None:
     if os.environ.get("CUDA_VISIBLE_DEVICES") == "" or not _version("prefect-hetero"):
         return None
-    from prefect_hetero.clusters.cards import visible_cards
+    from prefect_hetero.clusters.cards import card_now
+    from prefect_hetero.clusters.cuda import installed_builds
 
-    return next((vars(card) for card in visible_cards()), None)
+    return (gpu := card_now()) and vars(gpu) | {"builds": installed_builds()}

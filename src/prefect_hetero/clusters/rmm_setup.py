@@ -18,7 +18,7 @@ from prefect_hetero.clusters.rmm import (
     dask_cuda_options,
     starvation_warning,
 )
-from prefect_hetero.clusters.sizes import in_bytes
+from prefect_hetero.clusters.sizes import in_bytes, with_bytes
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.placement.calls import HANDLER
 from prefect_hetero.placement.pools import GPU
@@ -87,15 +87,20 @@ class RMMInstaller(WorkerPlugin):
         if reason is None:
             check_fits(self._rmm, memory)
             _check_installed(wanted.get(LIBRARIES, ()))
-            _install(worker, wanted)
+            _install(worker, with_bytes(wanted, memory))
         left = f"The RMM settings were not applied to the GPU worker {worker.name}: {reason}."
         return [reason and left, starvation_warning(self._rmm, memory)]
 
 
-def _current(worker: Worker, has_card: bool) -> Options:
+def settings_of(worker: Worker) -> Options:
+    """Return the RMM settings that a worker was started with, or was given by us."""
     setup = dask_cuda_setup(worker)
     given = {option: getattr(setup, name, None) for option, name in _SETUP_NAMES.items()}
-    current = _applied.get(worker) or {option: value for option, value in given.items() if value}
+    return _applied.get(worker) or {option: value for option, value in given.items() if value}
+
+
+def _current(worker: Worker, has_card: bool) -> Options:
+    current = settings_of(worker)
     if has_card and not current:
         import rmm
 

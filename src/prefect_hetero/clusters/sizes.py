@@ -1,12 +1,15 @@
 """Sizes of GPU memory, as dask-cuda reads them. No I/O."""
 
 import math
-from typing import Annotated
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 from pydantic.json_schema import SkipJsonSchema
 
 _SMALLEST = 256
+_OPTIONS = ("rmm_pool_size", "rmm_maximum_pool_size", "rmm_release_threshold", "device_memory_limit")
 
 
 def parse_size(size: str | float) -> int | float:
@@ -38,6 +41,21 @@ def parse_size(size: str | float) -> int | float:
 def in_bytes(size: str | float, card_memory: int) -> int:
     parsed = parse_size(size)
     return parsed if isinstance(parsed, int) else int(parsed * card_memory)
+
+
+def with_bytes(options: Mapping[str, Any], gpu_memory: int) -> dict[str, Any]:
+    """Turn the fractions in dask-cuda's options into bytes. It would take them of GPU 0.
+
+    >>> with_bytes({"rmm_pool_size": "0.25", "device_memory_limit": "auto"}, 8000)
+    {'rmm_pool_size': 2000, 'device_memory_limit': 'auto'}
+    """
+    options = dict(options)
+    for name in _OPTIONS:
+        # dask-cuda also takes words, such as "auto".
+        with suppress(ValueError):
+            if gpu_memory and options.get(name) and isinstance(parse_size(options[name]), float):
+                options[name] = in_bytes(options[name], gpu_memory)
+    return options
 
 
 def _checked(size: object) -> object:
