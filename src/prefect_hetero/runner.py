@@ -27,7 +27,7 @@ from prefect_hetero.execution import buffers, prefect_internals, sending
 from prefect_hetero.execution.connection import Connection, connect
 from prefect_hetero.execution.submitting import Submitter
 from prefect_hetero.placement import confinement
-from prefect_hetero.placement.pinning import receive
+from prefect_hetero.placement.cudf_frames import receive
 from prefect_hetero.placement.pools import CPU_POOL, Resources, pool_of
 from prefect_hetero.placement.scope import current_scope
 from prefect_hetero.placement.tags import need_of

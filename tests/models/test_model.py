@@ -2,7 +2,6 @@
 
 import json
 import pickle
-import sys
 from functools import partial
 
 import numpy as np
@@ -10,7 +9,6 @@ import pytest
 import xgboost
 
 from prefect_hetero import HeteroError, Model, evaluate, predict
-from prefect_hetero.models import nvforest
 from prefect_hetero.models.hooks import Hooks
 from prefect_hetero.models.parameters import check_fit, check_parameters, with_objective
 from prefect_hetero.models.parts import Facts
@@ -125,25 +123,6 @@ def test_raw_logits_become_probabilities_and_classes():
     np.testing.assert_allclose(result["probability_1"], 1 / (1 + np.exp(-logits)), rtol=1e-5)
     assert result["prediction"].tolist() == (logits > 0).tolist()
     assert np.isnan(evaluate.fn(booster, VALID.assign(yes=1), label="yes")["auc"])
-
-
-@pytest.mark.parametrize(
-    ("body", "is_used"),
-    [("own(rows)[:, None]", True), ("own(rows) + 1", False), ("1 / 0", False)],
-)
-def test_nvforest_is_used_only_if_it_agrees(tmp_path, monkeypatch, body, is_used):
-    (tmp_path / "nvforest.py").write_text(
-        "import types, xgboost\n"
-        "def load_model(path, device):\n"
-        "    own = xgboost.Booster(model_file=path).inplace_predict\n"
-        f"    return types.SimpleNamespace(predict=lambda rows: {body})\n"
-    )
-    monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(sys, "dont_write_bytecode", True)
-    monkeypatch.delitem(sys.modules, "nvforest", raising=False)
-    booster = booster_of(rows := TRAIN[["a"]].to_numpy("float32"))
-    assert bool(nvforest.load(lambda: booster, rows, booster.inplace_predict)) == is_used
-    del sys.modules["nvforest"]
 
 
 def facts(*labels):

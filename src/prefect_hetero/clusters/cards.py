@@ -122,7 +122,9 @@ def _read(id: str) -> Card:
         cuda = divmod(pynvml.nvmlSystemGetCudaDriverVersion_v2() // 10, 100)
     with suppress(*_UNKNOWN):
         is_instance = pynvml.nvmlDeviceIsMigDeviceHandle(handle)
-        whole = pynvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle(handle) if is_instance else handle
+        whole = (
+            pynvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle(handle) if is_instance else handle
+        )
         major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(whole)
         capability = major + minor / 10
     name, uuid = pynvml.nvmlDeviceGetName(handle), pynvml.nvmlDeviceGetUUID(handle)

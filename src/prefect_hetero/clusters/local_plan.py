@@ -31,7 +31,7 @@ class Plan:
     gpu_memory: dict[str, int]
 
     def cuda_workers(self) -> list[tuple[dict[str, Any], list[str]]]:
-        """Return each `CUDAWorker`'s arguments and devices. GPUs of different sizes get one each."""
+        """Return each `CUDAWorker`'s arguments and devices. Unequal GPUs get one each."""
         if not self.cuda_worker:
             return []
         options = {"device_memory_limit": _DEFAULT_DEVICE_LIMIT} | self.cuda_worker

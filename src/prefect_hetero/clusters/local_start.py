@@ -116,16 +116,21 @@ def start_workers(
         parent = dask.config.get("temporary-directory", None)
         launchers = []
         # Apart, as a process that will use CUDA must not be forked.
-        orders = [(plan.nannies, {}, [])] if plan.nannies else []
+        orders: list[tuple[list[dict[str, Any]], dict[str, Any], list[str]]] = []
+        orders += [(plan.nannies, {}, [])] if plan.nannies else []
         orders += [([], dict(options), devices) for options, devices in plan.cuda_workers()]
         for nannies, cuda, devices in orders:
             folder = tempfile.TemporaryDirectory(prefix="hetero-", dir=parent)
             # `CUDAWorker` gives its nannies an `env` and a `config` of its own, and takes neither.
-            environment = _environment(scratch := stack.enter_context(folder), cuda.pop("config", {}))
+            environment = _environment(
+                scratch := stack.enter_context(folder), cuda.pop("config", {})
+            )
             environment |= {name: str(value) for name, value in cuda.pop("env", {}).items()}
             environment["CUDA_VISIBLE_DEVICES"] = ",".join(devices)
             # The devices' indexes are NVML's.
-            environment |= _forking(nannies, scratch) if nannies else {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+            environment |= (
+                _forking(nannies, scratch) if nannies else {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+            )
             launchers.append(stack.enter_context(_launch((address, nannies, cuda), environment)))
         verdicts = [verdict for _, verdict in launchers]
         deadline = time.monotonic() + seconds

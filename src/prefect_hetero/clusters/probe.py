@@ -56,4 +56,5 @@ def _card() -> dict[str, Any] | None:
     from prefect_hetero.clusters.cards import card_now
     from prefect_hetero.clusters.cuda import installed_builds
 
-    return (gpu := card_now()) and vars(gpu) | {"builds": installed_builds()}
+    gpu = card_now()
+    return vars(gpu) | {"builds": installed_builds()} if gpu else None

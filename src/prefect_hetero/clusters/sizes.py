@@ -9,7 +9,12 @@ from pydantic import BeforeValidator, Field
 from pydantic.json_schema import SkipJsonSchema
 
 _SMALLEST = 256
-_OPTIONS = ("rmm_pool_size", "rmm_maximum_pool_size", "rmm_release_threshold", "device_memory_limit")
+_OPTIONS = (
+    "rmm_pool_size",
+    "rmm_maximum_pool_size",
+    "rmm_release_threshold",
+    "device_memory_limit",
+)
 
 
 def parse_size(size: str | float) -> int | float:

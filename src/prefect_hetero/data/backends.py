@@ -9,10 +9,12 @@ import pandas as pd
 from prefect import task
 from prefect.cache_policies import NO_CACHE
 
-from prefect_hetero.clusters.cards import card
+from prefect_hetero._compat.cudf_expressions import ToPandas, is_cudf, new_collection
+from prefect_hetero.clusters.cuda import usable_gpu
 from prefect_hetero.errors import HeteroError, PlacementError
+from prefect_hetero.placement.cudf_frames import as_cudf
 from prefect_hetero.placement.pinning import pin, unpin
-from prefect_hetero.placement.pools import CPU_POOL, GPU_POOL
+from prefect_hetero.placement.pools import CPU_POOL, GPU_MARKER, GPU_POOL
 from prefect_hetero.placement.scope import current_scope
 from prefect_hetero.placement.telling import warn
 from prefect_hetero.storage.failures import on_this_worker
@@ -22,8 +24,8 @@ from prefect_hetero.storage.failures import on_this_worker
 def to_gpu(frame: dd.DataFrame) -> dd.DataFrame:
     """Return a lazy cuDF-backed frame on the GPU pool. With no card there, it stays pandas."""
     moved: dd.DataFrame = as_dask(frame, "to_gpu")
-    if _check_cudf("to_gpu", _has_cudf()):
-        moved = moved.to_backend("cudf")
+    if gpu_pool_has_cudf("to_gpu"):
+        moved = as_cudf(moved)
     elif unpin(moved)[1] is not None:
         # A frame that is still pinned would go on belonging to the pool that it came from.
         moved = moved.map_partitions(_same, meta=moved._meta, enforce_metadata=False)
@@ -36,8 +38,7 @@ def to_cpu(frame: dd.DataFrame) -> dd.DataFrame:
     moved: dd.DataFrame = as_dask(frame, "to_cpu")
     scope = current_scope()
     if is_cudf(moved._meta):
-        # While it is lazy it holds cuDF metadata, which CPU workers may be unable to unpickle.
-        moved = moved.to_backend("pandas")
+        moved = new_collection(ToPandas(moved.expr))
         moved = scope.client.persist(moved) if scope else moved.persist()
     if scope is None:
         return moved
@@ -61,13 +62,10 @@ def as_dask(frame: Any, what: str) -> Any:
     return frame
 
 
-def is_cudf(frame: Any) -> bool:
-    return type(frame).__module__.startswith("cudf")
-
-
 def gpu_pool_has_cudf(what: str) -> bool:
     """Ask a GPU worker whether it can hold cuDF frames."""
-    if (scope := current_scope()) is None:
+    scope = current_scope()
+    if scope is None or (not scope.flow_client and GPU_MARKER in scope.label.pool):
         return _check_cudf(what, _has_cudf())
     with scope.using(GPU_POOL).entered():
         answer = scope.client.submit(_has_cudf, key=f"find_card-{uuid.uuid4().hex}")
@@ -75,12 +73,12 @@ def gpu_pool_has_cudf(what: str) -> bool:
 
 
 def _has_cudf() -> bool:
-    if card() and not find_spec("dask_cudf"):
+    if usable_gpu() and not find_spec("dask_cudf"):
         raise HeteroError(
             f"There is a card{on_this_worker()}, but no dask-cudf. "
             "Run `pip install 'prefect-hetero[gpu]'` there."
         )
-    return card() is not None
+    return usable_gpu() is not None
 
 
 def _check_cudf(what: str, found: bool) -> bool:

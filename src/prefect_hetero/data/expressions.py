@@ -6,15 +6,12 @@ unpickle and optimize the frame.
 
 import uuid
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from importlib.util import find_spec
 from typing import Any
 
 from dask.dataframe.dask_expr import new_collection
 from dask.dataframe.dask_expr._expr import (
-    Elemwise,
     Expr,
     PartitionsFiltered,
     Projection,
@@ -23,16 +20,13 @@ from dask.dataframe.dask_expr._expr import (
 from dask.dataframe.dask_expr.io import IO, BlockwiseIO
 from dask.task_spec import Task
 from dask.typing import Key
-from distributed import get_worker
 
-from prefect_hetero.clusters.cards import card
 from prefect_hetero.data import provenance  # noqa: F401  (it has to see each persist)
 from prefect_hetero.data.conversion import empty_frame
 from prefect_hetero.data.loading import Recipe, load
 from prefect_hetero.data.partitions import Partition
 from prefect_hetero.placement.handover import Handover, handover
 from prefect_hetero.placement.labels import Label
-from prefect_hetero.placement.pools import GPU
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -113,42 +107,11 @@ class AtHome(IO):
         return None
 
 
-class OnCard(Elemwise):
-    """Makes partitions cuDF frames.
-
-    `to_backend` would put cuDF metadata in the frame, which the CPU worker that plans the read
-    cannot make. Here each process works out its own.
-    """
-
-    _parameters = ["frame"]  # noqa: RUF012
-    _projection_passthrough = True
-    _pickle_functools_cache = False
-
-    @cached_property
-    def _meta(self) -> Any:
-        return self.operation(self.frame._meta) if _may_use_card() else self.frame._meta
-
-    @staticmethod
-    def operation(frame: Any) -> Any:
-        import cudf
-        import dask_cudf  # noqa: F401  (it teaches Dask about cuDF)
-
-        return frame if type(frame).__module__.startswith("cudf") else cudf.from_pandas(frame)
-
-
-def _may_use_card() -> bool:
-    with suppress(ValueError):
-        if GPU not in get_worker().state.total_resources:
-            return False
-    return find_spec("dask_cudf") is not None and card() is not None
-
-
-def frame_of(plan: Plan, on_card: bool) -> Any:
+def frame_of(plan: Plan) -> Any:
     """Return the lazy frame that a plan describes."""
     columns = plan.recipe.columns
     expr: Expr = Read(plan, [c.name for c in columns], [c.name for c in columns if c.bookkeeping])
-    expr = AtHome(expr, plan) if plan.labels else expr
-    return new_collection(OnCard(expr) if on_card else expr)
+    return new_collection(AtHome(expr, plan) if plan.labels else expr)
 
 
 def without_pandas(frame: Any, names: Sequence[Any]) -> tuple[Any, int | None] | None:
@@ -165,4 +128,4 @@ def without_pandas(frame: Any, names: Sequence[Any]) -> tuple[Any, int | None] |
     recipe = replace(plan.recipe.select(names), as_arrow=True)
     spans = (span for pieces in plan.partitions for piece in pieces for span in piece.spans)
     rows = None if recipe.options.filters else sum(span.rows for span in spans)
-    return frame_of(Plan(recipe, plan.partitions, plan.labels), on_card=False), rows
+    return frame_of(Plan(recipe, plan.partitions, plan.labels)), rows

@@ -112,7 +112,10 @@ def _load_on_card(recipe: Recipe, pieces: Sequence[Piece]) -> Any:
 
 
 def _decode_on_card(recipe: Recipe, piece: Piece) -> Any | None:
-    """Let cuDF decode a Parquet file that has the frame's columns in the frame's types already."""
+    """Let cuDF decode the columns that a Parquet file has in the frame's types already.
+
+    The others, such as the file's name and partition keys, are made on the host and copied over.
+    """
     import cudf
     import pyarrow.parquet as pq
 
@@ -121,10 +124,9 @@ def _decode_on_card(recipe: Recipe, piece: Piece) -> Any | None:
     with opened(piece.source, recipe.store) as file:
         schema = pq.read_schema(file)
         stored = dict(zip(schema.names, schema.types, strict=True))
-        if not all(_is_plain(column, stored.get(column.name)) for column in recipe.columns):
+        if not (names := [c.name for c in recipe.columns if _is_plain(c, stored.get(c.name))]):
             return None
         file.seek(0)
-        names = [column.name for column in recipe.columns]
         groups = [i for span in piece.spans for i in range(span.start, span.stop)]
         content = piece.source.url if isinstance(file, pa.NativeFile) else io.BytesIO(file.read())
         frame = cudf.read_parquet(
@@ -132,7 +134,10 @@ def _decode_on_card(recipe: Recipe, piece: Piece) -> Any | None:
         )
         if len(frame) != (expected := sum(span.rows for span in piece.spans)):
             raise _changed(len(frame), expected)
-    return frame[names]
+    if others := [column.name for column in recipe.columns if column.name not in names]:
+        rest = load(replace(recipe.select(others), on_card=False), (piece,))
+        frame = cudf.concat([frame, cudf.from_pandas(rest)], axis=1)
+    return frame[[column.name for column in recipe.columns]]
 
 
 def _is_plain(column: Column, stored: pa.DataType | None) -> bool:

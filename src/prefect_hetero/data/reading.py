@@ -19,6 +19,7 @@ from prefect_hetero.data.filters import parse_filters
 from prefect_hetero.data.formats.detection import is_json_lines, parse_format
 from prefect_hetero.data.planning import Request, plan_read
 from prefect_hetero.errors import HeteroError
+from prefect_hetero.placement.cudf_frames import as_cudf
 from prefect_hetero.placement.pinning import pin
 from prefect_hetero.placement.pools import GPU_POOL
 from prefect_hetero.placement.scope import current_scope
@@ -121,7 +122,7 @@ def read_data(
 
     # A shard is read where it lies, which may be a host with no card.
     plan = replace(plan, recipe=replace(plan.recipe, on_card=on_card and not plan.labels))
-    frame: dd.DataFrame = frame_of(plan, on_card)
+    frame: dd.DataFrame = as_cudf(frame_of(plan)) if on_card else frame_of(plan)
     if backend == "cudf" and (scope := current_scope()):
         return pin(frame, scope.using(GPU_POOL).label)
     return frame

@@ -22,11 +22,12 @@ from distributed import Future
 from prefect.futures import PrefectFuture
 from prefect.utilities.annotations import BaseAnnotation
 
+from prefect_hetero._compat.cudf_expressions import is_cudf
 from prefect_hetero.execution.buffers import LARGE, Buffer, Repeats
 from prefect_hetero.execution.shipping import Cargo, Pickler
 from prefect_hetero.placement import confinement
+from prefect_hetero.placement.cudf_frames import portable, receive, reduce_plain
 from prefect_hetero.placement.labels import Label
-from prefect_hetero.placement.pinning import receive
 from prefect_hetero.placement.scope import Scope
 from prefect_hetero.placement.shared import Shared
 
@@ -95,7 +96,7 @@ def pack(
         return file.getvalue()
 
     body = dump(value, collections, buffer_callback=stays_inside)
-    apart = dump(collections, None) if collections else b""
+    apart = dump([portable(each, maker) for each in collections], None) if collections else b""
     return Parcel(body, apart, tuple(keys), maker, tuple(buffers))
 
 
@@ -132,6 +133,8 @@ class _Pickler(Pickler):
         if is_collection and self._collections is not None:
             self._collections.append(obj)
             return _collection, (len(self._collections) - 1,)
+        if self._collections is not None and is_cudf(obj) and hasattr(obj, "iloc"):
+            return reduce_plain(obj)
         if type(obj) is FunctionType and _is_our_task(obj):
             return _our_task, (obj.__module__, obj.__qualname__)
         return super().reducer_override(obj)

@@ -10,7 +10,6 @@ from typing import Any, Self
 import xgboost
 
 from prefect_hetero.errors import HeteroError
-from prefect_hetero.models import nvforest
 from prefect_hetero.models.devices import arrays_for, is_on_card
 from prefect_hetero.models.engines import Engine, Purpose, Score
 from prefect_hetero.models.recipe import ENCODING, Recipe
@@ -44,7 +43,7 @@ class XGBoostEngine(Engine):
         self._booster_type: str = learner["gradient_booster"]["name"]
         self._writer: tuple[int, int] | None = None
         self._lock = threading.RLock()
-        self._loaded: dict[str, Any] = {}
+        self._for_gpu: xgboost.Booster | None = None
 
     @classmethod
     def from_bytes(cls, raw: bytes) -> Self:
@@ -137,27 +136,15 @@ class XGBoostEngine(Engine):
             # Only trees are safe to use from several threads.
             with self._lock if is_linear else nullcontext():
                 return arrays_for(on_card).asarray(booster.predict(matrix, **options))
-
-        def own(rows: Any) -> Any:
-            kind = "margin" if what == "margin" else "value"
-            return booster.inplace_predict(
-                rows, predict_type=kind, base_margin=base_margin, **options
-            )
-
-        if on_card and what == "value" and base_margin is None:
-            with self._lock:
-                if "nvforest" not in self._loaded:
-                    self._loaded["nvforest"] = nvforest.load(self.best, rows, own)
-            return (self._loaded["nvforest"] or own)(rows)
-        return own(rows)
+        kind = "margin" if what == "margin" else "value"
+        return booster.inplace_predict(rows, predict_type=kind, base_margin=base_margin, **options)
 
     def _on_card(self) -> xgboost.Booster:
         with self._lock:
-            if "cuda" not in self._loaded:
-                self._loaded["cuda"] = load_booster(self.to_bytes())
-                self._loaded["cuda"].set_param({"device": "cuda"})
-            booster: xgboost.Booster = self._loaded["cuda"]
-            return booster
+            if self._for_gpu is None:
+                self._for_gpu = load_booster(self.to_bytes())
+                self._for_gpu.set_param({"device": "cuda"})
+            return self._for_gpu
 
 
 def _writer_of(raw: bytes) -> tuple[int, int]:

@@ -31,6 +31,7 @@ class Course:
     note: str
     hooks: bytes = field(repr=False)
     start: bytes | None = field(default=None, repr=False)
+    bins_validation: bool = True
 
     @property
     def progress_note(self) -> str:

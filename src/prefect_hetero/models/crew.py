@@ -1,11 +1,17 @@
 """The workers that hold a matrix or train on it, and their cards."""
 
+import os
 import time
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 
-from prefect_hetero.clusters.cards import Card, visible_cards
+import psutil
+from distributed import Worker
+
+from prefect_hetero.clusters.cards import Card, card_now
+from prefect_hetero.clusters.cuda import usable_gpu
 from prefect_hetero.clusters.scaling.requests import fill_pool
 from prefect_hetero.clusters.stand_in import stand_in
 from prefect_hetero.clusters.survey import run_on_workers
@@ -44,7 +50,7 @@ def muster(scope: Scope, workers: Sequence[WorkerInfo]) -> Crew:
         return {worker.address: (worker, None) for worker in workers}
     cards = _ask_for_cards(scope, workers)
     # One that has just died is taken to be like the others. What follows will notice its loss.
-    usual = next(iter(cards.values()), None)
+    usual = next((card and replace(card, uuid="") for card in cards.values()), None)
     crew = {worker.address: (worker, cards.get(worker.address, usual)) for worker in workers}
     without = [crew[address][0].name for address, card in cards.items() if card is None]
     for name in without:
@@ -77,11 +83,29 @@ def _ask_for_cards(scope: Scope, workers: Sequence[WorkerInfo]) -> dict[str, Car
         pause(scope)
 
 
-def _own_card() -> Card | HeteroError | None:
+def _own_card(dask_worker: Worker) -> Card | HeteroError | None:
     try:
-        return next(iter(visible_cards()), None)
+        if not usable_gpu():
+            return None
+        # NCCL would choose an interface by itself, whatever the worker was told to listen on.
+        for interface, addresses in psutil.net_if_addrs().items():
+            if dask_worker.ip in [each.address for each in addresses]:
+                os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
+        return card_now()
     except HeteroError as error:
-        return error
+        return HeteroError(f"The GPU worker {dask_worker.name} cannot use its GPU. {error}")
+
+
+def check_one_gpu_each(crew: Crew) -> None:
+    """NCCL refuses two ranks on one GPU, and says only that it was used wrongly."""
+    owners: dict[str, str] = {}
+    for worker, gpu in crew.values():
+        if gpu and gpu.uuid and owners.setdefault(gpu.uuid, worker.name) != worker.name:
+            raise HeteroError(
+                f"Each GPU worker needs a GPU of its own to train, but {owners[gpu.uuid]} and "
+                f"{worker.name} both use {gpu.uuid}. Stop one, or start each with its own "
+                "CUDA_VISIBLE_DEVICES."
+            )
 
 
 @contextmanager

@@ -6,14 +6,14 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
-from dask.utils import format_bytes
-from distributed import Future, wait
+from distributed import Future, get_worker, wait
 
-from prefect_hetero.clusters.cards import card
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.models import capacity, disk, parts
 from prefect_hetero.models.blocks import as_block
+from prefect_hetero.models.capacity import Choice, Load, Memory, Tier
 from prefect_hetero.models.crew import Crew
+from prefect_hetero.models.devices import is_on_card
 from prefect_hetero.models.feed import Feed
 from prefect_hetero.models.parts import Part
 from prefect_hetero.placement.scope import Scope
@@ -26,54 +26,62 @@ _SMALL_PART, _LARGEST_PART = 2**24, 2**30
 _PARTS_IN_LIMIT = 32
 
 
-def foresee(feed: Feed, crew: Crew, external: bool | None, scope: Scope, meter: Meter) -> float:
+def foresee(
+    feed: Feed, memory: Sequence[Memory], external: bool | None, scope: Scope, meter: Meter
+) -> float:
     """Estimate each worker's share in bytes. If a decision hangs on it, wait and measure it."""
     if feed.size is not None:
-        return feed.size / len(crew)
+        return feed.size / len(memory)
 
     def share() -> float:
         done = [future for future in feed.started if future.done()]
         scope.client.gather([future for future in done if future.status != "finished"])
         sizes = scope.client.nbytes([future.key for future in done], summary=False)
-        return float(sum(sizes.values()) / len(done) * feed.total / len(crew))
+        return float(sum(sizes.values()) / len(done) * feed.total / len(memory))
+
+    def fits(size: float) -> bool:
+        with suppress(HeteroError):
+            return not _choose(size, feed, memory, False).on_disk
+        return False
 
     wait(feed.started, return_when="FIRST_COMPLETED")
     size = share()
-    if external or _fits(2 * size, crew) or (external is None and not _fits(size / 2, crew)):
+    if external or fits(2 * size) or (external is None and not fits(size / 2)):
         return size
     feed.start(feed.total)
     follow(feed.started, scope, meter.update)
     return share()
 
 
-def goes_to_disk(size: float, crew: Crew, external: bool | None) -> bool:
+def place(size: float, feed: Feed, memory: Sequence[Memory], external: bool | None) -> Choice:
     """Decide where each worker's share is to lie, and say so. Raise if it can lie nowhere."""
-    share = f"about {format_bytes(int(size))} for each GPU worker"
+    choice = _choose(size, feed, memory, external)
     if external:
-        tell(f"The matrix goes to external memory: {share}.")
-    elif external is not None:
-        capacity.check_room(dict.fromkeys(crew, size), crew)
-    elif external := not _fits(size, crew):
-        room = min(filter(None, (capacity.room(*member) for member in crew.values())))
+        tell(f"The matrix goes to external memory, as was asked for.")
+    elif choice.tier is Tier.EXTERNAL:
         warn(
-            f"The matrix has {share}, too much to train on in {format_bytes(int(room))}. It goes "
-            "to external memory, which is slower. More GPU workers would avoid that."
+            f"The matrix goes to external memory, which is slower: {choice.reason}. More GPU "
+            "workers would avoid that."
         )
-    return bool(external)
+    elif choice.tier is Tier.HOST and memory[0].gpu is not None:
+        where = "on the GPU workers' disks" if choice.on_disk else "in host memory"
+        tell(f"The matrix's rows wait {where}, and not on the GPUs: {choice.reason}.")
+    return choice
 
 
-def part_count(size: float, crew: Crew, on_disk: bool) -> float:
-    limits = [worker.memory_limit / _PARTS_IN_LIMIT for worker, _ in crew.values() if on_disk]
+def _choose(size: float, feed: Feed, memory: Sequence[Memory], external: bool | None) -> Choice:
+    load = Load(size / 4 / len(feed.columns.all), len(feed.columns.features))
+    return capacity.choose_for_all([(load, each) for each in memory], external)
+
+
+def part_count(size: float, memory: Sequence[Memory], on_disk: bool) -> float:
+    limits = [each.host_limit / _PARTS_IN_LIMIT for each in memory if on_disk]
     usual = min(max(size / _SMALL_PART, _FEWEST_PARTS), _MOST_PARTS)
     return max(usual, size / min([_LARGEST_PART, *filter(None, limits)]))
 
 
-def _fits(size: float, crew: Crew) -> bool:
-    return all(capacity.fits(size, *member) for member in crew.values())
-
-
 def deal(
-    feed: Feed, step: int, crew: Crew, on_disk: bool, scope: Scope, meter: Meter
+    feed: Feed, step: int, crew: Crew, choice: Choice, scope: Scope, meter: Meter
 ) -> list[Future[Part]]:
     """Give every worker an equal cut of every partition, joined `step` at a time as they come."""
 
@@ -85,21 +93,21 @@ def deal(
     for first in range(0, feed.total, step):
         follow(landed, scope, show, leaving=shares * math.ceil(feed.ahead() / step))
         cuts = lot = feed.take(step)
-        for share, (address, (_, its_card)) in enumerate(crew.items()):
-            place: dict[str, Any] = {"share": share, "shares": shares}
+        for share, (address, (worker, _)) in enumerate(crew.items()):
+            which: dict[str, Any] = {"share": share, "shares": shares}
             if shares > 1:
                 indexes = range(first, first + len(lot))
                 with feed.packer.entered():
-                    cuts = scope.client.map(cut_block, lot, indexes, pure=False, **place)
+                    cuts = scope.client.map(cut_block, lot, indexes, pure=False, **which)
             part = scope.client.submit(
                 _land,
                 cuts,
                 key=f"land-{token}-{share}-{first}",
-                use_card=its_card is not None and not on_disk,
-                on_disk=on_disk,
+                gpu_of=worker.name if choice.tier is Tier.GPU else None,
+                on_disk=choice.on_disk,
                 workers=[address],
                 allow_other_workers=True,
-                **place,
+                **which,
             )
             landed.append(part)
         # Dask frees each packed partition once it has been dealt, unless we still hold it.
@@ -109,17 +117,19 @@ def deal(
 
 
 def cut_block(part: Part, index: int, share: int, shares: int) -> Part:
-    return as_block(parts.cut(part, index, share, shares))
+    cut = parts.cut(part, index, share, shares)
+    # A view that stays on its GPU would keep the whole partition there.
+    return as_block({name: each.copy() if is_on_card(each) else each for name, each in cut.items()})
 
 
-def _land(cuts: Sequence[Part], use_card: bool, on_disk: bool, share: int, shares: int) -> Part:
-    try:
-        part = dict(parts.join(cuts, on_card=use_card and card() is not None))
-    except MemoryError as error:
-        raise HeteroError(
-            f"Out of memory while a matrix was copied to its GPU worker: {error}. Add GPU "
-            "workers, use fewer rows or features, or shrink the RMM pool."
-        ) from None
+def _land(cuts: Sequence[Part], gpu_of: str | None, on_disk: bool, share: int, shares: int) -> Part:
+    """Join the cuts. Only on the worker `gpu_of` is it known that the GPU has room for them."""
+    part = None
+    if gpu_of == str(get_worker().name):
+        # Other work may have taken that room since.
+        with suppress(MemoryError):
+            part = dict(parts.join(cuts, on_card=True))
+    part = part or dict(parts.join(cuts, on_card=False))
     if "qid" in part:
         # `xgboost.dask` would merge queries of the same number, should two parts ever meet.
         part["qid"] = part["qid"] * shares + share

@@ -4,7 +4,6 @@ import functools
 import math
 import os
 from collections.abc import Hashable, Iterable, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,14 +17,14 @@ from prefect_hetero.errors import HeteroError
 from prefect_hetero.models import categories
 from prefect_hetero.models import metrics as formulas
 from prefect_hetero.models.columns import check_numeric, dtypes_of, find, listed
-from prefect_hetero.models.devices import column_values, is_on_card, moved
+from prefect_hetero.models.devices import column_values, moved
 from prefect_hetero.models.frames import as_dask_frame
 from prefect_hetero.models.metrics import Curve
 from prefect_hetero.models.model import Model, as_model
 from prefect_hetero.models.packing import complete, pack_table, pack_weights
+from prefect_hetero.models.parts import Part
 from prefect_hetero.models.scoring import Scorer
-from prefect_hetero.placement.pinning import unpin
-from prefect_hetero.placement.scope import current_scope
+from prefect_hetero.placement.cudf_frames import InPlace
 from prefect_hetero.placement.telling import warn
 
 # AUC needs all scores in order. No task sorts many more than this.
@@ -62,8 +61,8 @@ def evaluate(
         storage: The Block with the credentials for the model's URL.
     """
     model = as_model(model, storage, "evaluate")
-    frame = as_dask_frame(frame, "evaluate")
-    names, dtypes = choose_metrics(model, metrics), dtypes_of(frame)
+    given = InPlace.of(as_dask_frame(frame, "evaluate"))
+    names, dtypes = choose_metrics(model, metrics), dtypes_of(given.frame)
     if label is None and not model._recipe.label:
         raise HeteroError("This model does not know the name of its label. Give it as `label`.")
     (label,) = find([model._recipe.label if label is None else label], dtypes, "label")
@@ -72,13 +71,11 @@ def evaluate(
         rule = "label that the model knows as numbers must hold numbers"
         check_numeric(dtypes, [label], rule, "Prepare it as it was for training.")
     check_numeric(dtypes, weights, "weight must be a number", "Choose another column.")
-    scorer = Scorer.of(model, frame, [label, *weights])
+    scorer = Scorer.of(model, given, [label, *weights])
     measure = _Measure(scorer, names, label, next(iter(weights), None))
 
-    scope = current_scope()
-    frame, maker = unpin(frame) if is_on_card(frame._meta) else (frame, None)
-    with scope.as_label(maker).entered() if scope and maker else nullcontext():
-        measured = frame[scorer.columns(label, *weights)].map_partitions(
+    with given.computing():
+        measured = scorer.packed(given.frame, [label, *weights]).map_partitions(
             measure, meta=(None, object), enforce_metadata=False, token="evaluate"
         )
         return _add_up(measured.persist().to_delayed(optimize_graph=False), names, _BAND_SCORES)
@@ -114,11 +111,11 @@ class _Measure:
     label: Hashable
     weight: Hashable | None
 
-    def __call__(self, partition: Any) -> Measured:
-        if not len(partition):
+    def __call__(self, packed: Part) -> Measured:
+        if "data" not in packed:
             return {}, []
-        model = self.scorer.model.get()
-        engine, (rows, margins) = model._engine, self.scorer.inputs(partition)
+        model, partition = self.scorer.model.get(), packed["others"]
+        engine, (rows, margins) = model._engine, self.scorer.inputs(packed)
 
         @functools.cache
         def scores(what: Any) -> Any:

@@ -40,7 +40,7 @@ class Feed:
     """
 
     def __init__(self, frame: dd.DataFrame, columns: Columns, packer: Scope, whole: bool) -> None:
-        self.packer = packer
+        self.packer, self.columns = packer, columns
         source, rows = without_pandas(frame, columns.all) or (frame[columns.all], None)
         self.size = None if rows is None else 4 * rows * len(columns.all)
         options = {"meta": (None, object), "enforce_metadata": False, "clear_divisions": True}

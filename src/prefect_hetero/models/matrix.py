@@ -1,7 +1,8 @@
 """Builds a training matrix on the GPU pool."""
 
 import math
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from prefect import task
@@ -10,15 +11,16 @@ from xgboost.dask import DaskDMatrix
 
 from prefect_hetero.data.provenance import bookkeeping_columns
 from prefect_hetero.errors import HeteroError
-from prefect_hetero.models import categories, dealing, packing, parts
+from prefect_hetero.models import capacity, categories, dealing, packing, parts
 from prefect_hetero.models.columns import Columns, choose_columns, dtypes_of, listed
 from prefect_hetero.models.crew import Crew, muster, wait_for_pool
-from prefect_hetero.models.devices import is_on_card
 from prefect_hetero.models.feed import Feed
 from prefect_hetero.models.frames import as_dask_frame
+from prefect_hetero.models.memory import memory_of
 from prefect_hetero.models.parts import LABEL, Facts
 from prefect_hetero.models.pieces import HeteroDMatrix, Piece, bind, conformed
 from prefect_hetero.models.recipe import Recipe
+from prefect_hetero.placement.cudf_frames import unconverted
 from prefect_hetero.placement.pinning import unpin
 from prefect_hetero.placement.scope import require_scope
 from prefect_hetero.placement.telling import Meter, tell, warn
@@ -43,7 +45,7 @@ def make_dmatrix(
     """Pack a dataframe into float32 on the CPU workers, and deal its rows over the GPU workers.
 
     Args:
-        frame: A Dask dataframe of pandas or cuDF partitions. A cuDF one stays on its cards.
+        frame: A Dask dataframe of pandas or cuDF partitions. A cuDF one is packed on its GPUs.
         label: The column to predict. Text or categories in it are classes.
         features: The columns to predict from. By default all others, except for partition keys
             and the file name column. Those of text or categories are categorical features.
@@ -53,8 +55,8 @@ def make_dmatrix(
         base_margin: The column of raw scores that boosting starts from, or one for each class.
         ref: A matrix whose features and categories this one is to share. Only a validation set
             for `xgboost.dask.train` needs it: `train_xgboost` sees to that itself.
-        external_memory: Whether the rows wait on the GPU workers' disks, and training streams
-            them. By default they do if they would not fit in memory. Ranking cannot.
+        external_memory: Whether training keeps even the binned rows off the GPUs, which is
+            slower. By default it does if they would not fit there. Ranking cannot.
     """
     scope = require_scope("make_dmatrix")
     frame, maker = unpin(as_dask_frame(frame, "make_dmatrix"))
@@ -70,17 +72,15 @@ def make_dmatrix(
         external_memory = False
     crew = muster(scope, wait_for_pool(scope, "make_dmatrix"))
     packer = scope.as_label(maker) if maker else scope
+    memory = list(memory_of(crew, scope).values())
 
-    with Meter(scope, "Reading and packing", frame.npartitions) as meter:
-        feed = Feed(frame, columns, packer, whole=len(crew) == 1)
-        size = dealing.foresee(feed, crew, external_memory, scope, meter)
-        on_disk = dealing.goes_to_disk(size, crew, external_memory)
-        if is_on_card(frame._meta) and group is None and not on_disk:
-            dealing.follow(landed := feed.take(feed.total), scope, meter.update)
-        else:
-            # A query's rows may be in any partition, so each worker must join all of its own.
-            count = dealing.part_count(size, crew, on_disk) if group is None else 1
-            landed = dealing.deal(feed, math.ceil(feed.total / count), crew, on_disk, scope, meter)
+    with Meter(scope, "Reading and packing", frame.npartitions) as meter, _explaining_memory():
+        feed = Feed(unconverted(frame), columns, packer, whole=len(crew) == 1)
+        size = dealing.foresee(feed, memory, external_memory, scope, meter)
+        choice = dealing.place(size, feed, memory, external_memory)
+        # A query's rows may be in any partition, so each worker must join all of its own.
+        count = dealing.part_count(size, memory, choice.on_disk) if group is None else 1
+        landed = dealing.deal(feed, math.ceil(feed.total / count), crew, choice, scope, meter)
         seen = scope.client.gather(scope.client.map(parts.facts_of, landed, pure=False))
 
     facts = Facts.of_all(seen)
@@ -88,15 +88,29 @@ def make_dmatrix(
     homes, pieces = scope.client.who_has(landed), []
     for part, each in zip(landed, seen, strict=True):
         home = min(homes[part.key], default="", key=lambda at: at not in crew)
-        piece = Piece(part, home, each.rows, on_disk)
+        piece = Piece(part, home, each.rows, choice.on_disk)
         if each.rows and each.levels != facts.levels:
             piece = conformed(piece, list(range(len(recipe.features))), dict(facts.levels), scope)
         pieces += [piece] * bool(each.rows)
-    matrix = HeteroDMatrix(pieces, recipe, facts)
+    matrix = HeteroDMatrix(pieces, recipe, facts, external_memory)
     if ref is not None:
         matrix = bind(matrix, ref._recipe, scope, "this frame", "`ref`")
     _describe(matrix, crew)
     return matrix
+
+
+@contextmanager
+def _explaining_memory() -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, HeteroError) or not capacity.is_out_of_memory(error):
+            raise
+        raise HeteroError(
+            f"Out of memory while the rows were packed and sent to the GPU workers: {error}. Use "
+            "smaller partitions or more workers. For a cuDF frame, RMM's maximum_pool_size must "
+            "leave room for a few partitions."
+        ) from error
 
 
 def _recipe(columns: Columns, dtypes: Mapping[Hashable, Any], facts: Facts) -> Recipe:

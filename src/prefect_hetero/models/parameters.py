@@ -64,6 +64,22 @@ def check_parameters(params: Mapping[str, Any]) -> None:
             )
 
 
+def choose_device(params: Mapping[str, Any], has_gpus: bool) -> str:
+    if not has_gpus or params.get("device") == "cpu":
+        return "cpu"
+    if params.get("tree_method") == "exact":
+        raise HeteroError(
+            "On a GPU, tree_method must be 'hist' or 'approx', but it is 'exact'. Change it, or "
+            "train with the parameter device='cpu' and with workers=1."
+        )
+    return "cuda"
+
+
+def outputs_of(params: Mapping[str, Any]) -> int:
+    """Return how many scores a row has: one for each class, or for each quantile."""
+    return max(int(params.get("num_class", 1)), int(np.size(params.get("quantile_alpha", 0))))
+
+
 def with_objective(
     params: Mapping[str, Any], recipe: Recipe, facts: Facts, custom: bool = False
 ) -> tuple[dict[str, Any], str | None]:

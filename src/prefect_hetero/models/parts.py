@@ -121,6 +121,25 @@ def join(parts: Sequence[Part], on_card: bool) -> Part:
     return joined | {"facts": facts}
 
 
+def on_host(part: Part) -> Part:
+    return {name: moved(each, False) if is_on_card(each) else each for name, each in part.items()}
+
+
+def batch_bounds(part: Part, most: int) -> list[slice]:
+    """Cut a part into batches of about `most` rows, but no query.
+
+    >>> batch_bounds({"data": np.zeros(5), "query": np.array([7, 7, 7, 8, 9])}, 2)
+    [slice(0, 3, None), slice(3, 4, None), slice(4, 5, None)]
+    """
+    rows = len(part["data"])
+    bounds = np.arange(most, rows, most)
+    if "query" in part:
+        starts = np.append(np.flatnonzero(_starts(part["query"])), rows)
+        bounds = starts[np.searchsorted(starts, bounds)]
+    stops = sorted({*bounds.tolist(), rows})
+    return [slice(start, stop) for start, stop in zip([0, *stops], stops, strict=False)]
+
+
 def conform(part: Part, order: Sequence[int], levels: Mapping[int, Levels]) -> Part:
     """Return the features in this order, coded by these levels. Only what changes is copied."""
     xp, old = arrays_for(is_on_card(part["data"])), part["facts"].levels

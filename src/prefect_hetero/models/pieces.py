@@ -30,9 +30,12 @@ class Piece:
 class HeteroDMatrix(DaskDMatrix):
     """A `DaskDMatrix` whose rows lie, as float32, on the GPU workers."""
 
-    def __init__(self, pieces: list[Piece], recipe: Recipe, facts: Facts) -> None:
+    def __init__(
+        self, pieces: list[Piece], recipe: Recipe, facts: Facts, external: bool | None = None
+    ) -> None:
         # DaskDMatrix's own constructor would persist a frame wherever Dask likes.
         self._pieces, self._recipe, self._facts = pieces, recipe, facts
+        self._external = external
         self.feature_names = booster_names(recipe.features)
         self.enable_categorical = bool(recipe.categories)
         kinds = ["c" if name in recipe.categories else "float" for name in recipe.features]
@@ -57,9 +60,9 @@ class HeteroDMatrix(DaskDMatrix):
     def check_in_memory(self, user: str) -> None:
         if any(piece.on_disk for piece in self._pieces):
             raise HeteroError(
-                f"{user} needs a matrix in memory, but this one is in external memory, as it is "
-                "too large or that was asked for. Use `train_xgboost` with tree_method=hist, or "
-                "add GPU workers."
+                f"{user} needs a matrix in memory, but this one is on disk, as it is too large "
+                "or external memory was asked for. Use `train_xgboost` with tree_method=hist, "
+                "raise the GPU workers' memory limit, or add some."
             )
 
     def num_row(self) -> int:
@@ -84,7 +87,7 @@ def bind(matrix: HeteroDMatrix, to: Recipe, scope: Scope, which: str, other: str
         return matrix
     order, levels = [own.features.index(name) for name in to.features], levels_of(to)
     pieces = [conformed(piece, order, levels, scope) for piece in matrix._pieces]
-    return HeteroDMatrix(pieces, recipe, matrix._facts)
+    return HeteroDMatrix(pieces, recipe, matrix._facts, matrix._external)
 
 
 def check_match(own: Recipe, to: Recipe, which: str, other: str) -> None:

@@ -19,8 +19,9 @@ from prefect_hetero.models.devices import is_on_card, moved
 from prefect_hetero.models.engines import Score
 from prefect_hetero.models.frames import as_dask_frame
 from prefect_hetero.models.model import Model, as_model
+from prefect_hetero.models.parts import Part
 from prefect_hetero.models.scoring import Scorer
-from prefect_hetero.placement.pinning import pin, unpin
+from prefect_hetero.placement.cudf_frames import InPlace
 
 Output = Literal["class", "probability", "margin", "contributions"]
 
@@ -52,19 +53,20 @@ def predict(
         storage: The Block with the credentials for the model's URL.
     """
     model = as_model(model, storage, "predict")
-    frame = as_dask_frame(frame, "predict")
+    given = InPlace.of(as_dask_frame(frame, "predict"))
+    frame = given.frame
     _check_output(model, output)
     kept = list(dict.fromkeys(find(keep, dtypes_of(frame), "`keep`")))
-    scorer = Scorer.of(model, frame, kept)
+    scorer = Scorer.of(model, given, kept)
     meta = _result(model, frame._meta, kept, output, functools.partial(_no_scores, model))
-    frame, maker = unpin(frame) if is_on_card(frame._meta) else (frame, None)
-    scored: dd.DataFrame = frame[scorer.columns(*kept)].map_partitions(
+    scored = scorer.packed(frame, kept).map_partitions(
         functools.partial(_score, scorer=scorer, kept=kept, output=output),
         meta=meta,
         enforce_metadata=False,
         token="predict",
     )
-    return pin(scored, maker) if maker else scored
+    result: dd.DataFrame = given.result(scored)
+    return result
 
 
 def _check_output(model: Model, output: Output | None) -> None:
@@ -77,11 +79,11 @@ def _check_output(model: Model, output: Output | None) -> None:
         )
 
 
-def _score(partition: Any, scorer: Scorer, kept: list[Hashable], output: Output | None) -> Any:
-    model = scorer.model.get()
-    if not len(partition):
+def _score(packed: Part, scorer: Scorer, kept: list[Hashable], output: Output | None) -> Any:
+    model, partition = scorer.model.get(), packed["others"]
+    if "data" not in packed:
         return _result(model, partition, kept, output, functools.partial(_no_scores, model))
-    rows, margins = scorer.inputs(partition)
+    rows, margins = scorer.inputs(packed)
     return _result(
         model, partition, kept, output, lambda what: model._engine.score(rows, what, margins)
     )

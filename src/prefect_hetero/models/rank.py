@@ -3,24 +3,57 @@
 import os
 import pickle
 import tempfile
-from collections.abc import Callable
-from contextlib import ExitStack
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from typing import Any
 
 import xgboost
+from dask.system import CPU_COUNT
 from distributed import get_worker, secede
 from xgboost import collective
+from xgboost.core import XGBoostError
 
+from prefect_hetero.clusters.cards import card
+from prefect_hetero.errors import HeteroError
 from prefect_hetero.models import disk, parts
+from prefect_hetero.models.capacity import Tier, is_out_of_memory
 from prefect_hetero.models.checkpoints import Checkpoint
 from prefect_hetero.models.course import Course
-from prefect_hetero.models.devices import arrays_for, moved
+from prefect_hetero.models.devices import arrays_for, is_on_card, moved
 from prefect_hetero.models.hooks import Hooks
+from prefect_hetero.models.memory import xgboost_uses_rmm
 from prefect_hetero.models.parts import Part
 from prefect_hetero.models.watcher import Watcher
+from prefect_hetero.placement.resident import free_cupy_pool
+from prefect_hetero.placement.scheduler import Coordinator
+from prefect_hetero.placement.scope import Scope
 
 # XGBoost holds two batches at once. But for each that it has seen, it keeps some memory too.
-_BATCH_BYTES = 2**26
+CPU_BATCH_BYTES, GPU_BATCH_BYTES = 2**26, 2**28
+_NETWORK_WORDS = ("collective", "socket", "allreduce", "broken pipe", "connection", "nccl")
+
+_training_threads: set[int] = set()
+
+
+@dataclass(frozen=True)
+class Rank:
+    """What one worker is told about an attempt.
+
+    Attributes:
+        communicator: The arguments of XGBoost's communicator, or None if the worker is alone.
+        batch_bytes: The most that is read from disk, or copied to the GPU, at once.
+        on_host: How many of the ranks are on this one's host.
+        failure_note: Where on the scheduler a rank leaves its error.
+    """
+
+    number: int
+    communicator: dict[str, Any] | None
+    tier: Tier
+    batch_bytes: int
+    on_host: int
+    failure_note: str
 
 
 def is_binned(params: dict[str, Any]) -> bool:
@@ -29,40 +62,55 @@ def is_binned(params: dict[str, Any]) -> bool:
     return params.get("booster") != "gblinear" and params.get("tree_method") not in methods
 
 
-def train_rank(
-    course: Course,
-    rank: int,
-    tracker: dict[str, Any] | None,
-    shares: list[list[Part]],
-    external: bool,
-) -> bytes | None:
+def is_training() -> bool:
+    """Say whether a rank is running in this process. A cancelled one may be, in a call into C."""
+    return bool(_training_threads)
+
+
+def is_peers_fault(error: BaseException) -> bool:
+    """Say whether an error only reports that another rank is gone or silent."""
+    message = str(error).partition("Stack trace:")[0].lower()
+    is_network = isinstance(error, XGBoostError) and any(w in message for w in _NETWORK_WORDS)
+    return is_network and not is_out_of_memory(error)
+
+
+def train_rank(course: Course, rank: Rank, shares: list[list[Part]]) -> bytes | None:
     """Train on this worker's share of each matrix. The first rank returns the last checkpoint."""
     # This thread may wait for its peers for long, and must not keep other work from the worker.
     secede()
-    params = {
-        "nthread": course.params.get("n_jobs") or get_worker().state.nthreads,
-        **course.params,
-    }
+    on_gpu, threads = course.params["device"] == "cuda", get_worker().state.nthreads
+    if card() and not on_gpu:
+        # A worker that is meant for a GPU has one thread.
+        threads = max(CPU_COUNT // rank.on_host, threads)
+    params = {"nthread": course.params.get("n_jobs") or threads, **course.params}
     hooks: Hooks = pickle.loads(course.hooks)
     start = Checkpoint.from_bytes(course.start) if course.start else None
-    binned = is_binned(params)
-    # Inherited trees split between this matrix's bins, so binned rows would blur their scores.
-    bins_validation = binned and not (start and start.inherited)
     with ExitStack() as stack:
-        pages = None
-        if external:
+        stack.callback(_training_threads.discard, threading.get_ident())
+        _training_threads.add(threading.get_ident())
+        if on_gpu and rank.tier is not Tier.GPU:
+            _evict(shares)
+        config, pages = {"nthread": params["nthread"]}, None
+        if rank.tier is Tier.EXTERNAL:
             folder = tempfile.TemporaryDirectory(dir=get_worker().local_directory)
             pages = os.path.join(stack.enter_context(folder), "page")
-        if tracker:
+            if on_gpu:
+                # Without a pool, each page that is fetched waits for an allocation of its own.
+                config["use_rmm" if xgboost_uses_rmm() else "use_cuda_async_pool"] = True
+        if rank.communicator:
+            task = f"{rank.number:06d}"
             stack.enter_context(
-                collective.CommunicatorContext(**tracker, dmlc_task_id=f"{rank:06d}")
+                collective.CommunicatorContext(**rank.communicator, dmlc_task_id=task)
             )
-        stack.enter_context(xgboost.config_context(nthread=params["nthread"]))
-        matrices = [train := _matrix(shares[0], course, params, binned, pages)]
+            stack.enter_context(_reporting_failure(course, rank))
+        stack.enter_context(xgboost.config_context(**config))
+        matrices = [train := _matrix(shares[0], course, rank, params, is_binned(params), pages)]
         for share in shares[1:]:
             # A worker with no rows of a validation set must still help to compute its metric.
-            share = share or [_no_rows(shares[0][0], params["device"] == "cuda")]
-            matrices.append(_matrix(share, course, params, bins_validation, pages, train))
+            share = share or [_no_rows(shares[0][0], on_gpu)]
+            binned = course.bins_validation
+            matrices.append(_matrix(share, course, rank, params, binned, pages, train))
+        free_cupy_pool()
         sets = {name: matrices[index] for name, index in course.sets.items()}
         watcher = Watcher(course, hooks, sets, start)
         booster = xgboost.train(
@@ -79,24 +127,49 @@ def train_rank(
         # XGBoost warns if its pages are gone before its matrices are.
         del train, matrices
         sets.clear()
-    return None if rank else watcher.checkpoint(booster).to_bytes()
+    return None if rank.number else watcher.checkpoint(booster).to_bytes()
+
+
+def _evict(shares: list[list[Part]]) -> None:
+    """Move rows off the GPU. That is done in place, as Dask holds on to each part."""
+    for share in shares:
+        for part in share:
+            part.update(parts.on_host(part))
+    free_cupy_pool()
+
+
+@contextmanager
+def _reporting_failure(course: Course, rank: Rank) -> Iterator[None]:
+    """Leaving NCCL's communicator can wait for peers, which wait for this rank in their turn."""
+    try:
+        yield
+    except Exception as error:
+        if not is_peers_fault(error):
+            note = pickle.dumps((rank.number, f"{type(error).__name__}: {error}"))
+            with suppress(HeteroError):
+                scope = Scope(course.label, folder="")
+                scope.ask(Coordinator.put_note, course.label.task, rank.failure_note, note)
+        raise
 
 
 class _Batches(xgboost.DataIter):
-    """Feeds XGBoost one part at a time. With `pages`, it keeps the binned rows off the card."""
+    """Feeds XGBoost a batch at a time. With `pages`, it keeps the binned rows off the GPU."""
 
     def __init__(
-        self, share: list[Part], named: dict[str, Any], on_card: bool, pages: str | None
+        self,
+        share: list[Part],
+        named: dict[str, Any],
+        on_card: bool,
+        pages: str | None,
+        batch_bytes: int = CPU_BATCH_BYTES,
     ) -> None:
         self._named, self._on_card, self._next = named, on_card, 0
-        self._batches: list[tuple[Part, slice | None]] = []
+        self._batches: list[tuple[Part, slice]] = []
         for part in share:
-            if disk.is_stored(part):
-                rows, features = part["data"].shape
-                step = rows if on_card else max(_BATCH_BYTES // (4 * features), 1)
-                self._batches += [(part, slice(at, at + step)) for at in range(0, rows, step)]
-            else:
-                self._batches.append((part, None))
+            is_copied = disk.is_stored(part) or is_on_card(part["data"]) != on_card
+            rows, features = part["data"].shape
+            most = batch_bytes // (4 * features) if is_copied else rows
+            self._batches += [(part, each) for each in parts.batch_bounds(part, max(most, 1))]
         super().__init__(cache_prefix=pages, on_host=on_card)
 
     def reset(self) -> None:
@@ -108,7 +181,7 @@ class _Batches(xgboost.DataIter):
         if self._next == len(self._batches):
             return False
         part, rows = self._batches[self._next]
-        arrays = {k: a[rows] if rows else a for k, a in parts.for_xgboost(part).items()}
+        arrays = parts.for_xgboost({k: a[rows] for k, a in part.items() if k != "facts"})
         input_data(**{name: moved(a, self._on_card) for name, a in arrays.items()}, **self._named)
         self._next += 1
         return True
@@ -117,6 +190,7 @@ class _Batches(xgboost.DataIter):
 def _matrix(
     share: list[Part],
     course: Course,
+    rank: Rank,
     params: dict[str, Any],
     binned: bool,
     pages: str | None,
@@ -124,13 +198,16 @@ def _matrix(
 ) -> xgboost.DMatrix:
     on_card = params["device"] == "cuda"
     if not binned or (len(share) > 1 and "query" in share[0]):
-        share = [parts.join([disk.loaded(part) for part in share], on_card)]
+        share = [parts.join([disk.loaded(part) for part in share], rank.tier is Tier.GPU)]
     named = {"feature_names": course.feature_names, "feature_types": course.feature_types}
     options = {"nthread": params["nthread"], "enable_categorical": True}
     if not binned:
         return xgboost.DMatrix(**parts.for_xgboost(share[0]), **named, **options)
+    if pages and on_card:
+        # XGBoost would keep pages in up to half of the GPU's memory, free or not.
+        options["cache_host_ratio"] = 1.0
     kind = xgboost.ExtMemQuantileDMatrix if pages else xgboost.QuantileDMatrix
-    batches = _Batches(share, named, on_card, pages)
+    batches = _Batches(share, named, on_card, pages, rank.batch_bytes)
     return kind(batches, ref=ref, max_bin=int(params.get("max_bin", 256)), **options)
 
 

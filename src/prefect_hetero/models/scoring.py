@@ -1,20 +1,25 @@
 """Brings a model to the partitions of a frame, for `predict` and `evaluate`."""
 
-from collections.abc import Collection, Hashable, Mapping
+import functools
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import dask.dataframe as dd
 
-from prefect_hetero.clusters.cards import card
+from prefect_hetero.clusters.cuda import usable_gpu
 from prefect_hetero.data.provenance import bookkeeping_columns
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.models import categories
+from prefect_hetero.models.blocks import as_block
 from prefect_hetero.models.columns import check_numeric, dtypes_of, find, listed
-from prefect_hetero.models.devices import is_on_card, moved
+from prefect_hetero.models.devices import moved
 from prefect_hetero.models.model import Model
 from prefect_hetero.models.packing import pack_margins, pack_table
+from prefect_hetero.models.parts import Part
 from prefect_hetero.models.recipe import Recipe
+from prefect_hetero.placement.cudf_frames import InPlace
+from prefect_hetero.placement.pinning import pin, unpin
 from prefect_hetero.placement.pools import GPU_MARKER
 from prefect_hetero.placement.scope import current_scope
 from prefect_hetero.placement.shared import Shared
@@ -23,18 +28,23 @@ from prefect_hetero.placement.telling import tell
 
 @dataclass(frozen=True)
 class Scorer:
-    """Small enough for a task graph. Each worker fetches and loads the model once."""
+    """Small enough for a task graph. Each worker fetches and loads the model once.
+
+    Attributes:
+        recipe: All that the workers which only pack rows need of the model.
+    """
 
     model: Shared[Model]
+    recipe: Shared[Recipe]
     features: list[Hashable]
     base_margin: list[Hashable]
     use_card: bool
 
     @classmethod
-    def of(cls, model: Model, frame: dd.DataFrame, others: Collection[Hashable]) -> "Scorer":
+    def of(cls, model: Model, given: InPlace, others: Collection[Hashable]) -> "Scorer":
         """Match a model to a frame. `others` are the columns that the caller has a use for."""
-        recipe, dtypes = model._recipe, dtypes_of(frame)
-        features = match_features(recipe, dtypes, {*others, *bookkeeping_columns(frame)})
+        recipe, dtypes = model._recipe, dtypes_of(given.frame)
+        features = match_features(recipe, dtypes, {*others, *bookkeeping_columns(given.frame)})
         if recipe.by_position:
             tell(f"The model has no names for its features. It takes {listed(features)}, in order.")
         margins = find(recipe.base_margin, dtypes, "base margin")
@@ -46,25 +56,44 @@ class Scorer:
             "Prepare it as it was for training.",
         )
         scope = current_scope()
-        use_card = is_on_card(frame._meta) or bool(scope and GPU_MARKER in scope.label.pool)
-        return cls(Shared(model), features, margins, use_card)
+        use_card = given.is_cudf or bool(scope and GPU_MARKER in scope.label.pool)
+        return cls(Shared(model), Shared(recipe), features, margins, use_card)
 
-    def columns(self, *others: Hashable) -> list[Hashable]:
-        """List the columns to read."""
-        return list(dict.fromkeys([*self.features, *self.base_margin, *others]))
+    def packed(self, frame: dd.DataFrame, others: Sequence[Hashable]) -> Any:
+        """Return lazy partitions of float32 rows, with the other columns beside them.
 
-    def inputs(self, partition: Any) -> tuple[Any, Any]:
-        """Return a partition's rows and base margins, on the device that is to score them."""
-        recipe, on_card = self.model.get()._recipe, self.use_card and card() is not None
+        For the GPU pool they are packed in the frame's own, as a GPU worker has one thread.
+        """
+        frame, maker = unpin(frame) if self.use_card else (frame, None)
+        columns = list(dict.fromkeys([*self.features, *self.base_margin, *others]))
+        packed = frame[columns].map_partitions(
+            functools.partial(self._pack, others=list(dict.fromkeys(others))),
+            meta=(None, object),
+            enforce_metadata=False,
+            token="pack",
+        )
+        return pin(packed, maker) if maker else packed
+
+    def inputs(self, packed: Part) -> tuple[Any, Any]:
+        """Return a packed partition's rows and base margins, on the device that scores them."""
+        on_card = self.use_card and usable_gpu() is not None
+        margins = moved(packed["base_margin"], on_card) if self.base_margin else None
+        return moved(packed["data"], on_card), margins
+
+    def _pack(self, partition: Any, others: list[Hashable]) -> Part:
+        packed = {"others": partition[others]}
+        if not len(partition):
+            return packed
+        recipe = self.recipe.get()
         codes = {
             column: categories.encode(partition[column], column, recipe.categories[name])
             for column, name in zip(self.features, recipe.features, strict=True)
             if name in recipe.categories
         }
-        rows = moved(pack_table(partition, self.features, "feature", codes), on_card)
-        if not self.base_margin:
-            return rows, None
-        return rows, moved(pack_margins(partition, self.base_margin), on_card)
+        packed["data"] = pack_table(partition, self.features, "feature", codes)
+        if self.base_margin:
+            packed["base_margin"] = pack_margins(partition, self.base_margin)
+        return as_block(packed)
 
 
 def match_features(

@@ -3,7 +3,6 @@
 import functools
 import hashlib
 from collections.abc import Hashable
-from contextlib import nullcontext
 from numbers import Integral, Real
 from typing import Any
 
@@ -19,8 +18,8 @@ from prefect_hetero.models.columns import dtypes_of, find
 from prefect_hetero.models.devices import is_on_card, moved
 from prefect_hetero.models.frames import as_dask_frame
 from prefect_hetero.models.parts import mix
-from prefect_hetero.placement.pinning import is_repeatable, pin, unpin
-from prefect_hetero.placement.scope import current_scope
+from prefect_hetero.placement.cudf_frames import InPlace
+from prefect_hetero.placement.pinning import is_repeatable
 
 _FEISTEL_ROUNDS = 6
 
@@ -45,9 +44,9 @@ def split_data(
         raise HeteroError(f"`test` must be a share between 0 and 1, such as 0.2, not {test!r}.")
     if not isinstance(seed, Integral):
         raise HeteroError(f"`seed` must be a whole number, not {seed!r}.")
-    frame, scope = as_dask_frame(frame, "split_data"), current_scope()
-    frame, maker = unpin(frame) if is_on_card(frame._meta) else (frame, None)
-    with scope.as_label(maker).entered() if scope and maker else nullcontext():
+    given = InPlace.of(as_dask_frame(frame, "split_data"))
+    frame = given.frame
+    with given.computing():
         if group is not None:
             (group,) = find([group], dtypes_of(frame), "group")
             halves = _halves(frame, functools.partial(_by_group, group, test, seed))
@@ -60,7 +59,7 @@ def split_data(
                 choose = functools.partial(_by_place, np.cumsum([0, *sizes]), test, seed)
             # At once, as a later selection of partitions would renumber them.
             halves = [half.persist() for half in _halves(held, choose)]
-    train, held_out = (pin(half, maker) if maker else half for half in halves)
+    train, held_out = map(given.result, halves)
     return train, held_out
 
 

@@ -27,8 +27,13 @@ from prefect_hetero.models.files import Folder
 from prefect_hetero.models.hooks import Hooks
 from prefect_hetero.models.keeper import Keeper
 from prefect_hetero.models.model import Model, as_model
-from prefect_hetero.models.parameters import check_fit, check_parameters, with_objective
-from prefect_hetero.models.pieces import HeteroDMatrix, Piece, bind
+from prefect_hetero.models.parameters import (
+    check_fit,
+    check_parameters,
+    choose_device,
+    with_objective,
+)
+from prefect_hetero.models.pieces import HeteroDMatrix, bind
 from prefect_hetero.models.rank import is_binned
 from prefect_hetero.models.recipe import ENCODING
 from prefect_hetero.placement.scope import Scope, require_scope
@@ -112,7 +117,8 @@ def train_xgboost(
     matrices = _line_up(matrices, sets, chosen, scope)
     if not is_binned(chosen):
         for each in matrices:
-            each.check_in_memory("This booster or tree method")
+            if each._external:
+                each.check_in_memory("This booster or tree method")
     if inferred:
         tell(inferred)
 
@@ -144,11 +150,13 @@ def train_xgboost(
         ),
         hooks=hooks.pickled(),
         start=first.to_bytes() if first else None,
+        # Inherited trees split between this matrix's bins, so binned rows would blur their scores.
+        bins_validation=is_binned(chosen) and not (first and first.inherited),
     )
     keeper = Keeper(course, folder, scope)
     if not resume:
         keeper.discard_earlier()
-    final = _train(course, [m._pieces for m in matrices], keeper, workers, min_workers, scope)
+    final = _train(course, matrices, keeper, workers, min_workers, scope)
 
     if early_stopping_rounds:
         best, score = histories.best_round(final.history, maximize)
@@ -202,7 +210,7 @@ def _line_up(
 
 def _train(
     course: Course,
-    matrices: list[list[Piece]],
+    matrices: list[HeteroDMatrix],
     keeper: Keeper,
     most: int | None,
     least: int,
@@ -226,8 +234,7 @@ def _train(
                 Meter(scope, "Training", course.rounds) as meter,
             ):
                 crew = muster(scope, workers)
-                has_cards = any(card for _, card in crew.values())
-                device = "cuda" if has_cards and course.params.get("device") != "cpu" else "cpu"
+                device = choose_device(course.params, any(card for _, card in crew.values()))
 
                 def on_progress(done: int, scores: str, saved: int, meter: Meter = meter) -> None:
                     meter.update(done, scores)
@@ -242,8 +249,8 @@ def _train(
         except WorkerLost as lost:
             if attempt == _ATTEMPTS:
                 raise HeteroError(
-                    f"{lost} That has happened {_ATTEMPTS} times, so training is given up. If the "
-                    "worker's log speaks of memory, raise its limit or add GPU workers."
+                    f"{lost} That has happened {_ATTEMPTS} times, so training is given up. "
+                    + lost.remedy
                 ) from None
             warn(f"{lost} Training resumes on the workers that are there (attempt {attempt + 1}).")
         else:

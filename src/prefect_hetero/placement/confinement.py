@@ -23,6 +23,7 @@ from distributed.utils import SyncMethodMixin, thread_state
 from distributed.worker import _worker_cvar
 from distributed.worker_state_machine import SecedeEvent
 
+from prefect_hetero.placement import sealing
 from prefect_hetero.placement.labels import APPLIED, SENT, Label
 from prefect_hetero.placement.scheduler import JOB, RESULT, WANT
 from prefect_hetero.placement.scope import Scope, current_scope
@@ -48,16 +49,17 @@ def install() -> None:
     shared_expression: Any = SingletonExpr.__new__
 
     @functools.wraps(submit_graph)
-    def labelled(client: Client, *args: Any, **kwargs: Any) -> Any:
+    def labelled(client: Client, expr: Expr, *args: Any, **kwargs: Any) -> Any:
         scope = current_scope() or _scope_of_plain_thread()
         label = scope.label if scope else _label_of_dask_task() or flow_labels.get(client)
         if label is None or SENT in dask.get_annotations():
-            return submit_graph(client, *args, **kwargs)
+            return submit_graph(client, expr, *args, **kwargs)
         if scope:
             scope.check_cancelled()
             free_slot()
+        expr = sealing.for_scheduler(expr)
         with dask.annotate(**{SENT: label.to_annotation()}):
-            futures = submit_graph(client, *args, **kwargs)
+            futures = submit_graph(client, expr, *args, **kwargs)
         if scope:
             scope.futures.update(futures.values())
         return futures

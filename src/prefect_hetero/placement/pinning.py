@@ -25,6 +25,7 @@ from dask.highlevelgraph import HighLevelGraph
 from dask.typing import Key
 from dask.utils import key_split
 
+from prefect_hetero._compat.cudf_expressions import Detached
 from prefect_hetero.placement.handover import Handover, handover
 from prefect_hetero.placement.labels import Label
 from prefect_hetero.placement.scope import Scope
@@ -90,10 +91,8 @@ def unpin(collection: C) -> tuple[C, Label | None]:
     return collection, None
 
 
-def receive(collection: C, maker: Label, scope: Scope) -> C:
-    """Prepare a collection that was built under `maker` for use in `scope`."""
-    collection, pinned_to = unpin(collection)
-    maker = pinned_to or maker
+def hand_over(collection: C, maker: Label, scope: Scope) -> C:
+    """Return a collection that `scope` can use, and that is still computed under `maker`."""
     if maker.pool == scope.label.pool:
         return collection
     if isinstance(collection, FrameBase) and not is_repeatable(collection.expr):
@@ -110,5 +109,8 @@ def is_repeatable(expr: Expr) -> bool:
     """
     simple = (Blockwise, IO, Concat, Partitions, Repartition, Pinned)
     return all(
-        isinstance(step, simple) and not isinstance(step, RepartitionSize) for step in expr.walk()
+        step.operand("is_repeatable")
+        if isinstance(step, Detached)
+        else isinstance(step, simple) and not isinstance(step, RepartitionSize)
+        for step in expr.walk()
     )

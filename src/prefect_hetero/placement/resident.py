@@ -4,10 +4,10 @@ import gc
 import sys
 import threading
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+from prefect_hetero.clusters.cards import card
 from prefect_hetero.placement import confinement, shared
 from prefect_hetero.placement.scope import current_scope
 
@@ -46,11 +46,13 @@ def drop(run: str, name: str | None = None) -> None:
         gc.collect()
         if (torch := sys.modules.get("torch")) and hasattr(torch, "cuda"):
             torch.cuda.empty_cache()
-        if (cupy := sys.modules.get("cupy")) and hasattr(cupy, "get_default_memory_pool"):
-            pool = cupy.get_default_memory_pool()
-            # It fails where CuPy is imported, but there is no card.
-            with suppress(RuntimeError):
-                pool.free_all_blocks()
+        free_cupy_pool()
+
+
+def free_cupy_pool() -> None:
+    """Hand back what CuPy keeps of arrays that are gone. XGBoost and others cannot use it."""
+    if (cupy := sys.modules.get("cupy")) and hasattr(cupy, "get_default_memory_pool") and card():
+        cupy.get_default_memory_pool().free_all_blocks()
 
 
 shared.on_forget.append(drop)

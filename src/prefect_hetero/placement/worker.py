@@ -5,23 +5,28 @@ import hashlib
 import os
 import pickle
 import socket
+import sys
 import time
 from collections.abc import Callable
+from functools import partial
 from importlib import import_module
 from typing import Any
 
 from dask.typing import Key
 from distributed import Worker, WorkerPlugin
 
-from prefect_hetero.placement import confinement
+from prefect_hetero._compat.fetching import fail_dependents
+from prefect_hetero.placement import confinement, resident, sealing
 from prefect_hetero.placement.calls import HANDLER
 from prefect_hetero.placement.interrupts import GRACE_SECONDS, stop_nested_work
+from prefect_hetero.placement.labels import APPLIED
 from prefect_hetero.placement.pools import CPU_MARKER, GPU, GPU_MARKER, SITE_PREFIX
 from prefect_hetero.placement.scheduler import RUN_ENDED, Coordinator
 from prefect_hetero.placement.shared import forget_shared
 
 EXECUTOR = "prefect-hetero"
 _STOP_SECONDS = 3
+_RELEASE_SECONDS = 60
 
 # What to do in this process, off the event loop, when a run ends or a task is cancelled.
 on_run_end: dict[str, Callable[[], None]] = {}
@@ -43,10 +48,11 @@ class PoolMember(WorkerPlugin):
         # Here, and once: threads that import Prefect or pandas side by side can see half a module.
         import_module("prefect_hetero.execution.remote")
         confinement.install()
+        sealing.in_worker = True
         import_module("prefect_hetero.placement.capture").install()
         self._worker = worker
         worker.executors.setdefault(EXECUTOR, confinement.TaskThreadPoolExecutor())
-        worker.handlers[RUN_ENDED] = _end_run
+        worker.handlers[RUN_ENDED] = partial(_end_run, worker)
 
         place = f"{socket.gethostname()} {worker.ip} {os.getcwd()}"
         markers = {SITE_PREFIX + hashlib.sha256(os.fsencode(place)).hexdigest()[:12]: 1.0}
@@ -60,6 +66,8 @@ class PoolMember(WorkerPlugin):
         await getattr(worker.scheduler, HANDLER)(call=call)
 
     def transition(self, key: Key, start: str, finish: str, **kwargs: Any) -> None:
+        if finish == "error" and start == "flight":
+            self._worker.loop.add_callback(fail_dependents, self._worker, key, _run_of)
         # `finish` is the state that was asked for, which a running task cannot take yet.
         task = self._worker.state.tasks.get(key) if finish == "released" else None
         if task is None or task.state != "cancelled":
@@ -70,7 +78,12 @@ class PoolMember(WorkerPlugin):
             self._worker.loop.call_later(GRACE_SECONDS, stop_nested_work, self._worker, key)
 
 
-async def _end_run(run: str) -> None:
+def _run_of(task: Any) -> str:
+    """Return the run that a Dask task belongs to, or "" if it is none of ours."""
+    return str((task.annotations or {}).get(APPLIED, {}).get("run", ""))
+
+
+async def _end_run(worker: Worker, run: str) -> None:
     """Let the run's last tasks stop and report, as its cluster may be about to close."""
     deadline = time.monotonic() + _STOP_SECONDS
     left = [key for key, scope in confinement.running.copy().items() if scope.label.run == run]
@@ -82,3 +95,13 @@ async def _end_run(run: str) -> None:
     forget_shared(run)
     if finish := on_run_end.pop(run, None):
         await asyncio.to_thread(finish)
+    if "cupy" in sys.modules:
+        worker.loop.add_callback(_free_gpu_memory, worker, run)
+
+
+async def _free_gpu_memory(worker: Worker, run: str) -> None:
+    """A run's data is released only after its end, and CuPy would keep that memory."""
+    deadline = time.monotonic() + _RELEASE_SECONDS
+    while run in map(_run_of, worker.state.tasks.values()) and time.monotonic() < deadline:
+        await asyncio.sleep(0.2)
+    await asyncio.to_thread(resident.free_cupy_pool)

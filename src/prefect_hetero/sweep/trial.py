@@ -82,7 +82,7 @@ def time_trial(
             held = frame.persist()
             _count_rows(held)
         ready = time.perf_counter()
-        rows = _count_rows(predict.fn(model, held))
+        rows = _count_rows(predict.fn(model, pin(held, readers.label)))
         predicted = time.perf_counter()
     if len(scope.workers(pool)) < workers:
         raise PlacementError("A GPU worker was lost during a trial, so its times are void.")

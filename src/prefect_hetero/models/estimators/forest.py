@@ -76,21 +76,23 @@ def _as_matrix(data: Any, label: Hashable | None, features: Any, exclude: Any) -
     elif features is not None or exclude or str(label) not in ("None", data._recipe.label):
         raise HeteroError("A matrix has its columns already. Name them in `make_dmatrix`.")
     matrix: HeteroDMatrix = data
-    matrix.check_in_memory("train_forest")
+    if matrix._external:
+        matrix.check_in_memory("train_forest")
     return matrix
 
 
 def _deal(matrix: HeteroDMatrix, dtype: str, team: Team) -> tuple[list[Share], list[Share]]:
     """Return the rows and the labels, with one array of each on every worker that has any."""
     rows, labels = [], []
-    for address, pieces in assign(matrix._pieces, list(team.crew)).items():
-        if size := sum(piece.rows for piece in pieces):
-            held = [piece.future for piece in pieces]
-            x = team.submit(address, _rows, held, team.has_cards)
-            y = team.submit(address, _labels, held, dtype, team.has_cards)
-            rows.append(Share(x, address, (size, matrix.num_col())))
-            labels.append(Share(y, address, (size,), dtype))
-    team.check_room(rows)
+    shares = assign(matrix._pieces, list(team.crew))
+    sizes = {at: sum(piece.rows for piece in pieces) for at, pieces in shares.items() if pieces}
+    team.check_room({at: 4 * size * matrix.num_col() for at, size in sizes.items()})
+    for address, size in sizes.items():
+        held = [piece.future for piece in shares[address]]
+        x = team.submit(address, _rows, held, team.has_cards)
+        y = team.submit(address, _labels, held, dtype, team.has_cards)
+        rows.append(Share(x, address, (size, matrix.num_col())))
+        labels.append(Share(y, address, (size,), dtype))
     return rows, labels
 
 
@@ -102,7 +104,7 @@ def _rows(held: Sequence[parts.Part], on_card: bool) -> Any:
     xp, blocks, start = arrays_for(on_card), [part["data"] for part in held], 0
     rows = xp.empty((sum(map(len, blocks)), blocks[0].shape[1]), "float32")
     for block in blocks:
-        put(rows, slice(start, start := start + len(block)), block)
+        put(rows, slice(start, start := start + len(block)), block[:])
     return xp.fmax(rows, MISSING, out=rows)
 
 

@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+import math
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +17,7 @@ from prefect_hetero.models.columns import check_numeric, dtypes_of, find, listed
 from prefect_hetero.models.devices import arrays_for, is_on_card, moved, put
 from prefect_hetero.models.estimators.team import Share, Team
 from prefect_hetero.models.packing import complete, pack_table
+from prefect_hetero.placement.cudf_frames import unconverted
 from prefect_hetero.placement.pinning import unpin
 from prefect_hetero.placement.scope import Scope
 from prefect_hetero.placement.telling import warn
@@ -44,7 +46,7 @@ class Points:
     ) -> "Points":
         frame, maker = unpin(frame)
         packer = scope.as_label(maker) if maker else scope
-        packed = frame[list(dict.fromkeys([*features, *keep]))].map_partitions(
+        packed = unconverted(frame)[list(dict.fromkeys([*features, *keep]))].map_partitions(
             _Pack(features, keep), meta=(None, object), enforce_metadata=False, token="pack"
         )
         with packer.entered():
@@ -72,7 +74,7 @@ class Points:
                 cuts = [client.submit(_cut, self.parts[at], a, b, pure=False) for at, a, b in spans]
             landed = team.submit(address, _land, cuts, origin, team.has_cards)
             shares.append(Share(landed, address, (size, len(origin))))
-        team.check_room(shares)
+        team.check_room({each.home: 4 * math.prod(each.shape) for each in shares})
         return shares
 
 

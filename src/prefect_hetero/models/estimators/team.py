@@ -1,9 +1,10 @@
 """The GPU workers that one estimator has to itself."""
 
 import contextvars
+import math
 import threading
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent import futures
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,12 +12,14 @@ from importlib.util import find_spec
 from typing import Any, TypeVar
 
 import dask.array as da
+from dask.utils import format_bytes
 from distributed import Future, get_worker
 
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.models import capacity
-from prefect_hetero.models.crew import Crew, leased, muster
+from prefect_hetero.models.crew import Crew, check_one_gpu_each, leased, muster
 from prefect_hetero.models.devices import arrays_for
+from prefect_hetero.models.memory import memory_of
 from prefect_hetero.placement.scope import Scope
 from prefect_hetero.placement.telling import warn
 
@@ -68,11 +71,23 @@ class Team:
         array: da.Array = da.concatenate(chunks)
         return array
 
-    def check_room(self, shares: Sequence[Share]) -> None:
-        """Raise if the rows will not fit. A stand-in needs all of them, and a card its share."""
-        sizes = {share.home: 4 * share.shape[0] * share.shape[1] for share in shares}
-        everything = dict.fromkeys(sizes, sum(sizes.values()))
-        capacity.check_room(sizes if self.has_cards else everything, self.crew)
+    def check_room(self, sizes: Mapping[str, int]) -> None:
+        """Raise unless each GPU has room for its bytes of rows, or each CPU fallback for all."""
+        for address, memory in memory_of(self.crew, self.scope).items():
+            if gpu := self.crew[address][1]:
+                # cuML allocates through RMM, so what its pool holds is not lost to it.
+                size, room = sizes.get(address, 0), min(gpu.memory or math.inf, memory.rmm_cap)
+                limit = "RMM's maximum_pool_size" if room == memory.rmm_cap else "its GPU"
+            else:
+                size = sum(sizes.values()) * (address in sizes)
+                room, limit = memory.host, "its memory limit"
+            if (need := capacity.TRAINING_FACTOR * size) > room:
+                raise HeteroError(
+                    f"Out of memory: the worker {memory.worker} needs about "
+                    f"{format_bytes(int(need))} for {self.what}, but {limit} leaves "
+                    f"{format_bytes(int(room))}. Give it more, add GPU workers, or use fewer rows "
+                    "or features."
+                )
 
     def watch(self, work: Callable[[], T]) -> T:
         """Run blocking work, but give it up if a worker is lost: cuML would wait for ever."""
@@ -114,6 +129,7 @@ def team(scope: Scope, what: str, most: int | None) -> Iterator[Team]:
     own = [] if scope.flow_client else [get_worker().contact_address or get_worker().address]
     with leased(scope, most, 1, own) as workers:
         found = Team(scope, muster(scope, workers), what)
+        check_one_gpu_each(found.crew)
         found.watch(lambda: _check_libraries(found))
         if not found.has_cards:
             warn(
