@@ -54,7 +54,7 @@ bench: $(VENV)/.installed
 
 # Shows that the GPU contenders run, at a size whose times mean nothing.
 bench-check: $(RAPIDS)/.installed
-	$(ON_GPUS) -m benchmarks --small $(or $(ARGS),headline external prediction)
+	$(ON_GPUS) -m benchmarks --small $(ARGS)
 
 clean:
 	rm -rf $(VENV) .mypy_cache .pytest_cache .ruff_cache

@@ -1,19 +1,35 @@
 """Runs the benchmarks one after another, each in a process of its own."""
 
 import argparse
+import os
 import subprocess
 import sys
 
+from benchmarks.measuring import unmeasured
+
 ALL = ["headline", "tasks", "growth", "external", "reading", "prediction", "stopping"]
+# The benchmarks that have GPU contenders, at a size that only shows whether they run.
+SMALL = {
+    "headline": "--rows 40000 --files 8 --rounds 5 --repeats 1",
+    "external": "--rows 20000 --rounds 3",
+    "prediction": "--rows 20000 --partitions 4 --rounds 5 --repeats 1 --pool gpu",
+}
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(ALL)}, soak")
-    codes = []
-    for name in parser.parse_args().names or ALL:
+    parser.add_argument("--small", action="store_true", help=f"only try {', '.join(SMALL)}")
+    given, codes = parser.parse_args(), []
+    given.small |= bool(unmeasured())
+    if given.small and (others := [name for name in given.names if name not in SMALL]):
+        parser.error(f"only {', '.join(SMALL)} run small or on simulated GPUs, not {others[0]}")
+    environment = os.environ | ({"BENCHMARKS_SMALL": "1"} if given.small else {})
+    for name in given.names or (SMALL if given.small else ALL):
         print(f"\n== {name} ==", flush=True)
-        codes.append(subprocess.call([sys.executable, "-m", f"benchmarks.{name}"]))
+        options = SMALL[name].split() if given.small else []
+        command = [sys.executable, "-m", f"benchmarks.{name}", *options]
+        codes.append(subprocess.call(command, env=environment))
     return any(codes)
 
 

@@ -1,6 +1,6 @@
 """Trains on data three times the GPU worker's memory limit, beside a worker that has room.
 
-With a card, the rows need no host memory, so external memory is asked for instead.
+A GPU would have room for these bins, so there external memory is asked for instead.
 Exits with 1 if the models are not equally good.
 """
 
@@ -12,7 +12,7 @@ from pathlib import Path
 
 from benchmarks.growth import gpu_worker
 from benchmarks.job import Job, auc, generate, with_hetero
-from benchmarks.measuring import Targets, hardware, memory_growth
+from benchmarks.measuring import Targets, hardware, memory_growth, unmeasured
 from benchmarks.services import prefect_server, warm_cluster
 from prefect_hetero.clusters.cards import card
 
@@ -43,8 +43,8 @@ def main() -> int:
                     raise RuntimeError("The GPU worker was restarted.")
             scores.append(auc(booster))
             limit = settings.get("gpu_memory_limit", "the machine's memory")
-            figures = f"{took:.0f} s, grew by {grown[0]:.0f} MB, AUC {scores[-1]:.4f}"
-            print(f"{name}, within {limit}: {figures}", flush=True)
+            figures = unmeasured() or f"{took:.0f} s, grew by {grown[0]:.0f} MB"
+            print(f"{name}, within {limit}: {figures}, AUC {scores[-1]:.4f}", flush=True)
     targets = Targets()
     targets.at_most("Difference of the AUCs, in 0.001", 1e3 * abs(scores[0] - scores[1]), 2)
     return targets.missed

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from benchmarks import peers
 from benchmarks.job import Job, auc, generate, with_hetero
-from benchmarks.measuring import Targets, hardware, interleave
+from benchmarks.measuring import Targets, hardware, interleave, unmeasured
 from benchmarks.services import prefect_server, warm_cluster
 from prefect_hetero.clusters.cards import card
 
@@ -54,11 +54,13 @@ def main() -> int:
 
     scores = {name: min(map(auc, samples.results)) for name, samples in found.items()}
     for name, samples in found.items():
-        print(f"{name:<28}{samples!s:<30}AUC {scores[name]:.4f}")
+        print(f"{name:<28}{samples!s:<29} AUC {scores[name]:.4f}")
     targets, ours = Targets(), found[OURS].median
     targets.at_most(
         "Spread of the AUCs, in 0.001", 1e3 * (max(scores.values()) - min(scores.values())), 2
     )
+    if unmeasured():
+        return targets.missed
     targets.at_most("Our time over one process's", ours / found[ONE].median, 1.5)
     for name, least in {HAND: 3 if card() else 1, CUDF: 2, RAY: 1}.items():
         if name in found:

@@ -1,5 +1,6 @@
 """How the benchmarks time things, watch memory and print."""
 
+import os
 import platform
 import statistics
 import sys
@@ -18,6 +19,13 @@ from dask.system import CPU_COUNT
 from prefect_hetero.clusters.cards import visible_cards
 
 
+def unmeasured() -> str:
+    """Say why times and memory mean nothing in this run. Return "" if they do."""
+    if any(gpu.name.startswith("Simulated") for gpu in visible_cards()):
+        return "not measured, as the GPUs are simulated"
+    return "not measured at this size" if "BENCHMARKS_SMALL" in os.environ else ""
+
+
 @dataclass
 class Samples:
     """The times of one contender, and what each of its runs returned."""
@@ -30,7 +38,8 @@ class Samples:
         return statistics.median(self.seconds)
 
     def __str__(self) -> str:
-        return f"{self.median:.2f} s ({min(self.seconds):.2f} to {max(self.seconds):.2f})"
+        spread = f"{min(self.seconds):.2f} to {max(self.seconds):.2f}"
+        return unmeasured() or f"{self.median:.2f} s ({spread})"
 
 
 def interleave(
@@ -46,7 +55,8 @@ def interleave(
             start = time.perf_counter()
             found[name].results.append(run())
             found[name].seconds.append(time.perf_counter() - start)
-            print(f"  {name}: {found[name].seconds[-1]:.2f} s", file=sys.stderr, flush=True)
+            took = unmeasured() or f"{found[name].seconds[-1]:.2f} s"
+            print(f"  {name}: {took}", file=sys.stderr, flush=True)
     return found
 
 

@@ -3,6 +3,7 @@
 import logging
 import os
 import tempfile
+import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -10,6 +11,7 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
+import dask
 import dask.dataframe as dd
 import numpy as np
 import pyarrow.parquet as pq
@@ -47,13 +49,18 @@ def wired_by_hand(job: Job, address: str) -> xgboost.Booster:
         with worker_client() as client:
             frame = client.persist(dd.read_parquet(job.folder), workers=_pool(client, gpu=False))
             wait(frame)
-            return _train_on_gpu_pool(client, frame.to_backend("cudf") if has_card else frame, job)
+            if card():
+                import dask_cudf  # noqa: F401
+
+                frame = frame.to_backend("cudf")
+            return _train_on_gpu_pool(client, frame, job)
 
     @flow(task_runner=DaskTaskRunner(address=address))
     def by_hand() -> xgboost.Booster:
-        return read_and_train.submit().result()
+        # Even a lazy cuDF frame can be made only where there is a GPU.
+        with dask.annotate(resources={"GPU": 1} if card() else {}):
+            return read_and_train.submit().result()
 
-    has_card = bool(card())
     return by_hand()
 
 
@@ -74,10 +81,13 @@ def _train_on_gpu_pool(client: Client, frame: Any, job: Job) -> xgboost.Booster:
     frame = client.persist(frame, workers=gpus)
     x, y = client.persist([frame[FEATURES], frame["label"]], workers=gpus)
     wait([x, y])
-    matrix = xgboost.dask.DaskQuantileDMatrix(client, x, y)
-    # Without this, an idle CPU worker may have stolen parts, and would then train too.
-    parts = [part for held in matrix.worker_map.values() for part in held]
-    matrix.worker_map = {at: parts[index :: len(gpus)] for index, at in enumerate(gpus)}
+    # The matrix persists its own parts. An idle CPU worker would steal some, and then train too.
+    with dask.annotate(workers=gpus), warnings.catch_warnings():
+        # That is said of a dataframe's own steps. The parts are made by `dask.delayed`.
+        warnings.filterwarnings("ignore", "Dask annotations")
+        matrix = xgboost.dask.DaskQuantileDMatrix(client, x, y)
+    if strangers := matrix.worker_map.keys() - set(gpus):
+        raise RuntimeError(f"The CPU workers {strangers} hold parts of the matrix.")
     return xgboost.dask.train(client, job.params, matrix, job.rounds)["booster"]
 
 

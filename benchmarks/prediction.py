@@ -18,6 +18,7 @@ from distributed import get_client, wait
 from prefect import flow, task
 from xgboost import dask as xgboost_dask
 
+from benchmarks.measuring import unmeasured
 from prefect_hetero import HeteroTaskRunner, LocalMixedCluster, predict
 from prefect_hetero.clusters.cards import card
 
@@ -84,6 +85,9 @@ def main() -> int:
         f"{options.rows:,} generated rows by {options.columns}, {options.rounds} trees of depth 8, "
         f"on the {options.pool} pool ({used.name if used else f'no card, {os.cpu_count()} cores'})"
     )
+    if reason := unmeasured():
+        print(f"Both gave the same sum. Their times are {reason}.")
+        return 0
     medians = {name: statistics.median(samples) for name, samples in seconds.items()}
     for name, samples in seconds.items():
         print(f"{name:30} {medians[name]:6.2f} s  ({min(samples):.2f} to {max(samples):.2f})")

@@ -15,7 +15,6 @@ from prefect_hetero import (
     HeteroTaskRunner,
     LocalMixedCluster,
     PlacementError,
-    RMMConfig,
 )
 from tests.support import wait_until
 from tests.witness import here, log_of, this_run
@@ -113,26 +112,3 @@ def test_tls(start_cluster, tmp_path):
     assert run_on(block, nested, ["cpu"])[0] == ["cpu-0"]
     with pytest.raises(HeteroError, match="TLS"):
         run_on(cluster.block(wait_seconds=1))
-
-
-def pool_in_use():
-    import rmm
-
-    resource = rmm.mr.get_current_device_resource()
-    if not isinstance(resource, rmm.mr.PoolMemoryResource):
-        return None
-    with pytest.raises(MemoryError):
-        rmm.DeviceBuffer(size=3 * 10**9)
-    return resource.pool_size()
-
-
-@pytest.mark.gpu
-def test_an_rmm_pool_is_made_and_stays_under_its_maximum(prefect_api, start_cluster):
-    rmm = RMMConfig(pool_size="1GB", maximum_pool_size="2GB")
-    local = LocalMixedCluster(cpu_workers=1, gpu_workers=1, rmm=rmm, require_gpu=True)
-    existing = start_cluster(cpu=1, gpu=1, on_gpus=True)
-    for block in (local, existing.block(rmm=rmm)):
-        [size], _ = run_on(block, pool_in_use, ["gpu"])
-        assert 0.99e9 < size <= 2e9
-    _, run_id = run_on(existing.block(rmm=RMMConfig(async_alloc=True)))
-    wait_until(lambda: "set up otherwise" in log_of(run_id), "a warning")

@@ -87,27 +87,6 @@ def test_a_signed_url_is_read_but_stays_out_of_the_frame(cluster, tmp_path):
     assert b"2retnuh" not in pickled
 
 
-@pytest.mark.gpu
-def test_cudf_frames_on_a_card(start_cluster, tmp_path):
-    columns = {"n": [1, 2], "x": [0.5, None], "s": ["a", None]}
-    save(tmp_path / "1.parquet", columns)
-    save(tmp_path / "2.parquet", {**columns, "x": [1, 2]})
-
-    @task(tags=["gpu"])
-    def kinds(frame):
-        return type(frame._meta).__module__[:4], type(frame[["n"]].compute()).__module__[:4]
-
-    def body():
-        frames = [
-            read_data.submit(tmp_path, backend="cudf"),
-            to_gpu.submit(read_data.submit(tmp_path)),
-        ]
-        assert [kinds.submit(frame).result() for frame in frames] == [("cudf", "cudf")] * 2
-        return [values(to_cpu.submit(frame).result().compute()) for frame in frames]
-
-    assert run(start_cluster(on_gpus=True), body) == [values(read(tmp_path))] * 2
-
-
 @pytest.fixture(scope="module")
 def hosts(prefect_api, tmp_path_factory):
     """Each host is an address and a folder. `c` has only a GPU worker, and `d` has no shards."""

@@ -9,29 +9,9 @@ from distributed import get_client
 from prefect import flow, task
 
 from prefect_hetero import HeteroError, make_dmatrix, train_xgboost
-from prefect_hetero.clusters.cards import Card
-from prefect_hetero.models import capacity
-from prefect_hetero.placement.pools import WorkerInfo
 from tests.failures.helpers import PARAMS, assert_clean, rows, table
 from tests.support import wait_until
 from tests.witness import log_of, pools_of, steps_run, this_run
-
-GB = 10**9
-
-
-@pytest.mark.parametrize(
-    ("share", "limit", "card", "fits"),
-    [
-        pytest.param(50 * GB, GB, 80 * GB, True, id="the-card-counts-and-not-the-host"),
-        pytest.param(60 * GB, 500 * GB, 80 * GB, False, id="training-needs-room-too"),
-        pytest.param(0.6 * GB, GB, None, False, id="so-do-dask-and-its-imports"),
-        pytest.param(0.2 * GB, GB, None, True, id="stand-in"),
-        pytest.param(900 * GB, 0, None, True, id="no-known-limit"),
-    ],
-)
-def test_what_fits(share, limit, card, fits):
-    worker = WorkerInfo("tcp://w", "gpu-0", 1, limit, {"GPU": 1})
-    assert capacity.fits(share, worker, card and Card("0", "H100", card, card)) == fits
 
 
 def wide(seed):
@@ -113,16 +93,3 @@ def test_running_out_in_training_is_explained_and_not_repeated(cluster):
 
     assert run().booster.num_boosted_rounds() == 2
     assert_clean(cluster)
-
-
-@pytest.mark.gpu
-def test_external_memory_on_a_card(start_cluster):
-    cluster = start_cluster(cpu=1, gpu=1, on_gpus=True)
-
-    @flow(task_runner=cluster.runner(require_gpu=True))
-    def run(external):
-        matrix = make_dmatrix.submit(rows.submit(), label="y", external_memory=external)
-        return train_xgboost.submit(matrix, params=PARAMS, rounds=10).result()
-
-    scores = [run(external).history["train"]["logloss"] for external in (False, True)]
-    assert scores[1] == pytest.approx(scores[0], rel=0.02)

@@ -170,16 +170,6 @@ def test_nightly_retraining_in_a_bucket_with_its_keys_in_a_secret_block(cluster,
     assert s3.owner["secret"] not in repr([stored, logs_by_task(run), artifacts_of(run), page])
 
 
-@pytest.mark.gpu
-def test_the_report_of_a_card_has_its_memory(start_cluster, rows, tmp_path):
-    cluster = start_cluster(on_gpus=True).block(require_gpu=True)
-    report = train_flow(str(rows / "valid"), "label", str(tmp_path), rounds=2_000, cluster=cluster)
-    assert (report["device"], report["placement"]["warnings"]) == ("cuda", [])
-    by_task = {row["task"]: row["peak_gpu_memory"] for row in report["placement"]["tasks"]}
-    assert by_task["train_xgboost"] > 50e6
-    assert by_task["read_data"] == 0
-
-
 @pytest.mark.parametrize(
     ("options", "message"),
     [

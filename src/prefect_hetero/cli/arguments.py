@@ -52,7 +52,9 @@ def build_parser() -> argparse.ArgumentParser:
     sweep = command("sweep", "time loading, fitting and predicting for each number of GPU workers")
     add_sweep(sweep, _count)
     _cluster(sweep)
-    _cluster(command("doctor", "show a cluster's workers, and what does not match"))
+    _cluster(doctor := command("doctor", "show a cluster's workers, and what does not match"))
+    purpose = "also try each GPU worker's libraries, and train a small model across all of them"
+    doctor.add_argument("--train", action="store_true", help=purpose)
     init = command("init", "write a Prefect project of flows, tasks, Blocks and deployments")
     init.add_argument("folder", nargs="?", default=".", metavar="DIR", help="(default: here)")
     add_worker(command("worker", "join this machine's cores and GPUs to a cluster"))

@@ -1,15 +1,19 @@
-"""`prefect-hetero doctor`. It only looks: nothing is installed on the cluster."""
+"""`prefect-hetero doctor`. Without `--train` it only looks, and installs nothing on the cluster."""
 
 import argparse
-from typing import Any
+from typing import Any, cast
 
 from dask.utils import format_bytes
+from distributed import Client
 
-from prefect_hetero.cli.common import cluster_of
-from prefect_hetero.clusters.base import load_cluster
+from prefect_hetero.cli.common import cluster_of, listen
+from prefect_hetero.clusters.base import ClusterBlock, ClusterSettings, Target, load_cluster
+from prefect_hetero.clusters.cards import Card
+from prefect_hetero.clusters.cuda import incompatibility
+from prefect_hetero.clusters.existing import ExistingCluster
 from prefect_hetero.clusters.local import LocalMixedCluster
 from prefect_hetero.clusters.survey import Mismatch, ask_all, mismatches
-from prefect_hetero.execution.connection import open_client
+from prefect_hetero.execution.connection import address_of, open_client
 from prefect_hetero.placement.pools import (
     GPU,
     WorkerInfo,
@@ -28,11 +32,44 @@ _IS_DASK_CUDA = (
 def run(arguments: argparse.Namespace) -> int:
     given = cluster_of(arguments) or LocalMixedCluster()
     block = load_cluster(given) if isinstance(given, str) else given
-    with block._open() as target, open_client(target) as client:
-        address = client.scheduler.address
-        here, scheduler, nodes = ask_all(client, "describe")
-        is_dask_cuda = client.run(eval, _IS_DASK_CUDA, {})
-        known = client.sync(client.scheduler.identity, n_workers=-1)["workers"]
+    with block._open() as target:
+        with open_client(target) as client:
+            address, problems = client.scheduler.address, _survey(client, block.require_gpu)
+        problems += [Mismatch(warning, False) for warning in target.warnings]
+        print()
+        if arguments.train and any(problem.fatal for problem in problems):
+            print("No model is trained until these problems are solved.")
+        elif arguments.train:
+            listen(arguments)
+            problems += [Mismatch(text, True) for text in _train(block, target, address)]
+
+    for problem in sorted(problems, key=lambda problem: not problem.fatal):
+        print(f"{'Problem' if problem.fatal else 'Note'}: {problem.text}")
+    if any(problem.fatal for problem in problems):
+        return 1
+    print("No problems found.")
+    return 0
+
+
+def _train(block: ClusterBlock, target: Target, address: str) -> list[str]:
+    from prefect_hetero.cli.doctor_training import check_training
+    from prefect_hetero.runner import HeteroTaskRunner
+
+    if isinstance(block, ExistingCluster):
+        return check_training(HeteroTaskRunner(block))
+    # The Block itself would start a second cluster.
+    settings = {name: getattr(block, name) for name in ClusterSettings.model_fields}
+    settings |= {"rmm": None} if target.rmm_applied else {}
+    started = ExistingCluster(address=address, **settings)
+    return check_training(HeteroTaskRunner(started, client_kwargs=target.client_options))
+
+
+def _survey(client: Client, require_gpu: bool) -> list[Mismatch]:
+    """Print what each process has, and return what is amiss."""
+    address = address_of(client)
+    here, scheduler, nodes = ask_all(client, "describe")
+    is_dask_cuda = client.run(eval, _IS_DASK_CUDA, {})
+    known = client.sync(cast(Any, client.scheduler).identity, n_workers=-1)["workers"]
     workers = [
         WorkerInfo(at, str(w["name"]), w["nthreads"], w["memory_limit"] or 0, resources)
         for at, w in known.items()
@@ -46,21 +83,13 @@ def run(arguments: argparse.Namespace) -> int:
     problems = mismatches("The scheduler", scheduler["versions"], here["versions"], is_worker=False)
     for worker in workers:
         _show(worker, nodes[worker.address], here)
-        problems += _problems_of(worker, nodes[worker.address], here, block.require_gpu)
+        problems += _problems_of(worker, nodes[worker.address], here, require_gpu)
     if not any(worker.pool == "gpu" for worker in workers):
         remedy = start_command({GPU: 1}, address)
         problems.append(
-            Mismatch(f"There is no GPU worker. Start one with `{remedy}`.", block.require_gpu)
+            Mismatch(f"There is no GPU worker. Start one with `{remedy}`.", require_gpu)
         )
-    problems += [Mismatch(warning, False) for warning in target.warnings]
-
-    print()
-    for problem in sorted(problems, key=lambda problem: not problem.fatal):
-        print(f"{'Problem' if problem.fatal else 'Note'}: {problem.text}")
-    if any(problem.fatal for problem in problems):
-        return 1
-    print("No problems found.")
-    return 0
+    return problems
 
 
 def _show(worker: WorkerInfo, node: dict[str, Any], here: dict[str, Any]) -> None:
@@ -74,6 +103,7 @@ def _show(worker: WorkerInfo, node: dict[str, Any], here: dict[str, Any]) -> Non
         "pool": f"{worker.pool}, {worker.threads} thread(s), {memory} of memory",
         "resources": show_resources(worker.resources) or "none",
         "GPU memory": gpu or "no card",
+        **({"CUDA": _cuda(card)} if card else {}),
         "interfaces": ", ".join(f"{name} {ip}" for name, ip in node["interfaces"].items()),
         "packages": "as this process" if node["versions"] == here["versions"] else _packages(node),
     }
@@ -91,7 +121,24 @@ def _problems_of(
         found.append(Mismatch(f"{who} cannot use its card. {node['card_error']}", True))
     elif is_gpu and not node["card"]:
         found.append(Mismatch(f"{who} is in the GPU pool but has no card.", require_gpu))
+    elif is_gpu:
+        builds = node["card"]["builds"]
+        gpu = Card(**{name: value for name, value in node["card"].items() if name != "builds"})
+        if problem := incompatibility(gpu, builds):
+            found.append(Mismatch(f"{who} cannot use its GPU. {problem}", True))
+        elif len(set(builds.values())) > 1:
+            text = f"{who} mixes two CUDA versions. `--train` shows whether they work together."
+            found.append(Mismatch(text, False))
     return found
+
+
+def _cuda(card: dict[str, Any]) -> str:
+    newest = ".".join(map(str, card["cuda"] or ["unknown"]))
+    builds = ", ".join(f"{name} for CUDA {major}" for name, major in card["builds"].items())
+    return (
+        f"driver {card['driver']} (up to CUDA {newest}), compute capability "
+        f"{card['capability'] or 'unknown'}; {builds or 'no GPU libraries'}"
+    )
 
 
 def _packages(node: dict[str, Any]) -> str:

@@ -57,7 +57,7 @@ def place(size: float, feed: Feed, memory: Sequence[Memory], external: bool | No
     """Decide where each worker's share is to lie, and say so. Raise if it can lie nowhere."""
     choice = _choose(size, feed, memory, external)
     if external:
-        tell(f"The matrix goes to external memory, as was asked for.")
+        tell("The matrix goes to external memory, as was asked for.")
     elif choice.tier is Tier.EXTERNAL:
         warn(
             f"The matrix goes to external memory, which is slower: {choice.reason}. More GPU "

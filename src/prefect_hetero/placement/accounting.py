@@ -60,7 +60,8 @@ def note_finish(
 def note_memory(usage: Usage, ws: WorkerState) -> None:
     usage.peak_host_memory = max(usage.peak_host_memory, ws.metrics.get("memory", 0))
     if _pool(ws) == "gpu":
-        used = ws.metrics.get("gpu", {}).get("memory-used") or 0
+        # Dask's metric "gpu" is there only if the process had used NVML before its worker began.
+        used = ws.metrics.get("gpu_memory_used") or 0
         usage.peak_gpu_memory = max(usage.peak_gpu_memory, used)
 
 

@@ -8,7 +8,6 @@ import socket
 import sys
 import time
 from collections.abc import Callable
-from functools import partial
 from importlib import import_module
 from typing import Any
 
@@ -52,7 +51,7 @@ class PoolMember(WorkerPlugin):
         import_module("prefect_hetero.placement.capture").install()
         self._worker = worker
         worker.executors.setdefault(EXECUTOR, confinement.TaskThreadPoolExecutor())
-        worker.handlers[RUN_ENDED] = partial(_end_run, worker)
+        worker.handlers[RUN_ENDED] = self._end_run
 
         place = f"{socket.gethostname()} {worker.ip} {os.getcwd()}"
         markers = {SITE_PREFIX + hashlib.sha256(os.fsencode(place)).hexdigest()[:12]: 1.0}
@@ -77,13 +76,18 @@ class PoolMember(WorkerPlugin):
         else:
             self._worker.loop.call_later(GRACE_SECONDS, stop_nested_work, self._worker, key)
 
+    async def _end_run(self, run: str) -> None:
+        await _end_run(run)
+        if "cupy" in sys.modules:
+            self._worker.loop.add_callback(_free_gpu_memory, self._worker, run)
+
 
 def _run_of(task: Any) -> str:
     """Return the run that a Dask task belongs to, or "" if it is none of ours."""
     return str((task.annotations or {}).get(APPLIED, {}).get("run", ""))
 
 
-async def _end_run(worker: Worker, run: str) -> None:
+async def _end_run(run: str) -> None:
     """Let the run's last tasks stop and report, as its cluster may be about to close."""
     deadline = time.monotonic() + _STOP_SECONDS
     left = [key for key, scope in confinement.running.copy().items() if scope.label.run == run]
@@ -95,8 +99,6 @@ async def _end_run(worker: Worker, run: str) -> None:
     forget_shared(run)
     if finish := on_run_end.pop(run, None):
         await asyncio.to_thread(finish)
-    if "cupy" in sys.modules:
-        worker.loop.add_callback(_free_gpu_memory, worker, run)
 
 
 async def _free_gpu_memory(worker: Worker, run: str) -> None:

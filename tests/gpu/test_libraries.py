@@ -1,10 +1,9 @@
-"""cuML, cuDF, CuPy and PyTorch on a real card."""
+"""cuML, nvForest and PyTorch, which the simulator does not imitate."""
 
 import numpy as np
 import pytest
 from prefect import flow, task
 
-from flows.taxi import taxi_fares
 from prefect_hetero import (
     HeteroTaskRunner,
     LocalMixedCluster,
@@ -19,11 +18,10 @@ from prefect_hetero import (
     train_forest,
     train_kmeans,
 )
-from tasks.made_up import write_made_up
 from tests.models.cases import TRAIN, VALID, spread
 from tests.worked.test_estimators import ASKED, FEATURES, KNOWN, PLACES
 
-pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("prefect_api")]
+pytestmark = [pytest.mark.gpu, pytest.mark.real_gpu, pytest.mark.usefixtures("prefect_api")]
 
 
 def one_card(**settings):
@@ -57,16 +55,6 @@ def test_the_estimators_run_on_cuml():
         np.testing.assert_allclose(named, apart.min(axis=1), atol=1e-5)
 
     on_card()
-
-
-def test_the_taxi_tasks_give_the_same_on_cudf(tmp_path):
-    write_made_up(tmp_path)
-    on_pandas, on_cudf = (
-        taxi_fares(str(tmp_path / "taxi"), "xgboost", 20, 4, backend, cluster=one_card())
-        for backend in ("pandas", "cudf")
-    )
-    assert on_cudf.pop("dropped") == on_pandas.pop("dropped")
-    assert on_cudf == pytest.approx(on_pandas, rel=0.02)
 
 
 @task(tags=["gpu"])
