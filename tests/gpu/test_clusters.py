@@ -71,7 +71,8 @@ def python(code, **environment):
     ],
 )
 def test_a_process_knows_the_gpu_that_cuda_gives_it(environment, found):
-    code = "from prefect_hetero.clusters.cards import card; print(card().uuid[:3], card().memory >> 30)"
+    code = "from prefect_hetero.clusters.cards import card\n"
+    code += "print(card().uuid[:3], card().memory >> 30)"
     assert python(code, **environment) == found
 
 

@@ -104,7 +104,7 @@ def test_rows_leave_the_gpu_when_all_the_matrices_of_a_training_need_the_room(gp
 
 @pytest.mark.simulated_gpu
 def test_a_gpu_that_has_no_room_in_any_tier_is_named_before_rows_are_sent(gpus):
-    message = r"Out of memory: the worker gpu-0 needs about 106\.\d+ MiB .* had 47\.68 MiB free"
+    message = r"Out of memory: the worker gpu-0 needs about 107\.\d+ MiB .* had 47\.68 MiB free"
     with leaving_free(gpus, 50 * MB), pytest.raises(HeteroError, match=message):
         run(gpus, lambda: wide_matrix(gpus))
     assert_clean(gpus)

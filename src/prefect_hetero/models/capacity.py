@@ -163,15 +163,16 @@ def is_out_of_memory(error: BaseException) -> bool:
 def out_of_memory(load: Load, memory: Memory) -> HeteroError:
     if memory.gpu is not None:
         need, there = load.bins + load.state, f"its GPU had {_size(memory.gpu)} free"
-        remedy = "free the GPU of other data, lower RMM's pool_size"
+        remedy = "free the GPU of other data or of a large RMM pool"
     else:
         need, remedy = TRAINING_FACTOR * load.float32, "raise that limit"
         there = f"its memory limit of {_size(memory.host_limit)} leaves {_size(memory.host)}"
         there = there if memory.host_limit else "its host has no more"
+    if memory.gpu is None or load.state <= memory.gpu:
+        remedy += ", or, for XGBoost's hist method, give `make_dmatrix` external_memory=True"
     return HeteroError(
         f"Out of memory: the worker {memory.worker} needs about {_size(need)} to train on its "
-        f"share of the rows, and {there}. Add GPU workers, use fewer rows or features, {remedy}, "
-        "or, for XGBoost's hist method, give `make_dmatrix` external_memory=True."
+        f"share of the rows, and {there}. Add GPU workers, use fewer rows or features, {remedy}."
     )
 
 
