@@ -134,3 +134,17 @@ def test_a_run_and_doctor_name_a_worker_whose_gpu_is_too_old(prefect_api, start_
     output, (problem,) = doctor(prefect_api, "--cluster", cluster.address)
     assert "gpu-v100 cannot use its GPU" in problem
     assert "No model is trained" in output
+
+
+def test_ucx_opens_no_cuda_context_in_the_processes_that_have_no_gpu(tmp_path):
+    (tmp_path / "distributed_ucxx.py").touch()
+    code = f"""
+import dask, sys
+from prefect_hetero import LocalMixedCluster
+from prefect_hetero.clusters.local_start import prepare_protocol
+sys.path.append({str(tmp_path)!r})
+prepare_protocol(LocalMixedCluster(protocol="ucx", enable_nvlink=True))
+for name in ("tcp", "create-cuda-context", "cuda-copy", "nvlink"):
+    print(dask.config.get("distributed-ucxx." + name))
+"""
+    assert python(code).split() == ["True", "False", "False", "False"]

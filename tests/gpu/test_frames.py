@@ -1,5 +1,8 @@
 """Every task takes a cuDF frame, though neither the scheduler nor a CPU worker sees a GPU."""
 
+from importlib.util import find_spec
+
+import numpy as np
 import pandas as pd
 import pytest
 from prefect import task
@@ -7,20 +10,24 @@ from prefect import task
 from flows.taxi import taxi_fares
 from prefect_hetero import (
     evaluate,
+    find_neighbors,
     make_dmatrix,
     predict,
     read_data,
     split_data,
     to_cpu,
     to_gpu,
+    train_forest,
+    train_kmeans,
     train_xgboost,
     write_data,
 )
 from tasks.made_up import write_made_up
 from tests.data.helpers import read, save, values
 from tests.gpu.helpers import gpu_workers, run
-from tests.models.cases import TRAIN
+from tests.models.cases import TRAIN, VALID, spread
 from tests.witness import pools_of, steps_run
+from tests.worked.test_estimators import ASKED, FEATURES, KNOWN, PLACES
 
 pytestmark = pytest.mark.gpu
 
@@ -99,6 +106,32 @@ def test_every_task_gives_on_a_cudf_frame_what_it_gives_on_pandas(gpus, folder, 
     assert scores == pytest.approx(evaluate.fn(model, test), rel=1e-3)
     assert values(read(tmp_path / "scores")) == values(predict.fn(model, test, keep="n").compute())
     assert values(read(tmp_path / "copy")) == values(read(folder))
+
+
+@pytest.mark.parametrize("backend", ["pandas", "cudf"])
+def test_the_other_estimators_train_on_either_kind_of_frame(gpus, backend):
+    if not find_spec("cuml"):
+        pytest.skip("this needs the `cuml` extra")
+
+    def body():
+        frames = [spread(each) for each in (TRAIN, KNOWN, ASKED)]
+        rows, known, asked = map(to_gpu.submit, frames) if backend == "cudf" else frames
+        options = {"label": "band", "features": FEATURES, "params": {"n_estimators": 10}}
+        forest = train_forest.submit(rows, **options).result()
+        centres = train_kmeans.submit(known, clusters=3, features=PLACES)
+        zones = predict.submit(centres, asked, keep="spot").result().compute()
+        near = find_neighbors.submit(known, asked, k=1, features=PLACES, keep=["spot"])
+        return forest, zones, near.result().compute()
+
+    forest, zones, near = run(gpus, body)
+    assert forest._recipe.device == "cuda"
+    assert evaluate.fn(forest, VALID)["accuracy"] > 0.7
+    assert len(zones.drop_duplicates()) == 3
+    apart = np.linalg.norm(ASKED[PLACES].values[:, None] - KNOWN[PLACES].values, axis=2)
+    assert list(near["spot"]) == list(ASKED["spot"])
+    np.testing.assert_allclose(near["distance_0"], apart.min(axis=1), atol=1e-5)
+    named = apart[np.arange(len(ASKED)), near["neighbor_0"]]
+    np.testing.assert_allclose(named, apart.min(axis=1), atol=1e-5)
 
 
 def test_a_cudf_frame_is_scored_where_it_lies(gpus, folder):

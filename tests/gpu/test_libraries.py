@@ -1,6 +1,5 @@
-"""cuML, nvForest and PyTorch, which the simulator does not imitate."""
+"""nvForest and PyTorch, which the simulator does not imitate."""
 
-import numpy as np
 import pytest
 from prefect import flow, task
 
@@ -9,17 +8,14 @@ from prefect_hetero import (
     LocalMixedCluster,
     RMMConfig,
     evaluate,
-    find_neighbors,
     gpu_memory,
     in_batches,
     load_once,
-    predict,
     seed_workers,
     train_forest,
-    train_kmeans,
 )
 from tests.models.cases import TRAIN, VALID, spread
-from tests.worked.test_estimators import ASKED, FEATURES, KNOWN, PLACES
+from tests.worked.test_estimators import ASKED, FEATURES, PLACES
 
 pytestmark = [pytest.mark.gpu, pytest.mark.real_gpu, pytest.mark.usefixtures("prefect_api")]
 
@@ -28,7 +24,7 @@ def one_card(**settings):
     return LocalMixedCluster(cpu_workers=1, gpu_workers=1, require_gpu=True, **settings)
 
 
-def test_the_estimators_run_on_cuml():
+def test_nvforest_and_treelite_agree_on_a_forest_from_cuml():
     pytest.importorskip("cuml")
 
     @flow(task_runner=HeteroTaskRunner(one_card()))
@@ -42,17 +38,6 @@ def test_the_estimators_run_on_cuml():
             )
             assert good[0] < by_treelite < good[1]
             assert by_nvforest == pytest.approx(by_treelite, rel=1e-3)
-
-        centres = train_kmeans.submit(spread(KNOWN), clusters=3, features=PLACES)
-        zones = predict.with_options(tags=["gpu"]).submit(centres, spread(ASKED), keep="spot")
-        assert len(zones.result().compute().drop_duplicates()) == 3
-
-        near = find_neighbors.submit(spread(KNOWN), spread(ASKED), k=1, features=PLACES)
-        apart = np.linalg.norm(ASKED[PLACES].values[:, None] - KNOWN[PLACES].values, axis=2)
-        found = near.result().compute()
-        np.testing.assert_allclose(found["distance_0"], apart.min(axis=1), atol=1e-5)
-        named = apart[np.arange(len(ASKED)), found["neighbor_0"]]
-        np.testing.assert_allclose(named, apart.min(axis=1), atol=1e-5)
 
     on_card()
 

@@ -1,9 +1,9 @@
 """A machine that seems to have two GPUs of different sizes.
 
 pynvml, Dask and dask-cuda are the real ones, over the NVML of `nvml.c`. The packages in
-`site-packages/` imitate CuPy, cuDF and RMM on the CPU. They refuse to mix host and device arrays,
-to work in a process that sees no GPU, and to allocate more than the GPU has. XGBoost trains on the
-CPU and reports `cuda`.
+`site-packages/` imitate CuPy, cuDF, RMM and cuML on the CPU. They refuse to mix host and device
+arrays, to work in a process that sees no GPU, and to allocate more than the GPU has. XGBoost trains
+on the CPU and reports `cuda`.
 
 This finds faults of placement, pickling, start-up and sizing. It says nothing of speed, of NCCL
 itself or of cuDF's own semantics. Extend an imitation only by what the real library's source shows.
