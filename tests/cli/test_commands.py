@@ -138,3 +138,9 @@ def test_doctor_shows_each_worker_and_names_a_mismatch(command, start_cluster, t
     assert "cpu-0" in problem
     assert "1.7.6" in problem
     assert process.returncode == 1
+
+
+def test_doctor_trains_on_every_worker_of_the_gpu_pool(command, cluster):
+    output = command("doctor", "--train", "--cluster", cluster.address)
+    assert "Trained 10 rounds on the CPU of gpu-0, gpu-1." in output
+    assert output.endswith("No problems found.\n")

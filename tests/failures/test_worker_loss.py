@@ -222,3 +222,19 @@ def test_any_error_arrives_with_its_traceback(cluster):
     assert state.is_failed()
     assert "1/1 states failed" in state.message
     assert_clean(cluster)
+
+
+def test_an_input_that_cannot_be_unpickled_fails_the_work_that_needs_it(cluster):
+    class Unopenable:
+        def __reduce__(self):
+            return int, ("this is no number",)
+
+    @task(tags=["gpu"])
+    def move():
+        client = get_client()
+        made = client.submit(lambda: Unopenable(), workers=["gpu-0"], pure=False)
+        return client.submit(lambda _: 1, made, workers=["gpu-1"]).result()
+
+    with pytest.raises(ValueError, match="this is no number"):
+        flow(lambda: move.submit().result(), name="unopenable", task_runner=cluster.runner())()
+    assert_clean(cluster)

@@ -21,7 +21,7 @@ from prefect import flow, task
 
 from prefect_hetero import HeteroError, make_dmatrix, read_data, train_xgboost
 from prefect_hetero.data.expressions import without_pandas
-from prefect_hetero.models import blocks, disk, packing, rank
+from prefect_hetero.models import blocks, disk, packing, parts, rank
 from prefect_hetero.models.columns import choose_columns, dtypes_of
 from prefect_hetero.models.feed import separate
 from prefect_hetero.placement.labels import Label
@@ -217,3 +217,19 @@ def test_rows_on_disk_reach_xgboost_in_small_batches_and_all_once(cluster):
         return len(seen), (data == rows).all(), (labels == rows[:, 0]).all()
 
     assert cluster.client.submit(stream).result() == (2, True, True)
+
+
+def test_a_ranking_in_batches_has_the_queries_and_weights_of_the_whole(cluster):
+    def stream():
+        random = np.random.default_rng(0)
+        queries = random.integers(40, size=1000).astype("uint64")
+        arrays = {"data": random.random((1000, 3), "float32"), "label": queries % 2}
+        arrays |= {"query": queries, "weight": 1 + queries, "facts": parts.Facts(rows=1000)}
+        part, found = disk.stored(parts.join([arrays], on_card=False)), []
+        for size in (12 * 1000, 12 * 70):
+            matrix = xgboost.QuantileDMatrix(rank._Batches([part], {}, False, None, size))
+            found.append([matrix.get_group().tolist(), matrix.get_weight().tolist()])
+        return found, np.bincount(queries.astype(int)).tolist()
+
+    (whole, batched), sizes = cluster.client.submit(stream).result()
+    assert whole == batched == [sizes, list(range(1, 41))]

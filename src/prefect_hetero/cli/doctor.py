@@ -127,7 +127,7 @@ def _problems_of(
         if problem := incompatibility(gpu, builds):
             found.append(Mismatch(f"{who} cannot use its GPU. {problem}", True))
         elif len(set(builds.values())) > 1:
-            text = f"{who} mixes two CUDA versions. `--train` shows whether they work together."
+            text = f"{who} has builds for two CUDA versions. If they clash, use `gpu-cu12` there."
             found.append(Mismatch(text, False))
     return found
 

@@ -19,7 +19,7 @@ from prefect_hetero.errors import HeteroError
 from prefect_hetero.models import boosters, disk, parts
 from prefect_hetero.models import history as histories
 from prefect_hetero.models.checkpoints import Checkpoint
-from prefect_hetero.models.collective import WorkerLost, train_together
+from prefect_hetero.models.collective import train_together
 from prefect_hetero.models.continuation import continued
 from prefect_hetero.models.course import Course
 from prefect_hetero.models.crew import leased, muster
@@ -36,6 +36,7 @@ from prefect_hetero.models.parameters import (
 from prefect_hetero.models.pieces import HeteroDMatrix, bind
 from prefect_hetero.models.rank import is_binned
 from prefect_hetero.models.recipe import ENCODING
+from prefect_hetero.models.supervision import WorkerLost
 from prefect_hetero.placement.scope import Scope, require_scope
 from prefect_hetero.placement.telling import Meter, tell, warn
 
