@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any, Self
 
 import dask
@@ -14,18 +15,15 @@ from prefect_dask import DaskTaskRunner
 from prefect_dask.client import PrefectDaskClient
 from prefect_dask.task_runners import PrefectDaskFuture
 
-from prefect_hetero.clusters.base import (
-    ClusterBlock,
-    ClusterSettings,
-    is_block_name,
-    load_cluster,
-)
-from prefect_hetero.clusters.existing import ExistingCluster
+from prefect_hetero._compat.prefect_dask import intercept_clients
+from prefect_hetero.clusters.base import ClusterBlock, ClusterSettings
+from prefect_hetero.clusters.choice import choose_cluster, cluster_parameter
 from prefect_hetero.clusters.local import LocalMixedCluster
 from prefect_hetero.clusters.stock import open_as_dask_would
 from prefect_hetero.execution import buffers, prefect_internals, sending
 from prefect_hetero.execution.connection import Connection, connect
 from prefect_hetero.execution.submitting import Submitter
+from prefect_hetero.execution.temporary_client import open_temporary_client
 from prefect_hetero.placement import confinement
 from prefect_hetero.placement.pinning import receive
 from prefect_hetero.placement.pools import CPU_POOL, Resources, pool_of
@@ -40,9 +38,9 @@ class HeteroTaskRunner(DaskTaskRunner):
     """Runs each task, and all the Dask work that it starts, on the workers that its tags name.
 
     Args:
-        cluster: A cluster Block, its "type-slug/name", or a live Dask cluster, which is never
-            closed. The default is `LocalMixedCluster()`. A flow parameter named `cluster` that
-            holds a cluster Block, or such a name, wins for that run.
+        cluster: A cluster Block, its "type-slug/name", a scheduler's address or file, or a live
+            Dask cluster, which is never closed. The default is `LocalMixedCluster()`. A flow
+            parameter named `cluster` that holds one of these wins for that run.
 
     The other arguments are those of `DaskTaskRunner`, and mean the same.
     """
@@ -110,6 +108,7 @@ class HeteroTaskRunner(DaskTaskRunner):
     def __enter__(self) -> Self:
         super().__enter__()
         prefect_internals.intercept_direct_calls(_call_directly)
+        intercept_clients(_client_opener)
         # A runner starts before its flow's context exists, so this is the parent flow's.
         if (outer := FlowRunContext.get()) and isinstance(outer.task_runner, HeteroTaskRunner):
             self._parent = outer.task_runner
@@ -204,15 +203,10 @@ class HeteroTaskRunner(DaskTaskRunner):
         """Return the cluster Block or live cluster of this run, or else Dask's own arguments."""
         if self._source is None:
             self._flow = self._flow or FlowRunContext.get()
-            asked = (self._flow.parameters or {}).get("cluster") if self._flow else None
-            wins = isinstance(asked, ClusterBlock) or is_block_name(asked)
-            cluster = asked if wins else self.cluster
-            if isinstance(cluster, str):
-                is_address = ":" in cluster
-                cluster = ExistingCluster(address=cluster) if is_address else load_cluster(cluster)
             stock = (self.address, self.cluster_class, self.cluster_kwargs, self.adapt_kwargs)
             default = stock if any(stock) else LocalMixedCluster()
-            self._source = default if cluster is None else cluster
+            own = default if self.cluster is None else self.cluster
+            self._source = choose_cluster(cluster_parameter(self._flow), own)
         return self._source
 
     def _connect(self) -> Connection:
@@ -223,7 +217,9 @@ class HeteroTaskRunner(DaskTaskRunner):
                 target = stack.enter_context(choice._open_early())
             else:
                 live = None if isinstance(choice, tuple) else choice
-                settings, target = stack.enter_context(open_as_dask_would(self, live))
+                # Dask's arguments describe the runner's cluster, and not that of a parameter.
+                owner = self if live is self.cluster else DaskTaskRunner()
+                settings, target = stack.enter_context(open_as_dask_would(owner, live))
             target.client_options.update(self.client_kwargs)
             connection = stack.enter_context(connect(target, settings))
             stack.enter_context(Reporter(connection, self._flow))
@@ -237,6 +233,16 @@ def _only_lists(task: "Task[Any, Any]", parameters: dict[str, Any]) -> bool:
     """Say whether a task is a `read_data` that can run while the GPU workers still start."""
     is_ours = getattr(task.fn, "__module__", "") == "prefect_hetero.data.reading"
     return is_ours and parameters.get("backend", "pandas") == "pandas"
+
+
+def _client_opener() -> Callable[..., Any] | None:
+    """Return what opens the client of `get_dask_client()`, if the current flow's runner is ours."""
+    flow = FlowRunContext.get()
+    runner = flow.task_runner if flow else None
+    if not isinstance(runner, HeteroTaskRunner) or not runner._started:
+        return None
+    scope = current_scope() or runner._connection().scope
+    return partial(open_temporary_client, scope, runner.client_kwargs)
 
 
 def _call_directly(run_task: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

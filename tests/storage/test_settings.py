@@ -51,7 +51,7 @@ def test_a_keytab_cut_anywhere_is_refused(length):
         ({"keytab": "/k", "keytab_content": KEYTAB_TEXT}, "one way to log in"),
         ({"keytab_content": KEYTAB_TEXT[:-8]}, "cut short"),
         ({"keytab_content": "/etc/ada.keytab"}, "output of `base64 FILE`"),
-        ({"keytabs": "/k"}, "no field keytabs"),
+        ({"keytabs": "/k"}, "no field 'keytabs'. Did you mean 'keytab'"),
         ({"host": "hdfs://lake:8020"}, "bare host name"),
         ({"port": 70000}, "65535"),
         ({"timeout_seconds": 0}, "greater than 0"),

@@ -117,6 +117,19 @@ def is_block_name(value: object) -> bool:
     return slug.startswith("hetero-") or (kind is not None and issubclass(kind, ClusterBlock))
 
 
+def shown_address(address: str) -> str:
+    """Return an address without its user, password and query, with or without a protocol.
+
+    >>> shown_address("ada:p@ss/word@head:8786"), shown_address("wss://key@head:443/a?token=b")
+    ('***@head:8786', 'wss://***@head:443/a?***')
+    """
+    without_user = re.sub(r"^(\w+://)?.*@", r"\1***@", address, flags=re.DOTALL)
+    if "@" in address.partition("?")[2]:
+        # The `@` may belong to the query, whose end would then be left.
+        return without_user.partition("@")[0]
+    return re.sub(r"\?.*", "?***", without_user, flags=re.DOTALL)
+
+
 def load_cluster(name: str) -> ClusterBlock:
     """Load a cluster Block by its "type-slug/name"."""
     try:

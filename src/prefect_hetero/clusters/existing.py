@@ -7,9 +7,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self
 
-from pydantic import Field, model_validator
+from pydantic import ConfigDict, Field, model_validator
 
-from prefect_hetero.clusters.base import ClusterBlock, Target
+from prefect_hetero.clusters.base import ClusterBlock, Target, shown_address
 from prefect_hetero.errors import HeteroError
 
 
@@ -25,6 +25,9 @@ class ExistingCluster(ClusterBlock):
 
     _block_type_name = "Hetero Existing Cluster"
     _block_type_slug = "hetero-existing-cluster"
+
+    # A validation error would otherwise quote a password in the address.
+    model_config = ConfigDict(hide_input_in_errors=True)
 
     address: str | None = Field(
         default=None,
@@ -72,7 +75,9 @@ class ExistingCluster(ClusterBlock):
         if uses_tls and not (self.tls_ca_file and self.tls_cert_file):
             raise ValueError("TLS needs both tls_ca_file and tls_cert_file.")
         if uses_tls and self.address and not self.address.startswith(("tls://", "wss://")):
-            raise ValueError(f"With TLS files, the address must begin with tls://: {self.address}")
+            raise ValueError(
+                f"With TLS files, the address must begin with tls://: {shown_address(self.address)}"
+            )
         return self
 
     @contextmanager

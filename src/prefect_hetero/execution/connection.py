@@ -14,7 +14,7 @@ from typing import Any, cast
 from distributed import Client
 from prefect_dask.client import PrefectDaskClient
 
-from prefect_hetero.clusters.base import ClusterSettings, Target
+from prefect_hetero.clusters.base import ClusterSettings, Target, shown_address
 from prefect_hetero.clusters.rmm import dask_cuda_options
 from prefect_hetero.clusters.rmm_setup import RMMInstaller
 from prefect_hetero.clusters.scaling.requests import growing_pools
@@ -184,7 +184,8 @@ class HeteroClient(PrefectDaskClient):
 
 
 def address_of(client: Client) -> str:
-    return str(cast(Any, client.scheduler).address)
+    """Return the scheduler's address as a message may show it."""
+    return shown_address(str(cast(Any, client.scheduler).address))
 
 
 def open_client(target: Target) -> Client:
@@ -192,8 +193,11 @@ def open_client(target: Target) -> Client:
     try:
         return HeteroClient(target.cluster, **options)
     except (OSError, RuntimeError, TypeError, ValueError) as error:
-        address = getattr(target.cluster, "scheduler_address", target.cluster)
+        given = str(getattr(target.cluster, "scheduler_address", target.cluster))
         reason = str(error.__cause__ or error) or "something listens there, but does not answer"
+        if (address := shown_address(given)) != given:
+            # Dask's own message quotes the address, or pieces of it.
+            reason = type(error.__cause__ or error).__name__
         raise HeteroError(
             f"Could not connect to a Dask scheduler at {address} ({reason}). Check the address "
             "and any TLS files, and that `dask scheduler` is running there."

@@ -174,6 +174,11 @@ class Project:
         )
 
 
+def share_project(flow_client: Client, other: Client) -> None:
+    """Have the graphs of another client of the flow's process carry the run's code too."""
+    _projects[other] = _projects[flow_client]
+
+
 def _home(function: Callable[..., Any] | None) -> str:
     return getattr(function, "__module__", None) or ""
 
@@ -243,8 +248,9 @@ def _watch_graphs() -> None:
     @functools.wraps(stock)
     def dumps(value: Any, *, buffer_callback: Any = None, **options: Any) -> Any:
         client = confinement.current_client.get()
-        project = client and not client.asynchronous and client in _projects and _projects[client]()
-        if not project or not (cargo := project.cargo()) or not cargo.modules:
+        project = _projects[client]() if client and client in _projects else None
+        is_on_loop = project and project._scope.client.asynchronous
+        if not project or is_on_loop or not (cargo := project.cargo()) or not cargo.modules:
             return stock(value, buffer_callback=buffer_callback, **options)
         buffers: list[Any] = []
         keep = buffer_callback and buffers.append

@@ -7,11 +7,13 @@ from prefect import Flow
 from prefect.blocks.core import Block
 from prefect.blocks.fields import SecretDict
 from prefect.blocks.system import Secret
-from pydantic import Field, InstanceOf, WithJsonSchema
+from pydantic import BeforeValidator, Field, InstanceOf, WithJsonSchema
 from pydantic.json_schema import SkipJsonSchema
 
 from prefect_hetero._blocks import EC2Cluster, ExistingCluster, KubernetesCluster, LocalMixedCluster
-from prefect_hetero.clusters.base import ClusterBlock, is_block_name
+from prefect_hetero._compat.dumped_blocks import as_block
+from prefect_hetero.clusters.base import ClusterBlock
+from prefect_hetero.clusters.choice import cluster_in_text, not_a_cluster
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.runner import HeteroTaskRunner
 from prefect_hetero.storage.hdfs import HDFS
@@ -31,9 +33,11 @@ else:
     # The UI offers a list of saved Blocks for each type that is named here. Others pass too.
     _Name = Annotated[str, Field(title="By name")]
     _Offered = ExistingCluster | LocalMixedCluster | KubernetesCluster | EC2Cluster
-    Cluster = _Offered | SkipJsonSchema[InstanceOf[ClusterBlock]] | _Name | None
-    Storage = HDFS | SkipJsonSchema[InstanceOf[Block]] | _Name | None
-    StorageOptions = Secret | Annotated[SecretDict, _AS_JSON] | None
+    # `run_deployment` sends a Block as a dict.
+    _UNDUMP = BeforeValidator(as_block)
+    Cluster = _Offered | SkipJsonSchema[Annotated[InstanceOf[ClusterBlock], _UNDUMP]] | _Name | None
+    Storage = HDFS | SkipJsonSchema[Annotated[InstanceOf[Block], _UNDUMP]] | _Name | None
+    StorageOptions = Annotated[Secret | Annotated[SecretDict, _AS_JSON] | None, _UNDUMP]
 
 Paths = Annotated[str, Field(title="One path")] | Annotated[list[str], Field(title="Several")]
 Options = Annotated[dict[str, Any], _AS_JSON]
@@ -63,12 +67,9 @@ def ready_flow(name: str) -> Callable[[Callable[P, R]], Flow[P, R]]:
 
 
 def check_cluster(cluster: Cluster) -> None:
-    if cluster and isinstance(cluster, str) and not is_block_name(cluster):
-        raise HeteroError(
-            "`cluster` must be a cluster Block or its name, such as "
-            f"'hetero-existing-cluster/prod', but is {redact(cluster)!r}. For an address, give an "
-            "ExistingCluster."
-        )
+    """In a ready flow, `cluster` can have no other meaning."""
+    if isinstance(cluster, str) and cluster.strip() and not cluster_in_text(cluster.strip()):
+        raise HeteroError(not_a_cluster(cluster))
 
 
 def access_to(storage: Storage, options: StorageOptions) -> dict[str, Any]:

@@ -32,7 +32,7 @@ class Credentials:
 
 def credentials_of(storage: Any) -> Credentials:
     """Return the credentials of a Block, or of the Block saved under a "type-slug/name"."""
-    block = _load(storage) if isinstance(storage, str) else storage
+    block = _load(storage) if isinstance(storage, str) else _undumped(storage)
     # By name, as neither prefect-aws nor prefect-gcp need be installed.
     for cls in type(block).__mro__:
         if convert := _CONVERTERS.get(cls.__name__):
@@ -41,6 +41,16 @@ def credentials_of(storage: Any) -> Credentials:
         f"`storage` must be a Block of type {', '.join(_CONVERTERS)}, or the name of a saved one, "
         f"but is a {type(block).__name__}. Plain options go in `storage_options`."
     )
+
+
+def _undumped(storage: Any) -> Any:
+    """A flow parameter with no type gets a Block from `run_deployment` as a dict."""
+    from prefect_hetero._compat.dumped_blocks import as_block, reason_of
+
+    try:
+        return as_block(storage)
+    except ValueError as error:
+        raise HeteroError(f"`storage` cannot be used. {reason_of(error)}") from None
 
 
 def _load(name: str) -> Any:

@@ -1,12 +1,11 @@
 """The HDFS Block."""
 
 import base64
-from pathlib import PurePath
 from typing import TYPE_CHECKING, Any, Self
 
-from prefect.blocks.core import Block
 from pydantic import ConfigDict, Field, SecretStr, field_validator, model_validator
 
+from prefect_hetero.clusters.strict import StrictBlock
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.storage.hadoop.settings import DEFAULT_TIMEOUT, from_options
 
@@ -14,7 +13,7 @@ if TYPE_CHECKING:
     from fsspec import AbstractFileSystem
 
 
-class HDFS(Block):
+class HDFS(StrictBlock):
     """Where an HDFS is, and how the workers log in to it. They need no Java.
 
     Example:
@@ -90,11 +89,6 @@ class HDFS(Block):
         "slow restart of the NameNode.",
     )
 
-    @field_validator("kerb_ticket", "keytab", "conf_dir", mode="before")
-    @classmethod
-    def _paths_are_text(cls, value: Any) -> Any:
-        return str(value) if isinstance(value, PurePath) else value
-
     @field_validator("keytab_content", mode="before")
     @classmethod
     def _bytes_become_base64(cls, value: Any) -> Any:
@@ -102,10 +96,6 @@ class HDFS(Block):
 
     @model_validator(mode="after")
     def _settings_agree(self) -> Self:
-        # Blocks accept any keyword, so a misspelt `keytab` would mean logging in as someone else.
-        if unknown := sorted(set(self.model_extra or ()) - {"block_type_slug"}):
-            known = ", ".join(type(self).model_fields)
-            raise ValueError(f"HDFS has no field {', '.join(unknown)}. It has: {known}.")
         options = self._options()
         # Prefect also makes Blocks from documents whose secrets it has masked.
         if set(options["keytab_content"] or "") == {"*"}:

@@ -8,8 +8,9 @@ from importlib.util import find_spec
 from typing import Self
 
 from prefect.blocks.fields import SecretDict
-from pydantic import Field, model_validator
+from pydantic import Field, field_serializer, model_validator
 
+from prefect_hetero._compat.dumped_blocks import MASK
 from prefect_hetero.clusters.base import Target
 from prefect_hetero.clusters.rented import RentedCluster
 from prefect_hetero.errors import HeteroError
@@ -121,6 +122,11 @@ class EC2Cluster(RentedCluster):
     tags: dict[str, str] = Field(
         default_factory=dict, title="Tags", description="For all that is created."
     )
+
+    @field_serializer("env", when_used="json")
+    def _env_stays_an_object(self, env: SecretDict) -> dict[str, str]:
+        # As one masked string, it would not be accepted as a deployment's parameter.
+        return dict.fromkeys(env.get_secret_value(), MASK)
 
     @model_validator(mode="after")
     def _is_not_open_to_the_world(self) -> Self:

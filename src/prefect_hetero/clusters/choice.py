@@ -1,0 +1,189 @@
+"""Which cluster a run uses: that of the flow's parameter `cluster`, or else its runner's."""
+
+import json
+import os
+import re
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from distributed import Client, LocalCluster
+from distributed.deploy import Cluster
+from prefect import get_client
+from prefect.blocks.core import Block
+from prefect.context import FlowRunContext
+from prefect.exceptions import ObjectNotFound
+from prefect.utilities.callables import explode_variadic_parameter, get_parameter_defaults
+from prefect.utilities.dispatch import get_registry_for_type
+from pydantic import AnyUrl, SecretStr
+
+from prefect_hetero._compat.dumped_blocks import TYPE, as_block, reason_of
+from prefect_hetero.clusters.base import ClusterBlock, is_block_name, load_cluster, shown_address
+from prefect_hetero.clusters.existing import ExistingCluster
+from prefect_hetero.clusters.local import LocalMixedCluster
+from prefect_hetero.errors import HeteroError
+from prefect_hetero.placement.telling import run_logger
+from prefect_hetero.storage.credentials import KINDS
+from prefect_hetero.storage.urls import protocol_of
+
+_ADDRESS = re.compile(r"(?:tcp|tls|ucxx?|wss?|inproc|gateway)://.*|(?!\d+:)[^\s/]*:\d{1,5}")
+_NUMBER = re.compile(r"[-+]?\d+(\.\d*)?")
+_LARGEST_SCHEDULER_FILE = 2**24
+
+
+def cluster_parameter(run: FlowRunContext | None) -> object:
+    """Return the value that the flow's function gets as `cluster`, if any."""
+    if run is None or run.flow is None:
+        return None
+    given = explode_variadic_parameter(run.flow.fn, dict(run.parameters or {}))
+    return (get_parameter_defaults(run.flow.fn) | given).get("cluster")
+
+
+def choose_cluster(asked: object, own: Any) -> Any:
+    """Return the cluster that a flow's parameter names, or else the runner's `own`.
+
+    `own` is a Block, a text, a live cluster, or the tuple of `DaskTaskRunner`'s arguments.
+    """
+    text = _text_of(asked)
+    if text is None:
+        chosen = _cluster_in_object(asked)
+    elif not text or text in _names_of(own):
+        # The runner's own Block may hold more than the name says, such as TLS files.
+        chosen = None
+    elif (chosen := cluster_in_text(text)) is None:
+        own = _loaded(own)
+        _check_other_meaning(text, own)
+    return _loaded(own if chosen is None else chosen)
+
+
+def cluster_in_text(text: str) -> ExistingCluster | str | None:
+    """Return the cluster at an address or in a scheduler file, or a Block's name as it is."""
+    if is_block_name(text):
+        return text
+    if _ADDRESS.fullmatch(text):
+        return ExistingCluster(address=text)
+    if "://" not in text and _is_scheduler_file(text):
+        return ExistingCluster(scheduler_file=text)
+    return None
+
+
+def not_a_cluster(text: str) -> str:
+    """Say what the parameter should hold, or which saved Block it probably means."""
+    wanted = " or ".join(map(repr, _saved_as(text))) or (
+        "a cluster Block, its name such as 'hetero-existing-cluster/prod', an address such as "
+        "'tcp://head:8786', or a scheduler file"
+    )
+    return f"The flow's parameter `cluster` is {shown_address(text)!r}. Give {wanted}."
+
+
+def _loaded(cluster: Any) -> Any:
+    if not isinstance(cluster, str):
+        return cluster
+    if ":" in cluster:
+        return ExistingCluster(address=cluster)
+    found = cluster_in_text(cluster)
+    return found if isinstance(found, ExistingCluster) else load_cluster(cluster)
+
+
+def _text_of(value: object) -> str | None:
+    value = value.get_secret_value() if isinstance(value, SecretStr) else value
+    value = str(value) if isinstance(value, Path | AnyUrl) else value
+    return value.strip() if isinstance(value, str) else None
+
+
+def _names_of(own: Any) -> tuple[object, ...]:
+    """Return the texts that mean the runner's own cluster."""
+    if isinstance(own, str):
+        return own, own.partition("/")[2]
+    if isinstance(own, ExistingCluster):
+        return own.address, own.scheduler_file, own.model_dump().get("_block_document_name")
+    if isinstance(own, ClusterBlock):
+        return (own.model_dump().get("_block_document_name"),)
+    return (own[0] if isinstance(own, tuple) else own.scheduler_address,)
+
+
+def _is_scheduler_file(text: str) -> bool:
+    path = Path(os.path.expanduser(text))
+    with suppress(OSError, ValueError):
+        if path.is_file() and path.stat().st_size < _LARGEST_SCHEDULER_FILE:
+            content = json.loads(path.read_text())
+            return isinstance(content, dict) and "address" in content
+    # The scheduler may write it only later.
+    return path.suffix == ".json"
+
+
+def _cluster_in_object(value: Any) -> Any:
+    if isinstance(value, dict):
+        value = _block_in_dict(value)
+    is_class = isinstance(value, type)
+    if isinstance(value, Client) or (is_class and issubclass(value, Cluster | ClusterBlock)):
+        found = f"the class {value.__name__}" if is_class else "a Dask client"
+        raise HeteroError(
+            f"The flow's parameter `cluster` is {found}. Give a cluster Block, a running Dask "
+            "cluster, or its scheduler's address."
+        )
+    is_cluster = isinstance(value, ClusterBlock | Cluster) or hasattr(value, "scheduler_address")
+    return value if is_cluster else None
+
+
+def _block_in_dict(fields: dict[Any, Any]) -> Any:
+    kinds = _cluster_types()
+    try:
+        if "$ref" in fields:
+            return Block.load_from_ref(fields["$ref"], _sync=True)  # type: ignore[call-arg]
+        if TYPE in fields:
+            return as_block(fields) if is_block_name(f"{fields[TYPE]}/name") else None
+        if fields.keys() & {"address", "scheduler_file"}:
+            return ExistingCluster(**fields)
+    except ValueError as error:
+        raise HeteroError(
+            f"The flow's parameter `cluster` is no usable cluster Block. {reason_of(error)}"
+        ) from None
+    is_settings = fields and any(fields.keys() <= k.model_fields.keys() for k in kinds.values())
+    if is_settings or fields.keys() & {"cpu_workers", "gpu_workers"}:
+        raise HeteroError(
+            "The flow's parameter `cluster` holds fields of a cluster Block, but not its type. "
+            f"Add {TYPE!r}, as one of {', '.join(kinds)}."
+        )
+    return None
+
+
+def _check_other_meaning(text: str, own: Any) -> None:
+    """Let a text that names no cluster pass, unless it may have been meant to name one."""
+    if _NUMBER.fullmatch(text):
+        return
+    is_data = protocol_of(text) in KINDS or os.path.isfile(text) or " " in text
+    if not is_data and (_is_local(own) or _saved_as(text)):
+        raise HeteroError(f"{not_a_cluster(text)} If it means something else, rename it.")
+    run_logger().warning(
+        "The flow's parameter `cluster` is %r, which names no Dask cluster, so the run uses that "
+        "of its task runner.",
+        shown_address(text),
+    )
+
+
+def _is_local(own: Any) -> bool:
+    if isinstance(own, tuple):
+        address, kind, *_ = own
+        return not address and (kind in (None, LocalCluster) or str(kind).endswith("LocalCluster"))
+    return isinstance(own, LocalMixedCluster)
+
+
+def _saved_as(name: str) -> list[str]:
+    """Return the full names of the cluster Blocks that are saved under a bare name."""
+    found = []
+    with get_client(sync_client=True) as client:
+        for slug in _cluster_types() if re.fullmatch(r"[a-z0-9-]+", name) else ():
+            with suppress(ObjectNotFound):
+                client.read_block_document_by_name(name, slug, include_secrets=False)
+                found.append(f"{slug}/{name}")
+    return found
+
+
+def _cluster_types() -> dict[str, type[ClusterBlock]]:
+    known: list[tuple[str, Any]] = sorted((get_registry_for_type(Block) or {}).items())
+    return {
+        slug: kind
+        for slug, kind in known
+        if issubclass(kind, ClusterBlock) and slug.startswith("hetero-")
+    }

@@ -1,0 +1,72 @@
+"""The client that `prefect_dask.get_dask_client()` gives inside a run."""
+
+import copy
+from collections.abc import AsyncIterator, Iterator, Mapping
+from contextlib import asynccontextmanager, contextmanager
+from typing import Any, cast
+
+from distributed import Client, Security, get_worker
+
+from prefect_hetero.execution.project import share_project
+from prefect_hetero.placement import confinement
+from prefect_hetero.placement.scope import Scope
+
+
+def open_temporary_client(scope: Scope, inherited: Mapping[str, Any], /, **given: Any) -> Any:
+    """Return a context manager for a second client of the run's cluster.
+
+    It is not the default client. If it were, the run and the worker's other tasks would submit
+    through it too, and lose that work when it closes.
+    """
+    if given.get("address") or given.get("scheduler_file"):
+        return Client(**{"set_as_default": False, **given})
+    own = scope.client
+    options = {
+        **inherited,
+        "address": cast(Any, own.scheduler).address,
+        "security": own.security if scope.flow_client else _worker_identity(),
+        "set_as_default": False,
+        # `distributed.wait` and `as_completed` watch futures on the default client's event loop.
+        "loop": None if given["asynchronous"] else own.loop,
+    }
+    client = Client(**options | given)
+    return _open_async(client, scope) if given["asynchronous"] else _open(client, scope)
+
+
+@contextmanager
+def _open(client: Client, scope: Scope) -> Iterator[Client]:
+    with client, _placed(client, scope):
+        yield client
+
+
+@asynccontextmanager
+async def _open_async(client: Client, scope: Scope) -> AsyncIterator[Client]:
+    async with client:
+        # For this coroutine only, so that `await distributed.wait(...)` uses the caller's loop.
+        token = confinement.current_client.set(client)
+        try:
+            with _placed(client, scope):
+                yield client
+        finally:
+            confinement.current_client.reset(token)
+
+
+@contextmanager
+def _placed(client: Client, scope: Scope) -> Iterator[None]:
+    """Place a flow's work on the CPU pool. A task's work is placed whichever client sends it."""
+    if scope.flow_client:
+        confinement.flow_labels[client] = scope.label
+        share_project(scope.flow_client, client)
+    try:
+        yield
+    finally:
+        confinement.flow_labels.pop(client, None)
+
+
+def _worker_identity() -> Security:
+    """Return TLS settings for a client on a worker, which may have only a worker's certificate."""
+    security: Any = copy.copy(get_worker().security)
+    if security.tls_worker_cert:
+        security.tls_client_cert = security.tls_worker_cert
+        security.tls_client_key = security.tls_worker_key
+    return cast(Security, security)
