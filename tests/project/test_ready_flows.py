@@ -97,6 +97,19 @@ def test_training_reports_the_same_figures_everywhere_and_no_secret(cluster, row
         train_flow("data", "label", str(out), cluster="hetero-existing-cluster/edited")
 
 
+def test_the_log_says_if_workers_cannot_write_checkpoints(cluster, rows, tmp_path, monkeypatch):
+    # To each process this is its own working folder, as a local path is on each host.
+    monkeypatch.chdir(tmp_path)
+    job = (str(rows / "valid"), "label", "/proc/self/cwd/model")
+    report = train_flow(*job, rounds=2, cluster=cluster.address)
+    assert Model.load(tmp_path / "model").booster.num_boosted_rounds() == 2
+    warning = "No checkpoints are written to /proc/self/cwd/model"
+    assert warning in str(report["placement"]["warnings"])
+    wait_until(lambda: warning in str(logs_by_task(report["run"]["id"])[""]), "the warning")
+    with pytest.raises(HeteroError, match=r"Resuming needs .* on 127\.0\.0\.1 cannot write"):
+        train_flow(*job, resume=True, cluster=cluster.address)
+
+
 def test_prediction_warns_unless_the_rows_are_prepared_as_in_training(cluster, rows, tmp_path):
     shared = {"data": str(rows / "valid"), "cluster": cluster.block()}
     train_flow(label="label", out=str(tmp_path / "model"), rounds=2, prepare=STEP, **shared)

@@ -6,6 +6,9 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 from uuid import uuid4
 
+from distributed import get_worker
+from distributed.comm import get_address_host
+
 from prefect_hetero.clusters.survey import run_on_workers
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.flows.preparing import NOTE, Rows
@@ -27,6 +30,8 @@ from prefect_hetero.models.model import Model
 from prefect_hetero.models.parameters import check_parameters
 from prefect_hetero.models.training import train_xgboost
 from prefect_hetero.placement.pools import CPU_POOL
+from prefect_hetero.placement.scope import Scope
+from prefect_hetero.placement.telling import warn
 from prefect_hetero.report import performance
 from prefect_hetero.report.card import model_figures
 from prefect_hetero.report.current import flow_scope, publish_card, reach, write_figures
@@ -179,21 +184,42 @@ def _workers_see(target: Folder, resume: bool) -> bool:
     if not is_local(target.url):
         return True
     scope = flow_scope("A ready flow")
-    workers = [worker.address for worker in scope.workers(CPU_POOL)]
     # Another host may have a folder of its own under the same path.
     target.write({(token := f".seen-{uuid4().hex}"): b""})
     try:
-        path = inside(target, token).url
-        answers = run_on_workers(scope.client, os.access, path, os.W_OK, workers=workers)
+        blind = _hosts_without(inside(target, token).url, scope)
     finally:
         target.remove([token])
-    seen = bool(workers) and all(answers.get(address) for address in workers)
-    if resume and not seen:
+    if not blind:
+        return True
+    found = f"those on {', '.join(blind)} cannot write to that folder, or do not answer"
+    remedy = "Give a URL or a shared folder as the output."
+    if resume:
         raise HeteroError(
-            f"Resuming needs the CPU workers to read checkpoints in {target}, but they cannot see "
-            "that folder. Give a URL or a shared folder as the output."
+            f"Resuming needs the CPU workers to read checkpoints in {target}, but {found}. {remedy}"
         )
-    return seen
+    with scope.entered():
+        warn(
+            f"No checkpoints are written to {target}, so an interrupted run cannot be resumed. "
+            f"The CPU workers write them, but {found}. {remedy}"
+        )
+    return False
+
+
+def _hosts_without(path: str, scope: Scope) -> list[str]:
+    """Return the hosts whose CPU workers are not known to be able to write to a file."""
+    workers = [worker.address for worker in scope.workers(CPU_POOL)]
+    answers = run_on_workers(scope.client, os.access, path, os.W_OK, workers=workers)
+    if not answers:
+        # The pool is still empty, or busy. A Dask task waits for a worker, and makes the pool grow.
+        answers = dict([scope.client.submit(_can_write, path, pure=False).result()])
+    # A worker that is too busy to answer sees what the others on its host see.
+    silent = {*map(get_address_host, workers)} - {*map(get_address_host, answers)}
+    return sorted(silent | {get_address_host(at) for at, can in answers.items() if not can})
+
+
+def _can_write(path: str) -> tuple[str, bool]:
+    return get_worker().address, os.access(path, os.W_OK)
 
 
 def _save(target: Folder, model: Model, checkpoint: Folder) -> None:
