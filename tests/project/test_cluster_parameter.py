@@ -2,6 +2,7 @@
 
 import json
 import traceback
+from enum import Enum
 
 import pandas as pd
 import pytest
@@ -70,6 +71,7 @@ def test_a_live_cluster_wins_over_the_runners_address_and_stays_open(prefect_api
         (" tcp://head:8786\n", LOCAL, HEAD),
         (AnyUrl("tcp://head:8786"), LOCAL, HEAD),
         (SecretStr("tcp://head:8786"), REMOTE, HEAD),
+        (Enum("Site", {"PROD": "tcp://head:8786"}).PROD, LOCAL, HEAD),
         ({"address": "tcp://head:8786"}, LOCAL, HEAD),
         ("10.0.0.7:8786", LOCAL, ExistingCluster(address="10.0.0.7:8786")),
         ("[::1]:8786", LOCAL, ExistingCluster(address="[::1]:8786")),

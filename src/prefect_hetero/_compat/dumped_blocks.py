@@ -1,7 +1,8 @@
 """Blocks as `run_deployment` sends them: a dict of the fields, with the secrets masked.
 
 Prefect adds the private key `_block_document_id` to that of a saved Block. It is the only way back
-to the secrets.
+to the secrets. A Block's saved name is private too, and so is the `_sync` argument that keeps
+loading from returning a coroutine in an asynchronous flow.
 """
 
 from typing import Any
@@ -15,6 +16,16 @@ TYPE = "block_type_slug"
 _DOCUMENT = "_block_document_id"
 
 
+def load_reference(reference: Any) -> Any:
+    """Load a Block by its document's id, or by what `$ref` holds in a run's parameters."""
+    return Block.load_from_ref(reference, _sync=True)  # type: ignore[call-arg]
+
+
+def saved_name(block: Block) -> str | None:
+    """Return the name that a Block was saved or loaded under, without its type."""
+    return block._block_document_name
+
+
 def with_secrets(dumped: dict[str, Any]) -> dict[str, Any]:
     """Return a dumped Block's fields, with each masked one as it is in the saved Block."""
     masked = [name for name, value in dumped.items() if _is_masked(value)]
@@ -25,7 +36,7 @@ def with_secrets(dumped: dict[str, Any]) -> dict[str, Any]:
             f"The {dumped[TYPE]} Block needs its {masked[0]}, but Prefect masks secrets in a "
             "run's parameters. Save the Block first, then pass it or its 'type-slug/name'."
         )
-    saved = Block.load_from_ref(dumped[_DOCUMENT], _sync=True)  # type: ignore[call-arg]
+    saved = load_reference(dumped[_DOCUMENT])
     return dumped | {name: getattr(saved, name, None) for name in masked}
 
 

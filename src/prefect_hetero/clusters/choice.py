@@ -4,6 +4,7 @@ import json
 import os
 import re
 from contextlib import suppress
+from enum import Enum
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,13 @@ from prefect.utilities.callables import explode_variadic_parameter, get_paramete
 from prefect.utilities.dispatch import get_registry_for_type
 from pydantic import AnyUrl, SecretStr
 
-from prefect_hetero._compat.dumped_blocks import TYPE, as_block, reason_of
+from prefect_hetero._compat.dumped_blocks import (
+    TYPE,
+    as_block,
+    load_reference,
+    reason_of,
+    saved_name,
+)
 from prefect_hetero.clusters.base import ClusterBlock, is_block_name, load_cluster, shown_address
 from prefect_hetero.clusters.existing import ExistingCluster
 from prefect_hetero.clusters.local import LocalMixedCluster
@@ -44,6 +51,7 @@ def choose_cluster(asked: object, own: Any) -> Any:
 
     `own` is a Block, a text, a live cluster, or the tuple of `DaskTaskRunner`'s arguments.
     """
+    asked = asked.value if isinstance(asked, Enum) else asked
     text = _text_of(asked)
     if text is None:
         chosen = _cluster_in_object(asked)
@@ -96,9 +104,9 @@ def _names_of(own: Any) -> tuple[object, ...]:
     if isinstance(own, str):
         return own, own.partition("/")[2]
     if isinstance(own, ExistingCluster):
-        return own.address, own.scheduler_file, own.model_dump().get("_block_document_name")
+        return own.address, own.scheduler_file, saved_name(own)
     if isinstance(own, ClusterBlock):
-        return (own.model_dump().get("_block_document_name"),)
+        return (saved_name(own),)
     return (own[0] if isinstance(own, tuple) else own.scheduler_address,)
 
 
@@ -130,7 +138,7 @@ def _block_in_dict(fields: dict[Any, Any]) -> Any:
     kinds = _cluster_types()
     try:
         if "$ref" in fields:
-            return Block.load_from_ref(fields["$ref"], _sync=True)  # type: ignore[call-arg]
+            return load_reference(fields["$ref"])
         if TYPE in fields:
             return as_block(fields) if is_block_name(f"{fields[TYPE]}/name") else None
         if fields.keys() & {"address", "scheduler_file"}:
