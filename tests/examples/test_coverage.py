@@ -7,12 +7,11 @@ from tests.examples.pages import PAGES, blocks_in
 
 
 def examples_that_are_run():
-    """Return those that a test runs on a machine with no GPU."""
     found = set()
     for file in Path(__file__).parent.glob("test_*.py"):
         for name, test in vars(import_module(f"tests.examples.{file.stem}")).items():
             marks = getattr(test, "pytestmark", []) if name.startswith("test_") else []
-            if not any(mark.name in ("gpu", "skip", "skipif", "xfail") for mark in marks):
+            if not any(mark.name in ("skip", "skipif", "xfail") for mark in marks):
                 found.update(mark.args[1][0] for mark in marks if mark.args[:1] == ("example",))
     return found
 

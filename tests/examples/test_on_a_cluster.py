@@ -77,7 +77,7 @@ def test_the_feature_step_trains_and_scores_rows_with_no_label(example, prod, tm
     with imported(tmp_path, "tasks.fares"):
         report = train_flow("trips", "fare", "model", rounds=20, **shared)
         predict_flow("model", "new", "scores", keep=["trip_id", "hour"], **shared)
-    assert (report["rows"], report["features"][-1]) == (len(PAID), "hour")
+    assert (report["rows"], Model.load("model").features[-1]) == (len(PAID), "hour")
     scored = pd.read_parquet("scores").set_index("trip_id").sort_index()
     assert list(scored.hour) == list(hours)
     assert abs(scored.prediction - PAID.fare).mean() < 0.5
@@ -156,13 +156,14 @@ def test_reports_in_a_flow_of_your_own(example, prod, s3, credentials, tmp_path,
     report = json.load(stored(Key="fares/report.json")["Body"])
     assert (report["label"], report["rows"], report["run"]["id"]) == ("fare", ROWS, run)
     assert b"make_dmatrix" in stored(Key="fares/report.html")["Body"].read()
-    assert "distance" in artifacts_of(run)["model-card"].data
+    assert max(report["importance"], key=report["importance"].get) == "distance"
+    assert "![Feature importance]" in artifacts_of(run)["model-card"].data
     table = [line.split()[:2] for line in capsys.readouterr().out.splitlines()]
     assert ["train_xgboost", "gpu"] in table
 
 
 @runs("storage", 2)
-def test_s3_and_the_web(example, prod, credentials, tmp_path):
+def test_s3_and_the_web(example, prod, credentials, tmp_path, monkeypatch):
     class ForMembers(Quiet):
         def send_head(self):
             if self.headers["Authorization"] == "Bearer let-me-in":
@@ -173,6 +174,8 @@ def test_s3_and_the_web(example, prod, credentials, tmp_path):
         given = {"read_data": read_data, "url": f"{site}/trips.csv", "token": "let-me-in"}
         return [len(frame.result().compute()) for frame in example.run(**given).values]
 
+    # While moto checks signatures, it answers any unsigned request with a 500. ACLs still hold.
+    monkeypatch.setattr("moto.settings.INITIAL_NO_AUTH_ACTION_COUNT", float("inf"))
     credentials.save("lake", overwrite=True)
     TRIPS[:7].to_csv("trips.csv", index=False)
     with web_server(partial(ForMembers, directory=tmp_path)) as site:

@@ -23,10 +23,10 @@ POINTS = pd.DataFrame({"x": np.arange(10_000.0), "y": np.arange(10_000.0) % 7})
 
 
 @runs("README", 1)
-def test_the_readme_as_a_script_with_no_prefect_server(example, tmp_path):
+def test_the_readme_as_a_script(example, prefect_api, tmp_path):
     write_trips(tmp_path / "trips")
-    alone = {"PREFECT_HOME": tmp_path / "home", "PREFECT_API_URL": None, "PYTHONPATH": None}
-    with Process([sys.executable, example.write()], tmp_path / "log", **alone) as script:
+    command = [sys.executable, example.write()]
+    with Process(command, tmp_path / "log", PREFECT_API_URL=prefect_api) as script:
         assert script.exit_code(170) == 0, script.output
     model = Model.load("model")
     assert model.booster.num_boosted_rounds() == 100
