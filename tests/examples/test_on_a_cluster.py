@@ -226,7 +226,7 @@ def test_your_own_training_task(example, prod):
 @pytest.mark.gpu
 @runs("training", 3)
 def test_your_own_training_task_on_a_gpu(example, start_cluster):
-    assert error_of_own_task(example, start_cluster(cards=True)) < 0.5
+    assert error_of_own_task(example, start_cluster(on_gpus=True)) < 0.5
 
 
 @runs("worked-flows", 2)
