@@ -105,7 +105,7 @@ def test_the_log_says_if_workers_cannot_write_checkpoints(cluster, rows, tmp_pat
     assert Model.load(tmp_path / "model").booster.num_boosted_rounds() == 2
     warning = "No checkpoints are written to /proc/self/cwd/model"
     assert warning in str(report["placement"]["warnings"])
-    wait_until(lambda: warning in str(logs_by_task(report["run"]["id"])[""]), "the warning")
+    wait_until(lambda: warning in str(logs_by_task(report["run"]["id"]).get("")), "the warning")
     with pytest.raises(HeteroError, match=r"Resuming needs .* on 127\.0\.0\.1 cannot write"):
         train_flow(*job, resume=True, cluster=cluster.address)
 
@@ -199,7 +199,7 @@ def test_the_report_of_a_card_has_its_memory(start_cluster, rows, tmp_path):
         ({"prepare": "tasks/preparing.py"}, 'must be "module:function"'),
         ({"prepare": "tasks.absent:prepare"}, "cannot be imported.*tasks.absent"),
         ({"prepare": "tasks.preparing:absent"}, "has no function 'absent'"),
-        ({"cluster": "tcp://ada:hunter2@head:8786"}, r"ada:\*\*\*@head.*ExistingCluster"),
+        ({"cluster": "tcp://ada:hunter2@head:8786"}, r"//\*\*\*@head.*ExistingCluster"),
         ({"compare": "auc"}, "Comparing models needs validation data"),
         ({"out": "models/{date}"}, "`out` must name one folder"),
         ({"storage_options": Secret(value="hunter2")}, "must hold a JSON object"),

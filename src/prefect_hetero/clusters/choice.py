@@ -69,6 +69,12 @@ def cluster_in_text(text: str) -> ExistingCluster | str | None:
     if is_block_name(text):
         return text
     if _ADDRESS.fullmatch(text):
+        if "@" in text:
+            raise HeteroError(
+                "A Dask scheduler's address has no user or password, but `cluster` is "
+                f"{shown_address(text)!r}. Leave them out. To log in with TLS, give an "
+                "ExistingCluster with its certificate files."
+            )
         return ExistingCluster(address=text)
     if "://" not in text and _is_scheduler_file(text):
         return ExistingCluster(scheduler_file=text)
