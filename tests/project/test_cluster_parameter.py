@@ -4,6 +4,7 @@ import json
 import traceback
 from enum import Enum
 
+import dask
 import pandas as pd
 import pytest
 from distributed import LocalCluster, get_client
@@ -159,7 +160,15 @@ def test_no_secret_in_an_address_reaches_the_error(prefect_api, asked):
     assert "hunter2" not in "".join(traceback.format_exception(caught.value))
 
 
-def test_nor_does_it_reach_a_blocks_error():
+def test_a_malformed_address_leaves_no_default_client(prefect_api):
+    with pytest.raises(HeteroError, match="Could not connect"):
+        where("tcp://127.0.0.1:no-port")
+    with pytest.raises(ValueError, match="No global client"):
+        get_client()
+    assert dask.delayed(sum)([1, 2]).compute() == 3
+
+
+def test_no_secret_in_an_address_reaches_a_blocks_error():
     with pytest.raises(ValueError, match=r"tcp://\*\*\*@head") as caught:
         ExistingCluster(address="tcp://a:hunter2@head:1", tls_ca_file="a", tls_cert_file="b")
     assert "hunter2" not in str(caught.value)

@@ -178,6 +178,14 @@ def connect(target: Target, settings: ClusterSettings) -> Iterator[Connection]:
 class HeteroClient(PrefectDaskClient):
     """Dask's time limit covers opening a connection, but not the wait for its first answer."""
 
+    def start(self, **options: Any) -> None:
+        try:
+            super().start(**options)
+        except Exception:
+            # Dask closes it only after an OSError. It would stay this process's default client.
+            _close(self)
+            raise
+
     async def _ensure_connected(self, timeout: float | None = None) -> None:
         limit = timeout and timeout + _HANDSHAKE_SECONDS
         await asyncio.wait_for(super()._ensure_connected(timeout), limit)
