@@ -1,36 +1,30 @@
-"""cuML, cuDF, CuPy and PyTorch on a real card."""
+"""nvForest and PyTorch, which the simulator does not imitate."""
 
-import numpy as np
 import pytest
 from prefect import flow, task
 
-from flows.taxi import taxi_fares
 from prefect_hetero import (
     HeteroTaskRunner,
     LocalMixedCluster,
     RMMConfig,
     evaluate,
-    find_neighbors,
     gpu_memory,
     in_batches,
     load_once,
-    predict,
     seed_workers,
     train_forest,
-    train_kmeans,
 )
-from tasks.made_up import write_made_up
 from tests.models.cases import TRAIN, VALID, spread
-from tests.worked.test_estimators import ASKED, FEATURES, KNOWN, PLACES
+from tests.worked.test_estimators import ASKED, FEATURES, PLACES
 
-pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("prefect_api")]
+pytestmark = [pytest.mark.gpu, pytest.mark.real_gpu, pytest.mark.usefixtures("prefect_api")]
 
 
 def one_card(**settings):
     return LocalMixedCluster(cpu_workers=1, gpu_workers=1, require_gpu=True, **settings)
 
 
-def test_the_estimators_run_on_cuml():
+def test_nvforest_and_treelite_agree_on_a_forest_from_cuml():
     pytest.importorskip("cuml")
 
     @flow(task_runner=HeteroTaskRunner(one_card()))
@@ -45,28 +39,7 @@ def test_the_estimators_run_on_cuml():
             assert good[0] < by_treelite < good[1]
             assert by_nvforest == pytest.approx(by_treelite, rel=1e-3)
 
-        centres = train_kmeans.submit(spread(KNOWN), clusters=3, features=PLACES)
-        zones = predict.with_options(tags=["gpu"]).submit(centres, spread(ASKED), keep="spot")
-        assert len(zones.result().compute().drop_duplicates()) == 3
-
-        near = find_neighbors.submit(spread(KNOWN), spread(ASKED), k=1, features=PLACES)
-        apart = np.linalg.norm(ASKED[PLACES].values[:, None] - KNOWN[PLACES].values, axis=2)
-        found = near.result().compute()
-        np.testing.assert_allclose(found["distance_0"], apart.min(axis=1), atol=1e-5)
-        named = apart[np.arange(len(ASKED)), found["neighbor_0"]]
-        np.testing.assert_allclose(named, apart.min(axis=1), atol=1e-5)
-
     on_card()
-
-
-def test_the_taxi_tasks_give_the_same_on_cudf(tmp_path):
-    write_made_up(tmp_path)
-    on_pandas, on_cudf = (
-        taxi_fares(str(tmp_path / "taxi"), "xgboost", 20, 4, backend, cluster=one_card())
-        for backend in ("pandas", "cudf")
-    )
-    assert on_cudf.pop("dropped") == on_pandas.pop("dropped")
-    assert on_cudf == pytest.approx(on_pandas, rel=0.02)
 
 
 @task(tags=["gpu"])
