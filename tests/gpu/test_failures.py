@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import xgboost
 from distributed import get_worker
+from distributed.utils import thread_state
 
 from prefect_hetero import HeteroError, make_dmatrix, train_xgboost
 from tests.clusters import gpu_of
@@ -78,6 +79,27 @@ def test_a_rank_that_hangs_is_timed_out_and_its_worker_restarted(start_cluster, 
     for said in ("waited over 10 s for each other", "an earlier attempt to end", "is restarted"):
         wait_until(lambda said=said: said in log_of(run_id), f"the log to say {said!r}")
     assert_clean(cluster)
+
+
+class SlowToArrive(xgboost.callback.TrainingCallback):
+    def __reduce__(self):
+        return arrive, ()
+
+
+def arrive():
+    if str(getattr(thread_state, "key", "")).startswith("train_xgboost_rank") and not directs():
+        time.sleep(12)
+    return SlowToArrive()
+
+
+def test_a_rank_that_starts_late_does_not_count_against_the_timeout(gpus, two_gpus):
+    def body():
+        return submit_training(callbacks=[SlowToArrive()]).result(), this_run()
+
+    model, run_id = run(gpus, body, silence_seconds=15)
+    assert_whole(model)
+    wait_until(lambda: "Finished in state" in log_of(run_id).splitlines()[-1], "the whole log")
+    assert "attempt" not in log_of(run_id)
 
 
 def test_an_error_is_reported_while_its_rank_cannot_leave(gpus, two_gpus, tmp_path):

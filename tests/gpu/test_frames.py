@@ -5,6 +5,7 @@ from importlib.util import find_spec
 import numpy as np
 import pandas as pd
 import pytest
+from distributed import get_client
 from prefect import task
 
 from flows.taxi import taxi_fares
@@ -187,6 +188,29 @@ def test_files_of_different_types_read_as_they_do_with_pandas(gpus, tmp_path):
     finally:
         found = gpus.client.run(decoded, workers=workers).values()
     assert sorted(each for lists in found for each in lists) == [["n", "s"], ["n", "x", "s"]]
+
+
+def test_a_file_that_is_cut_into_partitions_keeps_its_rows_together(gpus, tmp_path):
+    rows = ROWS.assign(when=pd.to_datetime(ROWS["n"], unit="s"))
+    rows.to_parquet(tmp_path / "rows.parquet", row_group_size=500)
+
+    def body():
+        frame = read_data.submit(tmp_path, backend="cudf", blocksize="30kB")
+        return frame.result().npartitions, values(to_cpu.submit(frame).result().compute())
+
+    partitions, found = run(gpus, body)
+    assert partitions > 1
+    assert found == values(read(tmp_path))
+
+
+def test_work_on_a_cpu_may_name_cupy(gpus):
+    @task(tags=["cpu"])
+    def look():
+        import cupy
+
+        return get_client().submit(lambda rows: isinstance(rows, cupy.ndarray), [1]).result()
+
+    assert run(gpus, lambda: look.submit().result()) is False
 
 
 def test_the_taxi_flow_gives_the_same_on_cudf(gpus, tmp_path):

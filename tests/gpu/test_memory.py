@@ -4,7 +4,7 @@ from contextlib import contextmanager
 
 import dask.dataframe as dd
 import pytest
-import xgboost
+import xgboost.dask
 from distributed import get_client, get_worker
 from prefect import task
 
@@ -13,6 +13,7 @@ from prefect_hetero.clusters.cards import card_now
 from tests.clusters import gpu_of
 from tests.failures.helpers import PARAMS, assert_clean, rows
 from tests.failures.test_memory import wide
+from tests.gpu import simulator
 from tests.gpu.helpers import gpu_workers, layout, run
 from tests.models.cases import CASES, TRAIN, spread
 from tests.support import wait_until
@@ -125,9 +126,33 @@ def test_a_ranking_streams_whole_queries_from_the_host(gpus):
     assert run(gpus, body) == ({"gpu"}, pytest.approx(streamed, abs=1e-3))
 
 
+@pytest.mark.simulated_gpu
+def test_streamed_rows_serve_unbinned_sets_and_stock_xgboost(gpus):
+    @task(tags=["gpu"])
+    def stock(matrix):
+        params = PARAMS | {"eta": 1, "device": "cuda"}
+        return xgboost.dask.train(get_client(), params, matrix, 2, evals=[(matrix, "train")])
+
+    def body():
+        matrix = wide_matrix(gpus)
+        assert places(gpus, matrix) == {"host"}
+        assert stock.submit(matrix).result()["history"]["train"]["logloss"][-1] < 0.05
+        # A continued model's validation rows are not binned, and one worker has none of them.
+        one = make_dmatrix.submit(wide(9).head(1), label="y")
+        model = train_xgboost.submit(matrix, params=PARAMS | {"eta": 1}, rounds=1)
+        train(matrix, model=model, evals={"one": one})
+
+    with leaving_free(gpus, 200 * MB):
+        run(gpus, body)
+
+
 class ReportPool(xgboost.callback.TrainingCallback):
     def after_training(self, model):
+        from cuda.bindings import driver
+
         config = xgboost.get_config()
+        if simulator.is_active() and config["use_cuda_async_pool"]:
+            assert driver.default_pool.release_threshold
         model.set_attr(pooled=str(config["use_cuda_async_pool"] or config["use_rmm"]))
         return model
 
@@ -223,3 +248,19 @@ def test_a_plain_worker_gives_its_gpu_memory_back_and_then_keeps_to_an_rmm_cap(p
     )
     assert place == {"host"}
     assert_logged(run_id, "but RMM's cap leaves only")
+
+
+@pytest.mark.simulated_gpu
+def test_what_the_asynchronous_allocator_only_keeps_counts_as_free(plain_worker):
+    @task(tags=["gpu"])
+    def peak():
+        import rmm
+
+        rmm.DeviceBuffer(size=card_now().free - 50 * MB)
+        return card_now().free
+
+    def body():
+        assert peak.submit().result() == 50 * MB
+        return places(plain_worker, wide_matrix(plain_worker))
+
+    assert run(plain_worker, body, rmm=RMMConfig(async_alloc=True)) == {"gpu"}

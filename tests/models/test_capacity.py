@@ -35,18 +35,22 @@ def tier_of(load, memory, external=None):
     ("load", "memory", "tier", "on_disk"),
     [
         pytest.param(features_of(20), LARGE, Tier.GPU, False, id="ample-room"),
-        pytest.param(features_of(30), LARGE, Tier.HOST, False, id="the-rows-would-crowd-it"),
-        pytest.param(features_of(120), LARGE, Tier.HOST, False, id="120-GB-on-80"),
+        pytest.param(features_of(30), LARGE, Tier.STREAMED, False, id="the-rows-would-crowd-it"),
+        pytest.param(features_of(120), LARGE, Tier.STREAMED, False, id="120-GB-on-80"),
         pytest.param(features_of(130), LARGE, Tier.EXTERNAL, True, id="the-bins-do-not-fit"),
         pytest.param(features_of(100, outputs=5), LARGE, Tier.EXTERNAL, True, id="classes"),
         pytest.param(features_of(120, max_bin=1024), LARGE, Tier.EXTERNAL, True, id="more-bins"),
-        pytest.param(features_of(20), replace(LARGE, gpu=30 * GB), Tier.HOST, False, id="in-use"),
-        pytest.param(features_of(20), replace(LARGE, rmm_cap=40 * GB), Tier.HOST, False, id="cap"),
         pytest.param(
-            features_of(5), replace(LARGE, rmm_cap=40 * GB, held=35 * GB), Tier.HOST, False
+            features_of(20), replace(LARGE, gpu=30 * GB), Tier.STREAMED, False, id="in-use"
         ),
-        pytest.param(features_of(5), replace(LARGE, rows_on_host=True), Tier.HOST, False),
-        pytest.param(features_of(100), replace(LARGE, host_limit=64 * GB), Tier.HOST, True),
+        pytest.param(
+            features_of(20), replace(LARGE, rmm_cap=40 * GB), Tier.STREAMED, False, id="cap"
+        ),
+        pytest.param(
+            features_of(5), replace(LARGE, rmm_cap=40 * GB, held=35 * GB), Tier.STREAMED, False
+        ),
+        pytest.param(features_of(5), replace(LARGE, rows_on_host=True), Tier.STREAMED, False),
+        pytest.param(features_of(100), replace(LARGE, host_limit=64 * GB), Tier.STREAMED, True),
         pytest.param(features_of(900), replace(LARGE, gpu=math.inf), Tier.GPU, False),
         pytest.param(features_of(0.2), CPU, Tier.HOST, False, id="cpu"),
         pytest.param(features_of(0.3), CPU, Tier.EXTERNAL, True, id="cpu-full"),
@@ -65,7 +69,7 @@ def test_the_tier(load, memory, tier, on_disk):
         (features_of(130), LARGE, False, r"needs about 76\.6\d GiB .* GPU had 73\.95 GiB free"),
         (features_of(300), LARGE, None, "Add GPU workers"),
         (features_of(30, unbinned=1.5e8), LARGE, None, "Add GPU workers"),
-        (features_of(130), replace(LARGE, host_limit=30 * GB), None, "on its host, but its memory"),
+        (features_of(130), replace(LARGE, host_limit=40 * GB), None, "on its host, but its memory"),
         (features_of(0.3), CPU, False, r"memory limit of 0\.93 GiB leaves 333\.79 MiB"),
     ],
 )
@@ -77,7 +81,7 @@ def test_what_fits_nowhere_is_refused(load, memory, external, message):
 def test_the_fullest_worker_decides_for_all():
     small = replace(LARGE, worker="gpu-1", gpu=16 * GB)
     choice = choose_for_all([(features_of(20), LARGE), (features_of(20), small)], None)
-    assert (choice.tier, choice.reason[:8]) == (Tier.HOST, "on gpu-1")
+    assert (choice.tier, choice.reason[:8]) == (Tier.STREAMED, "on gpu-1")
 
 
 sizes = st.floats(1e6, 1e12)

@@ -136,7 +136,8 @@ def _decode_on_card(recipe: Recipe, piece: Piece) -> Any | None:
             raise _changed(len(frame), expected)
     if others := [column.name for column in recipe.columns if column.name not in names]:
         rest = load(replace(recipe.select(others), on_card=False), (piece,))
-        frame = cudf.concat([frame, cudf.from_pandas(rest)], axis=1)
+        # cuDF numbers the rows of a file from pandas by their place in it, and joins on that.
+        frame = cudf.concat([frame.reset_index(drop=True), cudf.from_pandas(rest)], axis=1)
     return frame[[column.name for column in recipe.columns]]
 
 

@@ -13,6 +13,8 @@ from prefect_hetero.errors import HeteroError
 TRAINING_FACTOR = 1.5
 # Dask starts to spill a worker's data at this share of its limit, and its imports take this much.
 _USABLE, _IDLE_BYTES = 0.6, 250e6
+# Dask pauses a worker a little above this share.
+_UNPAUSED = 0.75
 # On a GPU a binned value has 9 bits at the default `max_bin`. An unbinned one is a float32 with
 # its column's index, made from a float32 copy.
 _BINNED_BYTES, _UNBINNED_BYTES = 1.15, 12
@@ -20,15 +22,20 @@ _BINNED_BYTES, _UNBINNED_BYTES = 1.15, 12
 _ROW_BYTES, _OUTPUT_BYTES = 50, 16
 # For sketches and histograms. Few rows need less.
 _MOST_WORKSPACE, _WORKSPACE_FACTOR = 2e9, 5
+_LARGEST_PAGE = 2**32
 _SIGNS = ("out of memory", "out_of_memory", "bad_alloc", "cudaerrormemoryallocation")
 
 
 class Tier(IntEnum):
-    """Where a training's rows are, from the fastest place to the roomiest."""
+    """Where a training's rows are, from the fastest place to the roomiest.
+
+    Training on a CPU has `HOST` in place of `GPU` and `STREAMED`.
+    """
 
     GPU = 1
     HOST = 2
-    EXTERNAL = 3
+    STREAMED = 3
+    EXTERNAL = 4
 
 
 @dataclass(frozen=True)
@@ -102,7 +109,7 @@ def choose_tier(load: Load, memory: Memory, external: bool | None = None) -> Cho
 
     >>> gpu = Memory("gpu-0", host_limit=500e9, gpu=80e9)
     >>> [choose_tier(Load(rows, 50), gpu).tier.name for rows in (1e8, 6e8, 7e8)]
-    ['GPU', 'HOST', 'EXTERNAL']
+    ['GPU', 'STREAMED', 'EXTERNAL']
 
     Raises:
         HeteroError: If no tier has room.
@@ -124,14 +131,15 @@ def choose_tier(load: Load, memory: Memory, external: bool | None = None) -> Cho
                 sizes += ", but the rows are on the host already"
             else:
                 return Choice(Tier.GPU, False, sizes)
-        return Choice(Tier.HOST, load.float32 > memory.host / 2, sizes)
+        return Choice(Tier.STREAMED, load.float32 > memory.host / 2, sizes)
     if external is False or load.state > free:
         raise out_of_memory(load, memory)
-    if 0 < memory.host_limit < load.bins:
+    if 0 < memory.host_limit < load.bins / _UNPAUSED:
         raise HeteroError(
             f"Out of memory: for external memory the worker {memory.worker} needs about "
-            f"{_size(load.bins)} on its host, but its memory limit is {_size(memory.host_limit)}. "
-            "Add GPU workers, use fewer rows or features, or raise that limit."
+            f"{_size(load.bins / _UNPAUSED)} on its host, but its memory limit is "
+            f"{_size(memory.host_limit)}. Add GPU workers, use fewer rows or features, or raise "
+            "that limit."
         )
     return Choice(Tier.EXTERNAL, True, "that was asked for" if external else sizes)
 
@@ -154,6 +162,14 @@ def choose_for_all(shares: Iterable[tuple[Load, Memory]], external: bool | None)
     """XGBoost needs the same kind of matrix on every worker, so the fullest one decides."""
     by_room = sorted(shares, key=lambda share: share[1].gpu or share[1].host)
     return max(choose_tier(load, memory, external) for load, memory in by_room)
+
+
+def page_bytes(load: Load, memory: Memory) -> int:
+    """Return how far external memory may join batches into pages, of which a GPU holds three.
+
+    XGBoost's own choice goes by the GPU's total memory, free or not.
+    """
+    return int(min(max((memory.gpu or 0) - load.state, 0) / 8, _LARGEST_PAGE))
 
 
 def is_out_of_memory(error: BaseException) -> bool:

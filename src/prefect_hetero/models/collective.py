@@ -53,7 +53,7 @@ def train_together(
     crew = {at: crew[at] for at, share in assign(matrices[0]._pieces, list(crew)).items() if share}
     shares = [assign(matrix._pieces, list(crew)) for matrix in matrices]
     loads = {at: _load(course, [share[at] for share in shares]) for at in crew}
-    inputs = {at: [[_fetch(p, at, crew, scope) for p in s[at]] for s in shares] for at in crew}
+    inputs = {at: [[_fetch(p, at, scope) for p in s[at]] for s in shares] for at in crew}
     on_gpus, memory = course.params["device"] == "cuda", host_memory(crew)
     timeout = max(round(_NCCL_TIMEOUT_SHARE * scope.ask(Coordinator.silence)), 1)
     if on_gpus:
@@ -63,32 +63,40 @@ def train_together(
         memory = _measure(inputs, crew, scope)
     tier = _choose_tier(course, matrices, [(loads[at], memory[at]) for at in crew])
 
-    hosts, failure_note = Counter(map(get_address_host, crew)), uuid.uuid4().hex
+    hosts, note = Counter(map(get_address_host, crew)), uuid.uuid4().hex
     with _tracker(len(crew), scope) as tracker:
         communicator = tracker and tracker | ({"dmlc_timeout": timeout} if on_gpus else {})
         futures: dict[str, Future[Any]] = {}
         try:
             for number, at in enumerate(crew):
                 batch = rank.GPU_BATCH_BYTES if on_gpus else rank.CPU_BATCH_BYTES
-                batch = int(min(batch, memory[at].rmm_cap / 8))
-                on_host = hosts[get_address_host(at)]
+                settings = rank.Rank(
+                    number=number,
+                    count=len(crew),
+                    on_host=hosts[get_address_host(at)],
+                    communicator=communicator,
+                    tier=tier,
+                    batch_bytes=int(min(batch, memory[at].rmm_cap / 8)),
+                    page_bytes=capacity.page_bytes(loads[at], memory[at]),
+                    note=note,
+                )
                 futures[at] = scope.client.submit(
                     rank.train_rank,
                     course,
-                    rank.Rank(number, communicator, tier, batch, on_host, failure_note),
+                    settings,
                     inputs[at],
                     key=f"train_xgboost_rank-{uuid.uuid4().hex}",
                     workers=[at],
                 )
             for pending in supervision.until_finished(futures, crew, scope):
-                failure = scope.ask(Coordinator.get_note, scope.label.task, failure_note)
+                failure = scope.ask(Coordinator.get_note, scope.label.task, note)
                 if failure or any(map(supervision.has_failed, pending)):
-                    error, address = supervision.blame(futures, failure_note, crew, scope)
+                    error, address = supervision.blame(futures, note, crew, scope)
                     if capacity.is_out_of_memory(error):
                         raise capacity.out_of_memory(loads[address], memory[address]) from error
                     raise supervision.explain(error, timeout if on_gpus else None)
-                if note := scope.ask(Coordinator.get_note, scope.label.task, course.progress_note):
-                    on_progress(*pickle.loads(note))
+                if news := scope.ask(Coordinator.get_note, scope.label.task, course.progress_note):
+                    on_progress(*pickle.loads(news))
             return cast(bytes, futures[next(iter(crew))].result())
         finally:
             confinement.release(futures.values())
@@ -102,9 +110,9 @@ def _load(course: Course, shares: Sequence[Sequence[Piece]]) -> Load:
     return Load(train + sum(others), features, outputs_of(course.params), max_bin, unbinned)
 
 
-def _fetch(piece: Piece, address: str, crew: Crew, scope: Scope) -> Future[Part]:
+def _fetch(piece: Piece, address: str, scope: Scope) -> Future[Part]:
     """Dask would put rows from another GPU straight onto this one, which may lack the room."""
-    if piece.home == address or piece.on_disk or not crew[address][1]:
+    if piece.home == address or piece.tier is not Tier.GPU:
         return piece.future
     where = {"workers": [piece.home], "allow_other_workers": True}
     future: Future[Part] = scope.client.submit(parts.on_host, piece.future, pure=False, **where)
@@ -135,7 +143,7 @@ def _choose_tier(
         say(f"Training uses external memory, which is slower: {choice.reason}.")
     elif choice.tier is Tier.GPU:
         tell(f"Training keeps the rows in GPU memory: {choice.reason}.")
-    elif course.params["device"] == "cuda":
+    elif choice.tier is Tier.STREAMED:
         tell(f"Training streams the rows from the host, and bins them on the GPU: {choice.reason}.")
     else:
         tell(f"Training keeps the rows in host memory: {choice.reason}.")

@@ -63,7 +63,7 @@ def place(size: float, feed: Feed, memory: Sequence[Memory], external: bool | No
             f"The matrix goes to external memory, which is slower: {choice.reason}. More GPU "
             "workers would avoid that."
         )
-    elif choice.tier is Tier.HOST and memory[0].gpu is not None:
+    elif choice.tier is Tier.STREAMED:
         where = "on the GPU workers' disks" if choice.on_disk else "in host memory"
         tell(f"The matrix's rows wait {where}, and not on the GPUs: {choice.reason}.")
     return choice

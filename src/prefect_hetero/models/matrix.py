@@ -88,7 +88,7 @@ def make_dmatrix(
     homes, pieces = scope.client.who_has(landed), []
     for part, each in zip(landed, seen, strict=True):
         home = min(homes[part.key], default="", key=lambda at: at not in crew)
-        piece = Piece(part, home, each.rows, choice.on_disk)
+        piece = Piece(part, home, each.rows, choice.tier)
         if each.rows and each.levels != facts.levels:
             piece = conformed(piece, list(range(len(recipe.features))), dict(facts.levels), scope)
         pieces += [piece] * bool(each.rows)

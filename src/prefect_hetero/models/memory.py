@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import xgboost
 from distributed import Worker, get_worker
 
+from prefect_hetero.clusters.async_pools import trim_rmm_pool
 from prefect_hetero.clusters.cards import card_now
 from prefect_hetero.clusters.rmm_setup import settings_of
 from prefect_hetero.clusters.sizes import in_bytes
@@ -34,7 +35,7 @@ def memory_of(crew: Crew, scope: Scope) -> dict[str, Memory]:
 def measure(share: Sequence[Part] = (), dask_worker: Worker | None = None) -> Memory:
     """Return what this GPU worker would have if none of its share were on the GPU."""
     worker = dask_worker or get_worker()
-    free_cupy_pool()
+    release_unused(worker)
     gpu, rmm = card_now(), settings_of(worker)
     assert gpu
     sizes = (rmm.get("rmm_pool_size"), rmm.get("rmm_maximum_pool_size"))
@@ -49,6 +50,13 @@ def measure(share: Sequence[Part] = (), dask_worker: Worker | None = None) -> Me
         free = gpu.free + (0 if pool else own)
     limit, held = worker.memory_manager.memory_limit or 0, max(worker.state.nbytes - own, 0)
     return Memory(str(worker.name), limit, free, cap or math.inf, held, bool(share) and not own)
+
+
+def release_unused(worker: Worker) -> None:
+    """Hand back the GPU memory that allocators only keep, where they can."""
+    free_cupy_pool()
+    if settings_of(worker).get("rmm_async"):
+        trim_rmm_pool()
 
 
 def xgboost_uses_rmm() -> bool:

@@ -10,11 +10,15 @@ from xgboost.dask import DaskDMatrix
 
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.models import categories, disk, parts
+from prefect_hetero.models.capacity import Tier
 from prefect_hetero.models.categories import Levels
 from prefect_hetero.models.columns import booster_names, listed
+from prefect_hetero.models.devices import moved
 from prefect_hetero.models.parts import LABEL, Facts, Part
 from prefect_hetero.models.recipe import Recipe
 from prefect_hetero.placement.scope import Scope
+
+_UPLOADED = (*parts.FLOATS, "qid")
 
 
 @dataclass(frozen=True)
@@ -24,7 +28,7 @@ class Piece:
     future: Future[Part]
     home: str
     rows: int
-    on_disk: bool = False
+    tier: Tier
 
 
 class HeteroDMatrix(DaskDMatrix):
@@ -55,14 +59,19 @@ class HeteroDMatrix(DaskDMatrix):
 
     def _create_fn_args(self, worker_addr: str) -> dict[str, Any]:
         self.check_in_memory("xgboost.dask")
-        return super()._create_fn_args(worker_addr)
+        args = super()._create_fn_args(worker_addr)
+        if args["parts"] and self._pieces[0].tier is Tier.STREAMED:
+            # `xgboost.dask` cannot stream, and would copy host rows several times over.
+            here = {"workers": [worker_addr], "pure": False}
+            args["parts"] = [each.client.submit(_upload, each, **here) for each in args["parts"]]
+        return args
 
     def check_in_memory(self, user: str) -> None:
-        if any(piece.on_disk for piece in self._pieces):
+        if self._pieces[0].tier is Tier.EXTERNAL:
             raise HeteroError(
-                f"{user} needs a matrix in memory, but this one is on disk, as it is too large "
-                "or external memory was asked for. Use `train_xgboost` with tree_method=hist, "
-                "raise the GPU workers' memory limit, or add some."
+                f"{user} needs a matrix in memory, but this one is in external memory, as it is "
+                "too large or that was asked for. Use `train_xgboost` with tree_method=hist, or "
+                "add GPU workers."
             )
 
     def num_row(self) -> int:
@@ -130,6 +139,11 @@ class _Layout:
 
     def __init__(self, order: list[int], levels: dict[int, Levels]) -> None:
         self.order, self.levels = order, levels
+
+
+def _upload(part: Part) -> Part:
+    part = disk.loaded(part)
+    return part | {name: moved(each, True) for name, each in part.items() if name in _UPLOADED}
 
 
 def _conform(part: Part, layout: _Layout) -> Part:

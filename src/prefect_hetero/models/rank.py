@@ -4,29 +4,32 @@ import os
 import pickle
 import tempfile
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import xgboost
 from dask.system import CPU_COUNT
 from distributed import get_worker, secede
 from xgboost import collective
 from xgboost.core import XGBoostError
 
+from prefect_hetero.clusters.async_pools import default_pool_keeping_memory
 from prefect_hetero.clusters.cards import card
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.models import disk, parts
 from prefect_hetero.models.capacity import Tier, is_out_of_memory
 from prefect_hetero.models.checkpoints import Checkpoint
 from prefect_hetero.models.course import Course
-from prefect_hetero.models.devices import arrays_for, is_on_card, moved
+from prefect_hetero.models.devices import is_on_card, moved
 from prefect_hetero.models.hooks import Hooks
-from prefect_hetero.models.memory import xgboost_uses_rmm
+from prefect_hetero.models.memory import release_unused, xgboost_uses_rmm
 from prefect_hetero.models.parts import Part
 from prefect_hetero.models.watcher import Watcher
-from prefect_hetero.placement.resident import free_cupy_pool
+from prefect_hetero.placement.confinement import this_task_is_cancelled
 from prefect_hetero.placement.scheduler import Coordinator
 from prefect_hetero.placement.scope import Scope
 
@@ -42,18 +45,22 @@ class Rank:
     """What one worker is told about an attempt.
 
     Attributes:
+        count: How many ranks there are.
+        on_host: How many of them are on this one's host.
         communicator: The arguments of XGBoost's communicator, or None if the worker is alone.
         batch_bytes: The most that is read from disk, or copied to the GPU, at once.
-        on_host: How many of the ranks are on this one's host.
-        failure_note: Where on the scheduler a rank leaves its error.
+        page_bytes: How far a GPU's external memory may join batches.
+        note: Where on the scheduler a rank leaves its error, and next to that its arrival.
     """
 
     number: int
+    count: int
+    on_host: int
     communicator: dict[str, Any] | None
     tier: Tier
     batch_bytes: int
-    on_host: int
-    failure_note: str
+    page_bytes: int
+    note: str
 
 
 def is_binned(params: dict[str, Any]) -> bool:
@@ -97,7 +104,10 @@ def train_rank(course: Course, rank: Rank, shares: list[list[Part]]) -> bytes | 
             if on_gpu:
                 # Without a pool, each page that is fetched waits for an allocation of its own.
                 config["use_rmm" if xgboost_uses_rmm() else "use_cuda_async_pool"] = True
+                stack.enter_context(default_pool_keeping_memory())
         if rank.communicator:
+            if on_gpu:
+                _await_peers(course, rank)
             task = f"{rank.number:06d}"
             stack.enter_context(
                 collective.CommunicatorContext(**rank.communicator, dmlc_task_id=task)
@@ -107,10 +117,11 @@ def train_rank(course: Course, rank: Rank, shares: list[list[Part]]) -> bytes | 
         matrices = [train := _matrix(shares[0], course, rank, params, is_binned(params), pages)]
         for share in shares[1:]:
             # A worker with no rows of a validation set must still help to compute its metric.
-            share = share or [_no_rows(shares[0][0], on_gpu)]
+            share = share or [_no_rows(shares[0][0])]
             binned = course.bins_validation
             matrices.append(_matrix(share, course, rank, params, binned, pages, train))
-        free_cupy_pool()
+        if on_gpu:
+            release_unused(get_worker())
         sets = {name: matrices[index] for name, index in course.sets.items()}
         watcher = Watcher(course, hooks, sets, start)
         booster = xgboost.train(
@@ -130,12 +141,23 @@ def train_rank(course: Course, rank: Rank, shares: list[list[Part]]) -> bytes | 
     return None if rank.number else watcher.checkpoint(booster).to_bytes()
 
 
+def _await_peers(course: Course, rank: Rank) -> None:
+    """Other work may delay a rank's start, and the communicator's timeout runs from the first."""
+    scope, task = Scope(course.label, folder=""), course.label.task
+    scope.ask(Coordinator.put_note, task, f"{rank.note}-{rank.number}", b"here")
+    for peer in range(rank.count):
+        while not scope.ask(Coordinator.get_note, task, f"{rank.note}-{peer}"):
+            if this_task_is_cancelled():
+                raise HeteroError("The attempt was given up before all its ranks had started.")
+            time.sleep(0.02)
+
+
 def _evict(shares: list[list[Part]]) -> None:
     """Move rows off the GPU. That is done in place, as Dask holds on to each part."""
     for share in shares:
         for part in share:
             part.update(parts.on_host(part))
-    free_cupy_pool()
+    release_unused(get_worker())
 
 
 @contextmanager
@@ -148,7 +170,7 @@ def _reporting_failure(course: Course, rank: Rank) -> Iterator[None]:
             note = pickle.dumps((rank.number, f"{type(error).__name__}: {error}"))
             with suppress(HeteroError):
                 scope = Scope(course.label, folder="")
-                scope.ask(Coordinator.put_note, course.label.task, rank.failure_note, note)
+                scope.ask(Coordinator.put_note, course.label.task, rank.note, note)
         raise
 
 
@@ -162,6 +184,7 @@ class _Batches(xgboost.DataIter):
         on_card: bool,
         pages: str | None,
         batch_bytes: int = CPU_BATCH_BYTES,
+        page_bytes: int | None = None,
     ) -> None:
         self._named, self._on_card, self._next = named, on_card, 0
         self._batches: list[tuple[Part, slice]] = []
@@ -170,7 +193,7 @@ class _Batches(xgboost.DataIter):
             rows, features = part["data"].shape
             most = batch_bytes // (4 * features) if is_copied else rows
             self._batches += [(part, each) for each in parts.batch_bounds(part, max(most, 1))]
-        super().__init__(cache_prefix=pages, on_host=on_card)
+        super().__init__(cache_prefix=pages, on_host=on_card, min_cache_page_bytes=page_bytes)
 
     def reset(self) -> None:
         self._next = 0
@@ -207,10 +230,11 @@ def _matrix(
         # XGBoost would keep pages in up to half of the GPU's memory, free or not.
         options["cache_host_ratio"] = 1.0
     kind = xgboost.ExtMemQuantileDMatrix if pages else xgboost.QuantileDMatrix
-    batches = _Batches(share, named, on_card, pages, rank.batch_bytes)
+    page_bytes = rank.page_bytes if pages and on_card else None
+    batches = _Batches(share, named, on_card, pages, rank.batch_bytes, page_bytes)
     return kind(batches, ref=ref, max_bin=int(params.get("max_bin", 256)), **options)
 
 
-def _no_rows(like: Part, on_card: bool) -> Part:
-    xp, features = arrays_for(on_card), like["data"].shape[1]
-    return {"data": xp.empty((0, features), "float32"), "label": xp.empty(0, "float32")}
+def _no_rows(like: Part) -> Part:
+    rows = np.empty((0, like["data"].shape[1]), "float32")
+    return {"data": rows, "label": np.empty(0, "float32"), "facts": parts.Facts()}

@@ -118,8 +118,7 @@ def train_xgboost(
     matrices = _line_up(matrices, sets, chosen, scope)
     if not is_binned(chosen):
         for each in matrices:
-            if each._external:
-                each.check_in_memory("This booster or tree method")
+            each.check_in_memory("This booster or tree method")
     if inferred:
         tell(inferred)
 

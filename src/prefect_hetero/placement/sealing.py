@@ -8,6 +8,7 @@ worker that has a GPU.
 import io
 import pickle
 import sys
+from contextlib import suppress
 from types import ModuleType
 from typing import Any
 
@@ -67,20 +68,27 @@ class _Finder(cloudpickle.Pickler):
 class _Sealer(cloudpickle.Pickler):
     def reducer_override(self, obj: Any) -> Any:
         if _is_gpu_object(obj):
-            return _unseal, (cloudpickle.dumps(obj),)
+            is_code = isinstance(obj, ModuleType) or callable(obj)
+            return _unseal, (cloudpickle.dumps(obj), is_code)
         return super().reducer_override(obj)
 
 
-def _unseal(data: bytes) -> Any:
-    return pickle.loads(data) if in_worker and card() else _Sealed(data)
+def _unseal(data: bytes, is_code: bool) -> Any:
+    if in_worker and card():
+        return pickle.loads(data)
+    if in_worker and is_code:
+        # Work on a CPU may name CuPy too, as in `cupy.get_array_module(rows)`.
+        with suppress(ImportError):
+            return pickle.loads(data)
+    return _Sealed(data, is_code)
 
 
 class _Sealed:
-    def __init__(self, data: bytes) -> None:
-        self._data = data
+    def __init__(self, data: bytes, is_code: bool) -> None:
+        self._arguments = data, is_code
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unseal, (self._data,)
+        return _unseal, self._arguments
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         raise HeteroError(

@@ -76,8 +76,7 @@ def _as_matrix(data: Any, label: Hashable | None, features: Any, exclude: Any) -
     elif features is not None or exclude or str(label) not in ("None", data._recipe.label):
         raise HeteroError("A matrix has its columns already. Name them in `make_dmatrix`.")
     matrix: HeteroDMatrix = data
-    if matrix._external:
-        matrix.check_in_memory("train_forest")
+    matrix.check_in_memory("train_forest")
     return matrix
 
 
