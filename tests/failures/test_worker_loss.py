@@ -224,17 +224,22 @@ def test_any_error_arrives_with_its_traceback(cluster):
     assert_clean(cluster)
 
 
-def test_an_input_that_cannot_be_unpickled_fails_the_work_that_needs_it(cluster):
+def test_an_input_that_cannot_be_unpickled_fails_only_the_work_that_needs_it(cluster):
     class Unopenable:
         def __reduce__(self):
             return int, ("this is no number",)
 
     @task(tags=["gpu"])
-    def move():
+    def move(make):
         client = get_client()
-        made = client.submit(lambda: Unopenable(), workers=["gpu-0"], pure=False)
-        return client.submit(lambda _: 1, made, workers=["gpu-1"]).result()
+        made = client.submit(lambda: make(), workers=["gpu-0"], pure=False)
+        return client.submit(lambda value: value + 1, made, workers=["gpu-1"]).result()
 
-    with pytest.raises(ValueError, match="this is no number"):
-        flow(lambda: move.submit().result(), name="unopenable", task_runner=cluster.runner())()
+    @flow(task_runner=cluster.runner())
+    def run():
+        with pytest.raises(ValueError, match="this is no number"):
+            move.submit(Unopenable).result()
+        return move.submit(int).result()
+
+    assert run() == 1
     assert_clean(cluster)

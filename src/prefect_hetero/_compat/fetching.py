@@ -13,6 +13,13 @@ from distributed import Worker
 from distributed.worker_state_machine import TaskErredMsg, TaskState
 
 
+def drop_idle_connections(worker: Worker) -> None:
+    """Dask would reuse the one whose sender still waits for a receipt, and fail the next fetch."""
+    for connections in worker.rpc.available.values():
+        for connection in connections:
+            connection.abort()
+
+
 def fail_dependents(worker: Worker, key: Key, is_ours: Callable[[TaskState], object]) -> None:
     failed = worker.state.tasks.get(key)
     if failed is None or failed.state != "error":

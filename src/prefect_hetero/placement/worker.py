@@ -14,7 +14,7 @@ from typing import Any
 from dask.typing import Key
 from distributed import Worker, WorkerPlugin
 
-from prefect_hetero._compat.fetching import fail_dependents
+from prefect_hetero._compat.fetching import drop_idle_connections, fail_dependents
 from prefect_hetero.placement import confinement, resident, sealing
 from prefect_hetero.placement.calls import HANDLER
 from prefect_hetero.placement.interrupts import GRACE_SECONDS, stop_nested_work
@@ -66,6 +66,7 @@ class PoolMember(WorkerPlugin):
 
     def transition(self, key: Key, start: str, finish: str, **kwargs: Any) -> None:
         if finish == "error" and start == "flight":
+            drop_idle_connections(self._worker)
             self._worker.loop.add_callback(fail_dependents, self._worker, key, _run_of)
         # `finish` is the state that was asked for, which a running task cannot take yet.
         task = self._worker.state.tasks.get(key) if finish == "released" else None
