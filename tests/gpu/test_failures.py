@@ -15,7 +15,7 @@ from tests.failures.helpers import PARAMS, assert_clean, die, first_time, rows
 from tests.failures.test_training_loss import assert_whole, submit_training
 from tests.gpu.helpers import gpu_workers, run
 from tests.support import wait_until
-from tests.witness import log_of, this_run
+from tests.witness import log_of, task_states, this_run
 
 pytestmark = pytest.mark.gpu
 
@@ -66,18 +66,23 @@ def test_training_resumes_soon_after_either_gpu_worker_is_lost(start_cluster, tw
     assert_clean(cluster)
 
 
-def test_a_rank_that_hangs_is_timed_out_and_its_worker_restarted(start_cluster, two_gpus, tmp_path):
+@pytest.mark.parametrize("on_director", [False, True])
+def test_a_rank_that_hangs_is_timed_out_and_its_worker_restarted(
+    start_cluster, two_gpus, tmp_path, on_director
+):
     cluster = start_cluster(gpu=2, on_gpus=True)
     before = gpu_workers(cluster)
 
     def body():
-        return sabotaged(hang, False, tmp_path).result(), this_run()
+        return sabotaged(hang, on_director, tmp_path, min_workers=2).result(), this_run()
 
     model, run_id = run(cluster, body, silence_seconds=15, wait_seconds=120)
     assert_whole(model)
     assert len(gpu_workers(cluster).items() - before.items()) == 1
     for said in ("waited over 10 s for each other", "an earlier attempt to end", "is restarted"):
         wait_until(lambda said=said: said in log_of(run_id), f"the log to say {said!r}")
+    wait_until(lambda: set(task_states(run_id).values()) == {"Completed"}, "true states")
+    assert "Failed" not in log_of(run_id)
     assert_clean(cluster)
 
 

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 import psutil
-from distributed import Worker
+from distributed import Worker, get_worker
 
 from prefect_hetero.clusters.cards import Card, card_now
 from prefect_hetero.clusters.cuda import usable_gpu
@@ -127,6 +127,11 @@ def leased(
     finally:
         with suppress(HeteroError):
             scope.ask(Coordinator.end_lease, name)
+
+
+def own_worker(scope: Scope) -> list[str]:
+    """Return the address of the worker that runs this task. In the flow's process there is none."""
+    return [] if scope.flow_client else [get_worker().contact_address or get_worker().address]
 
 
 def scheduler_address(scope: Scope) -> str:

@@ -1,5 +1,7 @@
 """Watches the ranks of an attempt, and finds out what went wrong with them."""
 
+import logging
+import os
 import pickle
 import time
 from collections.abc import Iterator, Mapping
@@ -12,11 +14,12 @@ from xgboost.core import XGBoostError
 from prefect_hetero.clusters.survey import run_on_workers
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.models import rank
-from prefect_hetero.models.crew import Crew, pause
+from prefect_hetero.models.crew import Crew, own_worker, pause
 from prefect_hetero.models.parameters import first_line
+from prefect_hetero.placement.records import Notice
 from prefect_hetero.placement.scheduler import Coordinator
 from prefect_hetero.placement.scope import Scope
-from prefect_hetero.placement.telling import tell, warn
+from prefect_hetero.placement.telling import tell
 
 # A dead worker shows first as its peers' broken connections, and only then to the scheduler.
 _VERDICT_POLLS = 20
@@ -53,8 +56,15 @@ def await_earlier_ranks(crew: Crew, scope: Scope) -> None:
     known = scope.client.scheduler_info(n_workers=-1)["workers"]
     if not all(known[address]["nanny"] for address in stuck if address in known):
         raise HeteroError(f"{found}, and no nanny is there to end it. Restart that worker.")
-    warn(f"{found}, so that worker is restarted.")
-    scope.client.restart_workers(stuck, raise_for_error=False)
+    # The flow's process logs this, as this one may be about to end.
+    text = f"{found}, so that worker is restarted."
+    scope.ask(Coordinator.put_notice, Notice(logging.WARNING, text))
+    own = own_worker(scope)
+    if others := [address for address in stuck if address not in own]:
+        scope.client.restart_workers(others, raise_for_error=False)
+    if others != stuck:
+        # Closing in good order would fail this very task. After a death it starts again instead.
+        os._exit(1)
     raise WorkerLost(f"The worker {names} was restarted.")
 
 

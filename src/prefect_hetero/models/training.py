@@ -9,7 +9,6 @@ from typing import Any
 
 import xgboost
 from dask.base import tokenize
-from distributed import get_worker
 from prefect import task
 from prefect.cache_policies import NO_CACHE
 from xgboost.callback import TrainingCallback
@@ -22,7 +21,7 @@ from prefect_hetero.models.checkpoints import Checkpoint
 from prefect_hetero.models.collective import train_together
 from prefect_hetero.models.continuation import continued
 from prefect_hetero.models.course import Course
-from prefect_hetero.models.crew import leased, muster
+from prefect_hetero.models.crew import leased, muster, own_worker
 from prefect_hetero.models.files import Folder
 from prefect_hetero.models.hooks import Hooks
 from prefect_hetero.models.keeper import Keeper
@@ -217,7 +216,6 @@ def _train(
     scope: Scope,
 ) -> Checkpoint:
     """Return the finished training."""
-    own = [] if scope.flow_client else [get_worker().contact_address or get_worker().address]
     attempt = 0
     while True:
         attempt += 1
@@ -230,7 +228,7 @@ def _train(
                 return start
         try:
             with (
-                leased(scope, most, least, own) as workers,
+                leased(scope, most, least, own_worker(scope)) as workers,
                 Meter(scope, "Training", course.rounds) as meter,
             ):
                 crew = muster(scope, workers)

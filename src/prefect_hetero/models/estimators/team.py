@@ -13,11 +13,11 @@ from typing import Any, TypeVar
 
 import dask.array as da
 from dask.utils import format_bytes
-from distributed import Future, get_worker
+from distributed import Future
 
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.models import capacity
-from prefect_hetero.models.crew import Crew, check_one_gpu_each, leased, muster
+from prefect_hetero.models.crew import Crew, check_one_gpu_each, leased, muster, own_worker
 from prefect_hetero.models.devices import arrays_for
 from prefect_hetero.models.memory import memory_of
 from prefect_hetero.placement.scope import Scope
@@ -126,8 +126,7 @@ class Team:
 @contextmanager
 def team(scope: Scope, what: str, most: int | None) -> Iterator[Team]:
     """Lease up to `most` workers, once it is known that they have the libraries."""
-    own = [] if scope.flow_client else [get_worker().contact_address or get_worker().address]
-    with leased(scope, most, 1, own) as workers:
+    with leased(scope, most, 1, own_worker(scope)) as workers:
         found = Team(scope, muster(scope, workers), what)
         check_one_gpu_each(found.crew)
         found.watch(lambda: _check_libraries(found))
