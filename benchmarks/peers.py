@@ -68,7 +68,19 @@ def with_dask_cudf(job: Job, address: str) -> xgboost.Booster:
     import dask_cudf
 
     with Client(address) as client:
-        return _train_on_gpu_pool(client, dask_cudf.read_parquet(job.folder, blocksize=None), job)
+        # Even the lazy read may run a task, to find the columns.
+        with _only_on(_pool(client, gpu=True)):
+            frame = dask_cudf.read_parquet(job.folder, blocksize=None)
+        return _train_on_gpu_pool(client, frame, job)
+
+
+@contextmanager
+def _only_on(workers: list[str]) -> Iterator[None]:
+    """Place the work that is submitted in this context."""
+    with dask.annotate(workers=workers), warnings.catch_warnings():
+        # That is said of a dataframe's lazy steps, which are placed when they are persisted.
+        warnings.filterwarnings("ignore", "Dask annotations")
+        yield
 
 
 def _pool(client: Client, gpu: bool) -> list[str]:
@@ -82,9 +94,7 @@ def _train_on_gpu_pool(client: Client, frame: Any, job: Job) -> xgboost.Booster:
     x, y = client.persist([frame[FEATURES], frame["label"]], workers=gpus)
     wait([x, y])
     # The matrix persists its own parts. An idle CPU worker would steal some, and then train too.
-    with dask.annotate(workers=gpus), warnings.catch_warnings():
-        # That is said of a dataframe's own steps. The parts are made by `dask.delayed`.
-        warnings.filterwarnings("ignore", "Dask annotations")
+    with _only_on(gpus):
         matrix = xgboost.dask.DaskQuantileDMatrix(client, x, y)
     if strangers := matrix.worker_map.keys() - set(gpus):
         raise RuntimeError(f"The CPU workers {strangers} hold parts of the matrix.")
