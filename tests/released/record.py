@@ -21,12 +21,13 @@ from prefect.testing.utilities import prefect_test_harness
 
 import prefect_hetero as hetero
 from prefect_hetero.cli import main as command
-from prefect_hetero.flows import retrain_flow
+from prefect_hetero.flows import retrain_flow, sweep_flow
 from tests.clusters import ProcessCluster
 from tests.released.surface import surface
 
 HERE = Path(__file__).resolve().parent
 CHECKPOINTED = {"params": {"max_depth": 2}, "checkpoint_rounds": 1}
+SWEPT = {"workers": [1], "repeats": 1, "warmups": 0, "trees": 2, "rows": 200, "features": 2}
 
 
 def made_up():
@@ -83,6 +84,7 @@ def record_models(cluster):
             (model := future.result()).notes["source"] = "made-up rows"
             model.save(folder / kind)
             hetero.predict.fn(model, rows).compute().to_parquet(folder / f"{kind}.parquet")
+        hetero.write_data.submit(frame, folder / "written", partition_on="answer").result()
         return models["xgboost"].result()
 
     model = train()
@@ -90,7 +92,9 @@ def record_models(cluster):
     task(lambda: model, name="persisted", persist_result=True, **stored)()
     options = {"rounds": 2, "date": date(2026, 3, 1), "cluster": cluster.block()}
     retrain_flow(str(folder / "rows.parquet"), "answer", "nightly", **options)
-    for page in Path("nightly").rglob("*.html"):
+    sweep_flow("sweep", cluster=cluster.block(), **SWEPT)
+    shutil.rmtree("sweep/generated")
+    for page in folder.rglob("*.html"):
         page.unlink()
 
 

@@ -13,11 +13,11 @@ from prefect.blocks.core import Block
 from prefect.client.schemas.actions import BlockDocumentCreate
 from prefect.results import ResultRecord
 
-from prefect_hetero import Model, make_dmatrix, predict, train_xgboost
-from prefect_hetero.flows import retrain_flow
+from prefect_hetero import HeteroError, Model, make_dmatrix, predict, read_data, train_xgboost
+from prefect_hetero.flows import retrain_flow, sweep_flow
 from tests.models.cases import spread
 from tests.project.serving import Served
-from tests.released.record import CHECKPOINTED, HERE, blocks
+from tests.released.record import CHECKPOINTED, HERE, SWEPT, blocks
 from tests.support import wait_until
 from tests.witness import log_of, this_run
 
@@ -84,6 +84,27 @@ def test_latest_leads_to_its_model_and_is_compared_with_the_next(stored, cluster
     assert report["comparison"]["against"].endswith(earlier["folder"])
     released = json.loads((stored / "nightly" / earlier["folder"] / "report.json").read_text())
     assert released.keys() <= report.keys()
+
+
+def test_a_sweep_adds_to_the_samples_that_are_there(stored, cluster):
+    earlier = (file := stored / "sweep/samples.csv").read_text()
+    sweep_flow(str(stored / "sweep"), cluster=cluster.block(), **SWEPT)
+    assert file.read_text().startswith(earlier)
+    assert pd.read_csv(file)["rows"].tolist() == [200, 200]
+
+
+def test_a_written_folder_reads_whole_unless_it_is_marked_incomplete(stored):
+    rows, folder = pd.read_parquet(stored / "rows.parquet"), stored / "written"
+    assert (folder / "_SUCCESS").is_file()
+    found = read_data.fn(folder).compute().sort_values("b")
+    expected = rows.sort_values("b")
+    assert (
+        found[["b", "kind", "answer"]].to_numpy().tolist()
+        == expected.iloc[:, 1:].to_numpy().tolist()
+    )
+    (folder / "_INCOMPLETE").touch()
+    with pytest.raises(HeteroError, match="its last write failed: it holds _INCOMPLETE"):
+        read_data.fn(folder)
 
 
 @pytest.mark.parametrize("block", blocks(), ids=lambda block: type(block).__name__)
