@@ -14,7 +14,7 @@ from benchmarks.growth import gpu_worker
 from benchmarks.job import Job, auc, generate, with_hetero
 from benchmarks.measuring import Targets, hardware, memory_growth, unmeasured
 from benchmarks.services import prefect_server, warm_cluster
-from prefect_hetero.clusters.cards import card
+from prefect_hetero.clusters.gpus import card
 
 # XGBoost keeps about 70 bytes a row, or 3.5 MB a feature, and a worker's imports take more.
 # So much smaller data cannot be three times what a worker needs.

@@ -15,7 +15,7 @@ from benchmarks import peers
 from benchmarks.job import Job, auc, generate, with_hetero
 from benchmarks.measuring import Targets, hardware, interleave, unmeasured
 from benchmarks.services import prefect_server, warm_cluster
-from prefect_hetero.clusters.cards import card
+from prefect_hetero.clusters.gpus import card
 
 OURS, ONE, HAND = "prefect-hetero", "one process with threads", "wired by hand"
 CUDF, RAY = "dask_cudf and xgboost.dask", "Ray Data and Ray Train"

@@ -10,7 +10,7 @@ import xgboost
 from prefect import flow
 
 from prefect_hetero import HeteroTaskRunner, make_dmatrix, read_data, train_xgboost
-from prefect_hetero.clusters.cards import card
+from prefect_hetero.clusters.gpus import card
 
 FEATURES = [f"x{index}" for index in range(50)]
 

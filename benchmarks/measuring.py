@@ -16,7 +16,7 @@ from typing import Any
 import psutil
 from dask.system import CPU_COUNT
 
-from prefect_hetero.clusters.cards import visible_cards
+from prefect_hetero.clusters.gpus import visible_cards
 
 
 def unmeasured() -> str:

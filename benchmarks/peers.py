@@ -23,7 +23,7 @@ from prefect import flow, task
 from prefect_dask import DaskTaskRunner
 
 from benchmarks.job import FEATURES, Job
-from prefect_hetero.clusters.cards import card
+from prefect_hetero.clusters.gpus import card
 from prefect_hetero.models.devices import moved
 
 

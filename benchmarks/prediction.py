@@ -20,7 +20,7 @@ from xgboost import dask as xgboost_dask
 
 from benchmarks.measuring import unmeasured
 from prefect_hetero import HeteroTaskRunner, LocalMixedCluster, predict
-from prefect_hetero.clusters.cards import card
+from prefect_hetero.clusters.gpus import card
 
 OURS, THEIRS = "predict", "xgboost.dask.inplace_predict"
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from distributed import Client
 
 from prefect_hetero import ExistingCluster, HeteroTaskRunner
-from prefect_hetero.clusters.cards import visible_cards
+from prefect_hetero.clusters.gpus import visible_cards
 from tests.support import wait_until
 from tests.zygote import fork_dask
 

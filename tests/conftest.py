@@ -72,7 +72,7 @@ def start_cluster(prefect_api, tmp_path_factory):
 
 
 def pytest_runtest_setup(item):
-    from prefect_hetero.clusters.cards import visible_cards
+    from prefect_hetero.clusters.gpus import visible_cards
     from tests.gpu import simulator
 
     if item.get_closest_marker("gpu") and not visible_cards():

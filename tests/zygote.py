@@ -24,8 +24,8 @@ _PRELOADED = [
     "prefect_hetero.execution.remote",
     "prefect_hetero.data.reading",
     "prefect_hetero.data.writing",
-    "prefect_hetero.models.prediction",
-    "prefect_hetero.models.training",
+    "prefect_hetero.inference.prediction",
+    "prefect_hetero.training.xgboost.train",
 ]
 _lock = threading.Lock()
 

@@ -16,15 +16,15 @@ if TYPE_CHECKING:
     from prefect_hetero.data.reading import read_data
     from prefect_hetero.data.writing import write_data
     from prefect_hetero.hosts import run_on_hosts
-    from prefect_hetero.models.estimators.forest import train_forest
-    from prefect_hetero.models.estimators.kmeans import train_kmeans
-    from prefect_hetero.models.estimators.neighbors import find_neighbors
-    from prefect_hetero.models.evaluation import evaluate
-    from prefect_hetero.models.matrix import make_dmatrix
+    from prefect_hetero.training.cuml.forest import train_forest
+    from prefect_hetero.training.cuml.kmeans import train_kmeans
+    from prefect_hetero.training.cuml.neighbors import find_neighbors
+    from prefect_hetero.inference.evaluation import evaluate
+    from prefect_hetero.training.xgboost.matrix import make_dmatrix
     from prefect_hetero.models.model import Model
-    from prefect_hetero.models.prediction import predict
-    from prefect_hetero.models.splitting import split_data
-    from prefect_hetero.models.training import train_xgboost
+    from prefect_hetero.inference.prediction import predict
+    from prefect_hetero.data.splitting import split_data
+    from prefect_hetero.training.xgboost.train import train_xgboost
     from prefect_hetero.report.current import placement_report, publish_model_card, write_report
     from prefect_hetero.runner import HeteroTaskRunner
     from prefect_hetero.scaling import scale

@@ -3,7 +3,7 @@
 from numbers import Integral
 from typing import Literal
 
-from prefect_hetero.clusters.scaling.requests import set_size
+from prefect_hetero.clusters.adaptive.requests import set_size
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.report.current import flow_scope
 

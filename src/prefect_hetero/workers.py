@@ -16,13 +16,13 @@ from dask.utils import is_dataframe_like, is_series_like
 from distributed import Worker, WorkerPlugin
 from prefect.context import FlowRunContext
 
-from prefect_hetero.clusters.cards import card, card_now
+from prefect_hetero.clusters.gpus import card, card_now
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.models.devices import is_on_card, moved
-from prefect_hetero.placement import resident
+from prefect_hetero.execution import resident
 from prefect_hetero.placement.pools import CPU_POOL, GPU_POOL
 from prefect_hetero.placement.scheduler import Coordinator
-from prefect_hetero.placement.scope import Scope, current_scope
+from prefect_hetero.placement.context import Scope, current_scope
 from prefect_hetero.report.current import flow_scope
 from prefect_hetero.runner import HeteroTaskRunner
 

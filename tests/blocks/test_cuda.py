@@ -2,7 +2,7 @@
 
 import pytest
 
-from prefect_hetero.clusters.cards import Card
+from prefect_hetero.clusters.gpus import Card
 from prefect_hetero.clusters.cuda import incompatibility
 
 CUDA_13, CUDA_12 = {"cupy": 13, "cudf": 13, "xgboost": 12}, {"cupy": 12, "xgboost": 12}

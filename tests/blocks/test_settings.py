@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from pydantic import ValidationError
 
 from prefect_hetero import ExistingCluster, HeteroError, LocalMixedCluster, RMMConfig
-from prefect_hetero.clusters.cards import Card
+from prefect_hetero.clusters.gpus import Card
 from prefect_hetero.clusters.local_plan import plan_workers
 from prefect_hetero.clusters.rmm_setup import reason_to_leave
 from prefect_hetero.clusters.sizes import in_bytes

@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 
 from prefect_hetero import read_data
 from prefect_hetero.cli import main
-from prefect_hetero.execution.monitor import news
+from prefect_hetero.diagnostics.monitor import news
 
 
 def read(path, **options):

@@ -7,7 +7,7 @@ import subprocess
 import sys
 from contextlib import nullcontext
 
-from prefect_hetero.clusters.cards import visible_cards
+from prefect_hetero.clusters.gpus import visible_cards
 from tests.gpu import simulator
 
 

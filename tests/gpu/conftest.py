@@ -4,7 +4,7 @@ import pynvml
 import pytest
 from prefect import task
 
-from prefect_hetero.clusters.cards import visible_cards
+from prefect_hetero.clusters.gpus import visible_cards
 from tests.clusters import ProcessCluster
 from tests.gpu.helpers import run
 

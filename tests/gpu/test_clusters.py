@@ -9,7 +9,7 @@ from distributed import get_client
 from prefect import flow, task
 
 from prefect_hetero import HeteroError, HeteroTaskRunner, LocalMixedCluster, RMMConfig
-from prefect_hetero.clusters.cards import card, visible_cards
+from prefect_hetero.clusters.gpus import card, visible_cards
 from tests.clusters import gpu_of
 from tests.failures.test_training_loss import submit_training
 from tests.gpu.helpers import gpu_workers, run
@@ -21,7 +21,7 @@ pytestmark = pytest.mark.gpu
 
 def describe():
     """Return this process's GPU, its RMM pool's share of that, and a variable of the tests."""
-    from prefect_hetero.clusters.cards import card
+    from prefect_hetero.clusters.gpus import card
 
     if not (gpu := card()):
         return None
@@ -71,7 +71,7 @@ def python(code, **environment):
     ],
 )
 def test_a_process_knows_the_gpu_that_cuda_gives_it(environment, found):
-    code = "from prefect_hetero.clusters.cards import card\n"
+    code = "from prefect_hetero.clusters.gpus import card\n"
     code += "print(card().uuid[:3], card().memory >> 30)"
     assert python(code, **environment) == found
 

@@ -77,7 +77,7 @@ def folder(tmp_path_factory):
 
 def test_the_scheduler_and_the_cpu_worker_see_no_gpu(gpus):
     def count():
-        from prefect_hetero.clusters.cards import visible_cards
+        from prefect_hetero.clusters.gpus import visible_cards
 
         return len(visible_cards())
 

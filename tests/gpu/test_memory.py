@@ -9,7 +9,7 @@ from distributed import get_client, get_worker
 from prefect import task
 
 from prefect_hetero import HeteroError, RMMConfig, make_dmatrix, to_gpu, train_xgboost
-from prefect_hetero.clusters.cards import card_now
+from prefect_hetero.clusters.gpus import card_now
 from tests.clusters import gpu_of
 from tests.failures.helpers import PARAMS, assert_clean, rows
 from tests.failures.test_memory import wide
@@ -33,7 +33,7 @@ def leaving_free(cluster, count):
         import cupy
         import rmm
 
-        from prefect_hetero.clusters.cards import card_now
+        from prefect_hetero.clusters.gpus import card_now
 
         cupy.get_default_memory_pool().free_all_blocks()
         dask_worker.taken = rmm.DeviceBuffer(size=card_now().free - count)

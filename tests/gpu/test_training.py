@@ -22,7 +22,7 @@ from prefect_hetero import (
     train_xgboost,
     write_data,
 )
-from prefect_hetero.clusters.cards import visible_cards
+from prefect_hetero.clusters.gpus import visible_cards
 from prefect_hetero.flows import train_flow
 from tests.failures.test_training_loss import assert_whole, submit_training
 from tests.gpu.helpers import gpu_workers, layout, run

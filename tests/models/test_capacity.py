@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from prefect_hetero import HeteroError
-from prefect_hetero.models import parts
-from prefect_hetero.models.capacity import Load, Memory, Tier, choose_for_all, choose_tier
+from prefect_hetero.dataset import partitions
+from prefect_hetero.dataset.capacity import Load, Memory, Tier, choose_for_all, choose_tier
 
 GB = 10**9
 # Of a GPU of 80 GB, its context takes some.
@@ -102,7 +102,7 @@ def test_more_rows_or_less_memory_never_give_a_faster_tier(rows, width, outputs,
 @given(st.lists(st.integers(0, 9), min_size=1).map(sorted), st.integers(1, 20))
 def test_batches_hold_each_row_once_and_each_query_whole(queries, most):
     part = {"data": np.arange(len(queries)), "query": np.array(queries)}
-    batches = parts.batch_bounds(part, most)
+    batches = partitions.batch_bounds(part, most)
     assert np.concatenate([part["data"][rows] for rows in batches]).tolist() == [*part["data"]]
     assert sum(len(set(queries[rows])) for rows in batches) == len(set(queries))
     assert all(len(queries[rows]) < most + queries.count(queries[rows][-1]) for rows in batches)

@@ -13,7 +13,7 @@ from xgboost import dask as stock
 
 from flows.headline import headline
 from prefect_hetero import evaluate, make_dmatrix, predict, read_data, split_data, train_xgboost
-from prefect_hetero.clusters.cards import card
+from prefect_hetero.clusters.gpus import card
 from prefect_hetero.flows import train_flow
 from tasks.generated import generate
 from tests.models.cases import TRAIN, VALID, spread

@@ -21,10 +21,14 @@ from prefect import flow, task
 
 from prefect_hetero import HeteroError, make_dmatrix, read_data, train_xgboost
 from prefect_hetero.data.expressions import without_pandas
-from prefect_hetero.models import blocks, disk, packing, parts, rank
+from prefect_hetero.dataset import transfer
+from prefect_hetero.dataset import disk
+from prefect_hetero.dataset import packing
+from prefect_hetero.dataset import partitions
+from prefect_hetero.training.xgboost import rank
 from prefect_hetero.models.columns import choose_columns, dtypes_of
-from prefect_hetero.models.feed import separate
-from prefect_hetero.placement.labels import Label
+from prefect_hetero.dataset.scatter import separate
+from prefect_hetero.placement.annotation import Label
 from prefect_hetero.placement.pinning import pin
 from tests.support import wait_until
 
@@ -157,7 +161,7 @@ def test_blocks_cross_by_shared_memory_or_else_by_the_socket(start_cluster):
 
     def block(seed):
         rows = np.random.default_rng(seed).random((2**18, 4), "float32")
-        return blocks.as_block({"data": rows, "label": rows[:, 0].copy()})
+        return transfer.as_block({"data": rows, "label": rows[:, 0].copy()})
 
     def seen(part):
         return part["data"].tobytes(), part["label"].tobytes(), len(look())
@@ -172,7 +176,7 @@ def test_blocks_cross_by_shared_memory_or_else_by_the_socket(start_cluster):
         def borrow(*_):
             raise PermissionError
 
-        blocks._borrow = borrow
+        transfer._borrow = borrow
 
     look = open_blocks()
     assert crossed(0)
@@ -224,8 +228,8 @@ def test_a_ranking_in_batches_has_the_queries_and_weights_of_the_whole(cluster):
         random = np.random.default_rng(0)
         queries = random.integers(40, size=1000).astype("uint64")
         arrays = {"data": random.random((1000, 3), "float32"), "label": queries % 2}
-        arrays |= {"query": queries, "weight": 1 + queries, "facts": parts.Facts(rows=1000)}
-        part, found = disk.stored(parts.join([arrays], on_card=False)), []
+        arrays |= {"query": queries, "weight": 1 + queries, "facts": partitions.Facts(rows=1000)}
+        part, found = disk.stored(partitions.join([arrays], on_card=False)), []
         for size in (12 * 1000, 12 * 70):
             matrix = xgboost.QuantileDMatrix(rank._Batches([part], {}, False, None, size))
             found.append([matrix.get_group().tolist(), matrix.get_weight().tolist()])

@@ -9,10 +9,10 @@ import pytest
 import xgboost
 
 from prefect_hetero import HeteroError, Model, evaluate, predict
-from prefect_hetero.models.hooks import Hooks
-from prefect_hetero.models.parameters import check_fit, check_parameters, with_objective
-from prefect_hetero.models.parts import Facts
-from prefect_hetero.models.recipe import Recipe
+from prefect_hetero.training.xgboost.hooks import Hooks
+from prefect_hetero.training.xgboost.parameters import check_fit, check_parameters, with_objective
+from prefect_hetero.dataset.partitions import Facts
+from prefect_hetero.models.metadata import Recipe
 from tests.models.cases import TRAIN, VALID, spread
 
 

@@ -11,10 +11,13 @@ from hypothesis import strategies as st
 from sklearn.metrics import roc_auc_score
 
 from prefect_hetero import HeteroError, split_data
-from prefect_hetero.models import categories, evaluation, packing, parts
+from prefect_hetero.models import categories
+from prefect_hetero.inference import evaluation
+from prefect_hetero.dataset import packing
+from prefect_hetero.dataset import partitions
 from prefect_hetero.models.columns import choose_columns, dtypes_of
-from prefect_hetero.models.metrics import Curve
-from prefect_hetero.models.splitting import shuffled
+from prefect_hetero.inference.metrics import Curve
+from prefect_hetero.data.splitting import shuffled
 from tests.models.cases import TRAIN, spread
 
 NAN = np.nan
@@ -114,15 +117,15 @@ def test_dealing_keeps_every_row_and_gives_all_one_encoding(partitions, shares, 
         packed(frame[e - len(p) : e], **options) for p, e in zip(partitions, stops, strict=True)
     ]
     dealt = [
-        parts.join([parts.cut(part, at, share, shares) for at, part in enumerate(each)], False)
+        partitions.join([partitions.cut(part, at, share, shares) for at, part in enumerate(each)], False)
         for share in range(shares)
     ]
     whole = packed(frame, **options)
-    levels = parts.Facts.of_all([part["facts"] for part in dealt]).levels
-    dealt = [parts.conform(part, [0], levels) for part in dealt]
+    levels = partitions.Facts.of_all([part["facts"] for part in dealt]).levels
+    dealt = [partitions.conform(part, [0], levels) for part in dealt]
     labels, codes = (np.concatenate([part[name] for part in dealt]) for name in ("label", "data"))
     np.testing.assert_array_equal(codes[np.argsort(labels)], whole["data"])
-    assert sum(map(parts.fingerprint, dealt)) % 2**64 == parts.fingerprint(whole)
+    assert sum(map(partitions.fingerprint, dealt)) % 2**64 == partitions.fingerprint(whole)
     if grouped:
         seen = [set(zip(part["qid"], part["label"] % 3, strict=True)) for part in dealt]
         assert sum(map(len, seen)) == frame["q"].nunique()

@@ -13,10 +13,10 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
 from prefect_hetero import HeteroError
-from prefect_hetero.clusters.survey import mismatches
+from prefect_hetero.clusters.versions import mismatches
 from prefect_hetero.flows import nightly
-from prefect_hetero.placement.lines import LINES_AT_ONCE, LINES_PER_SECOND, Line, Outbox
-from prefect_hetero.placement.records import Usage, WorkerLog
+from prefect_hetero.run_store.log_buffer import LINES_AT_ONCE, LINES_PER_SECOND, Line, Outbox
+from prefect_hetero.run_store.records import Usage, WorkerLog
 from prefect_hetero.report import charts
 from prefect_hetero.report.page import render_page
 from prefect_hetero.report.placement import build_report

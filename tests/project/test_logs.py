@@ -8,7 +8,7 @@ from distributed import Event
 from prefect import flow, get_run_logger, task
 from prefect.context import get_run_context
 
-from prefect_hetero.placement.lines import LINES_AT_ONCE
+from prefect_hetero.run_store.log_buffer import LINES_AT_ONCE
 from tests.project.helpers import artifacts_of, logs_by_task
 from tests.support import wait_until
 from tests.witness import here, this_run

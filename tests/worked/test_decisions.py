@@ -15,14 +15,14 @@ from scipy import stats
 
 from prefect_hetero import HeteroError, LocalMixedCluster, RMMConfig
 from prefect_hetero.cli import main
-from prefect_hetero.clusters.cards import Card
+from prefect_hetero.clusters.gpus import Card
 from prefect_hetero.clusters.local_plan import plan_workers
 from prefect_hetero.clusters.rmm import dask_cuda_options
 from prefect_hetero.clusters.rmm_setup import reason_to_leave
-from prefect_hetero.models.estimators import settings
-from prefect_hetero.models.estimators.points import even, recut
-from prefect_hetero.models.parts import Facts
-from prefect_hetero.models.recipe import Recipe
+from prefect_hetero.training.cuml import settings
+from prefect_hetero.training.cuml.points import even, recut
+from prefect_hetero.dataset.partitions import Facts
+from prefect_hetero.models.metadata import Recipe
 from prefect_hetero.sweep import plot
 from prefect_hetero.sweep.samples import Interval, Sample, appended, paths_for
 

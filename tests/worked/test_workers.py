@@ -49,7 +49,7 @@ def models_used(offloads):
 
 def test_each_worker_loads_once_until_it_is_offloaded_or_the_run_ends(cluster):
     def names_held():
-        slots = getattr(sys.modules.get("prefect_hetero.placement.resident"), "_slots", {})
+        slots = getattr(sys.modules.get("prefect_hetero.execution.resident"), "_slots", {})
         return [name for _, name in slots]
 
     def held():

@@ -16,7 +16,7 @@ from prefect_hetero.cli import hosting
 from prefect_hetero.clusters.hosts import network
 from prefect_hetero.clusters.hosts.attendance import Attendance
 from prefect_hetero.clusters.hosts.serving import lead, without_stand_in
-from prefect_hetero.clusters.scaling.sizer import install
+from prefect_hetero.clusters.adaptive.sizer import install
 from prefect_hetero.errors import HeteroError
 
 _POLL_SECONDS = 0.5

@@ -8,13 +8,13 @@ import numpy as np
 import pandas as pd
 from prefect import flow, task
 
-from prefect_hetero.clusters.cards import card
+from prefect_hetero.clusters.gpus import card
 from prefect_hetero.errors import HeteroError
-from prefect_hetero.models.crew import muster, wait_for_pool
-from prefect_hetero.models.matrix import make_dmatrix
-from prefect_hetero.models.parameters import first_line
-from prefect_hetero.models.training import train_xgboost
-from prefect_hetero.placement.scope import require_scope
+from prefect_hetero.training.worker_group import muster, wait_for_pool
+from prefect_hetero.training.xgboost.matrix import make_dmatrix
+from prefect_hetero.training.xgboost.parameters import first_line
+from prefect_hetero.training.xgboost.train import train_xgboost
+from prefect_hetero.placement.context import require_scope
 from prefect_hetero.runner import HeteroTaskRunner
 
 _SECONDS = 60

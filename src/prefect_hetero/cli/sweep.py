@@ -6,7 +6,7 @@ from prefect_hetero.cli.common import cluster_of, listen
 from prefect_hetero.clusters.local import LocalMixedCluster
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.flows.sweep import sweep_flow
-from prefect_hetero.storage.urls import redact
+from prefect_hetero.utils.urls import redact
 from prefect_hetero.sweep import plot, samples
 
 _SETTINGS = (

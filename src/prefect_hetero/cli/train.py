@@ -7,7 +7,7 @@ from prefect_hetero.cli.arguments import typed
 from prefect_hetero.cli.common import flow_options, listen, placement_table
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.flows import train_flow
-from prefect_hetero.models.parameters import check_parameters
+from prefect_hetero.training.xgboost.parameters import check_parameters
 
 
 def run(arguments: argparse.Namespace) -> None:

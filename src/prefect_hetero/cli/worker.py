@@ -16,7 +16,7 @@ from prefect_hetero.clusters.base import is_block_name, load_cluster
 from prefect_hetero.clusters.existing import ExistingCluster
 from prefect_hetero.clusters.hosts import network
 from prefect_hetero.clusters.hosts.serving import join, without_stand_in
-from prefect_hetero.clusters.line import Line
+from prefect_hetero.clusters.rpc import Line
 from prefect_hetero.errors import HeteroError
 
 _POLL_SECONDS = 0.25

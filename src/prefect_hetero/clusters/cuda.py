@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from importlib import metadata
 
-from prefect_hetero.clusters.cards import Card, card
+from prefect_hetero.clusters.gpus import Card, card
 from prefect_hetero.errors import HeteroError
 
 RAPIDS = ("cupy", "cudf")

@@ -11,14 +11,14 @@ from distributed import Security
 from prefect.context import FlowRunContext
 
 from prefect_hetero.clusters.base import Target
-from prefect_hetero.clusters.line import Line
+from prefect_hetero.clusters.rpc import Line
 from prefect_hetero.clusters.quiet import quiet_dask
-from prefect_hetero.clusters.rented import FLOW_RUN, RentedCluster
+from prefect_hetero.clusters.ephemeral import FLOW_RUN, RentedCluster
 from prefect_hetero.clusters.rmm import starvation_warning
-from prefect_hetero.clusters.scaling.policy import Limits, prospects
-from prefect_hetero.clusters.scaling.scaler import Platform, Scaler, Trouble
+from prefect_hetero.clusters.adaptive.policy import Limits, prospects
+from prefect_hetero.clusters.adaptive.scaler import Platform, Scaler, Trouble
 from prefect_hetero.errors import HeteroError
-from prefect_hetero.placement.telling import run_logger
+from prefect_hetero.diagnostics.progress import run_logger
 
 _POLL_SECONDS = 0.5
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from prefect_hetero.clusters.cards import Card
+from prefect_hetero.clusters.gpus import Card
 from prefect_hetero.clusters.local import LocalMixedCluster
 from prefect_hetero.clusters.rmm import check_fits, dask_cuda_options, starvation_warning
 from prefect_hetero.clusters.sizes import with_bytes

@@ -5,7 +5,7 @@ from typing import Any, Self
 from pydantic import Field, model_validator
 
 from prefect_hetero.clusters.sizes import Size, in_bytes, parse_size
-from prefect_hetero.clusters.strict import StrictBlock
+from prefect_hetero.utils.blocks import StrictBlock
 from prefect_hetero.errors import HeteroError
 
 LIBRARIES = "rmm_allocator_external_lib_list"

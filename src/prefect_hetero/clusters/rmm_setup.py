@@ -10,7 +10,7 @@ from typing import Any
 
 from distributed import Worker, WorkerPlugin
 
-from prefect_hetero.clusters.cards import card
+from prefect_hetero.clusters.gpus import card
 from prefect_hetero.clusters.rmm import (
     LIBRARIES,
     RMMConfig,
@@ -22,7 +22,7 @@ from prefect_hetero.clusters.sizes import in_bytes, with_bytes
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.placement.calls import HANDLER
 from prefect_hetero.placement.pools import GPU
-from prefect_hetero.placement.records import Notice
+from prefect_hetero.run_store.records import Notice
 from prefect_hetero.placement.scheduler import Coordinator
 from prefect_hetero.placement.worker import dask_cuda_setup
 

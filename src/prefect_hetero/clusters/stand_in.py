@@ -1,8 +1,8 @@
 """What happens when a GPU worker has no card."""
 
 from prefect_hetero.errors import HeteroError
-from prefect_hetero.placement.scope import Scope
-from prefect_hetero.placement.telling import warn
+from prefect_hetero.placement.context import Scope
+from prefect_hetero.diagnostics.progress import warn
 
 
 def stand_in(scope: Scope, worker: str) -> None:

@@ -17,9 +17,9 @@ from prefect_hetero.data.options import Options
 from prefect_hetero.data.sources import Source
 from prefect_hetero.data.survey import show_some
 from prefect_hetero.errors import HeteroError
-from prefect_hetero.placement.shared import Shared
+from prefect_hetero.run_store.shared import Shared
 from prefect_hetero.storage.stores import Store, explained, is_local, redact
-from prefect_hetero.storage.urls import WEB, protocol_of
+from prefect_hetero.utils.urls import WEB, protocol_of
 
 # Lies in a folder while `write_data` replaces its files one by one.
 INCOMPLETE = "_INCOMPLETE"

@@ -22,8 +22,8 @@ from prefect_hetero.data.sources import Source
 from prefect_hetero.data.survey import TEXT, Facts, show_some
 from prefect_hetero.data.surveying import Surveyed, count_threads, survey_files
 from prefect_hetero.errors import HeteroError
-from prefect_hetero.placement.labels import Label
-from prefect_hetero.placement.scope import current_scope
+from prefect_hetero.placement.annotation import Label
+from prefect_hetero.placement.context import current_scope
 from prefect_hetero.storage.failures import on_this_worker
 from prefect_hetero.storage.stores import Store, is_local, redact
 

@@ -18,7 +18,7 @@ from prefect_hetero.data.listing import INCOMPLETE
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.storage.failures import on_this_worker, tidy_after_failure
 from prefect_hetero.storage.stores import Store, explained, is_local, redact
-from prefect_hetero.storage.urls import WEB, protocol_of
+from prefect_hetero.utils.urls import WEB, protocol_of
 
 SUCCESS = "_SUCCESS"
 _STAGE = ".hetero-writing-"

@@ -11,7 +11,7 @@ import pandas as pd
 from prefect import task
 from prefect.cache_policies import NO_CACHE
 
-from prefect_hetero.clusters.hosts.channels import is_node_local
+from prefect_hetero.clusters.sagemaker.channels import is_node_local
 from prefect_hetero.data import options as parsing
 from prefect_hetero.data.backends import gpu_pool_has_cudf
 from prefect_hetero.data.expressions import Plan, frame_of
@@ -19,11 +19,11 @@ from prefect_hetero.data.filters import parse_filters
 from prefect_hetero.data.formats.detection import is_json_lines, parse_format
 from prefect_hetero.data.planning import Request, plan_read
 from prefect_hetero.errors import HeteroError
-from prefect_hetero.placement.cudf_frames import as_cudf
+from prefect_hetero.execution.cudf_frames import as_cudf
 from prefect_hetero.placement.pinning import pin
 from prefect_hetero.placement.pools import GPU_POOL
-from prefect_hetero.placement.scope import current_scope
-from prefect_hetero.placement.telling import tell, warn
+from prefect_hetero.placement.context import current_scope
+from prefect_hetero.diagnostics.progress import tell, warn
 from prefect_hetero.storage.stores import Store, is_local, redact
 
 _Path = str | os.PathLike[str]

@@ -18,9 +18,9 @@ from prefect_hetero.data.sources import Source
 from prefect_hetero.data.survey import show_some
 from prefect_hetero.data.surveying import run_jobs
 from prefect_hetero.errors import HeteroError, PlacementError
-from prefect_hetero.placement.labels import Label
+from prefect_hetero.placement.annotation import Label
 from prefect_hetero.placement.pools import CPU_POOL, GPU_POOL, WorkerInfo
-from prefect_hetero.placement.scope import Scope
+from prefect_hetero.placement.context import Scope
 from prefect_hetero.storage.stores import Store
 
 _NETWORK_FILE_SYSTEMS = ("nfs", "nfs4", "lustre", "gpfs", "beegfs", "ceph", "cifs", "smb3")

@@ -13,10 +13,10 @@ import pyarrow as pa
 
 from prefect_hetero.data.survey import Unreadable
 from prefect_hetero.errors import HeteroError
-from prefect_hetero.placement.shared import Shared
+from prefect_hetero.run_store.shared import Shared
 from prefect_hetero.storage.failures import on_this_worker
 from prefect_hetero.storage.stores import Store, explained, is_local, redact
-from prefect_hetero.storage.urls import WEB, protocol_of
+from prefect_hetero.utils.urls import WEB, protocol_of
 
 _DAMAGE = (pa.ArrowException, EOFError, lzma.LZMAError, zipfile.BadZipFile, zlib.error)
 

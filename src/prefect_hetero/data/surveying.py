@@ -12,8 +12,8 @@ from prefect_hetero.data.formats.detection import detect, is_json_lines
 from prefect_hetero.data.options import Options
 from prefect_hetero.data.sources import Source, opened
 from prefect_hetero.data.survey import Survey
-from prefect_hetero.placement.labels import Label
-from prefect_hetero.placement.scope import Scope, current_scope
+from prefect_hetero.placement.annotation import Label
+from prefect_hetero.placement.context import Scope, current_scope
 from prefect_hetero.storage.stores import Store, is_local
 
 T = TypeVar("T")

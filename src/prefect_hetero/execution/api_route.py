@@ -23,11 +23,11 @@ from prefect.context import FlowRunContext, SettingsContext
 from prefect.settings import PREFECT_API_URL
 
 from prefect_hetero.errors import HeteroError
-from prefect_hetero.placement.records import Notice
-from prefect_hetero.placement.relay import RELAY, End, splice
+from prefect_hetero.run_store.records import Notice
+from prefect_hetero.execution.relay import RELAY, End, splice
 from prefect_hetero.placement.scheduler import Coordinator
-from prefect_hetero.placement.scope import Scope
-from prefect_hetero.storage.urls import redact
+from prefect_hetero.placement.context import Scope
+from prefect_hetero.utils.urls import redact
 
 _CONNECT_SECONDS = 4
 _ANSWER_SECONDS = 20

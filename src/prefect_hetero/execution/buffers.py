@@ -10,8 +10,8 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
-from prefect_hetero.placement.scope import Scope
-from prefect_hetero.placement.shared import Shared
+from prefect_hetero.placement.context import Scope
+from prefect_hetero.run_store.shared import Shared
 
 LARGE = 2**20
 # What the flow's process remembers, to notice a repeat, and what it leaves on the scheduler.

@@ -17,15 +17,16 @@ from prefect_dask.client import PrefectDaskClient
 from prefect_hetero.clusters.base import ClusterSettings, Target, shown_address
 from prefect_hetero.clusters.rmm import dask_cuda_options
 from prefect_hetero.clusters.rmm_setup import RMMInstaller
-from prefect_hetero.clusters.scaling.requests import growing_pools
-from prefect_hetero.clusters.survey import check_cluster
+from prefect_hetero.clusters.adaptive.requests import growing_pools
+from prefect_hetero.clusters.versions import check_cluster
 from prefect_hetero.errors import HeteroError, PlacementError
 from prefect_hetero.execution.api_route import lend_api
-from prefect_hetero.execution.monitor import Monitor
+from prefect_hetero.diagnostics.monitor import Monitor
 from prefect_hetero.execution.project import Project
-from prefect_hetero.placement import confinement, shared
+from prefect_hetero.placement import confinement
+from prefect_hetero.run_store import shared
 from prefect_hetero.placement.calls import SchedulerLost
-from prefect_hetero.placement.labels import Label
+from prefect_hetero.placement.annotation import Label
 from prefect_hetero.placement.pools import (
     CPU_POOL,
     GPU_POOL,
@@ -35,10 +36,10 @@ from prefect_hetero.placement.pools import (
     explain_no_worker,
     fits,
 )
-from prefect_hetero.placement.records import Run
+from prefect_hetero.run_store.records import Run
 from prefect_hetero.placement.scheduler import RUN_ENDED, Coordinator
-from prefect_hetero.placement.scope import Scope
-from prefect_hetero.placement.telling import run_logger, tell, warn
+from prefect_hetero.placement.context import Scope
+from prefect_hetero.diagnostics.progress import run_logger, tell, warn
 from prefect_hetero.placement.worker import PoolMember
 
 _POLL_SECONDS = 0.1

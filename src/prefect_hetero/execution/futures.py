@@ -14,7 +14,7 @@ from prefect.states import Crashed
 from prefect_dask.task_runners import PrefectDaskFuture
 
 from prefect_hetero.execution.outcomes import Failure, Outcome
-from prefect_hetero.placement.scope import Scope
+from prefect_hetero.placement.context import Scope
 
 R = TypeVar("R")
 

@@ -14,8 +14,8 @@ from tblib import pickling_support
 
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.execution.parcels import Parcel, pack
-from prefect_hetero.placement.labels import Label
-from prefect_hetero.placement.scope import Scope
+from prefect_hetero.placement.annotation import Label
+from prefect_hetero.placement.context import Scope
 
 
 @dataclass(frozen=True)

@@ -26,10 +26,10 @@ from prefect_hetero._compat.cudf_expressions import is_cudf
 from prefect_hetero.execution.buffers import LARGE, Buffer, Repeats
 from prefect_hetero.execution.shipping import Cargo, Pickler
 from prefect_hetero.placement import confinement
-from prefect_hetero.placement.cudf_frames import portable, receive, reduce_plain
-from prefect_hetero.placement.labels import Label
-from prefect_hetero.placement.scope import Scope
-from prefect_hetero.placement.shared import Shared
+from prefect_hetero.execution.cudf_frames import portable, receive, reduce_plain
+from prefect_hetero.placement.annotation import Label
+from prefect_hetero.placement.context import Scope
+from prefect_hetero.run_store.shared import Shared
 
 Reduced = tuple[Callable[..., Any], tuple[Any, ...]]
 

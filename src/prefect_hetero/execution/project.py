@@ -20,13 +20,13 @@ from distributed import Client
 from distributed.protocol import pickle as dask_pickle
 from prefect.context import FlowRunContext
 
-from prefect_hetero.clusters.survey import run_on_workers
+from prefect_hetero.clusters.versions import run_on_workers
 from prefect_hetero.execution import sources
 from prefect_hetero.execution.imports import Tree
 from prefect_hetero.execution.shipping import CachedFunction, Cargo, Pickler
 from prefect_hetero.placement import confinement
 from prefect_hetero.placement.pools import Resources
-from prefect_hetero.placement.scope import Scope
+from prefect_hetero.placement.context import Scope
 
 T = TypeVar("T")
 

@@ -13,16 +13,17 @@ from prefect.states import Crashed
 from prefect.task_engine import run_task_async, run_task_sync
 
 from prefect_hetero.errors import HeteroError
-from prefect_hetero.execution import context, prefect_internals
+from prefect_hetero.execution import run_context
+from prefect_hetero.execution import prefect_internals
 from prefect_hetero.execution.body import Body
 from prefect_hetero.execution.outcomes import Outcome
 from prefect_hetero.execution.parcels import Parcel
 from prefect_hetero.placement import confinement
-from prefect_hetero.placement.labels import Label
-from prefect_hetero.placement.records import LARGEST_COPY, Attempts
+from prefect_hetero.placement.annotation import Label
+from prefect_hetero.run_store.records import LARGEST_COPY, Attempts
 from prefect_hetero.placement.scheduler import Coordinator
-from prefect_hetero.placement.scope import Scope
-from prefect_hetero.placement.shared import Shared
+from prefect_hetero.placement.context import Scope
+from prefect_hetero.run_store.shared import Shared
 from prefect_hetero.placement.tags import TagResources
 from prefect_hetero.placement.worker import on_cancel
 
@@ -40,7 +41,7 @@ class Ticket:
     folder: str
     require_gpu: bool
     tag_resources: TagResources
-    run_context: Shared[context.RunContext]
+    run_context: Shared[run_context.RunContext]
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,7 @@ def _run_once(ticket: Ticket, upstream: tuple[Outcome, ...]) -> Outcome:
     confinement.running[key], on_cancel[key] = scope, body.cancel
     try:
         run_context = ticket.run_context.get()
-        with scope.entered(), context.entered(run_context, scope):
+        with scope.entered(), run_context.entered(run_context, scope):
             job = pickle.loads(attempts.job)
             state = _run(ticket, job, run_context.deployment, upstream, scope, body)
             cause = next((each.failure for each in upstream if each.failure), None)

@@ -12,10 +12,10 @@ from distributed import Future
 from prefect_hetero.execution.outcomes import Outcome
 from prefect_hetero.execution.remote import Ticket, run_prefect_task
 from prefect_hetero.placement import confinement
-from prefect_hetero.placement.labels import SENT, Label
+from prefect_hetero.placement.annotation import SENT, Label
 from prefect_hetero.placement.pools import Resources
 from prefect_hetero.placement.scheduler import DESCRIPTION
-from prefect_hetero.placement.scope import Scope
+from prefect_hetero.placement.context import Scope
 from prefect_hetero.placement.worker import EXECUTOR
 
 _LARGEST_LOT = 32

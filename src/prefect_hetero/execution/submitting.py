@@ -29,16 +29,16 @@ from prefect_hetero.errors import HeteroError, PlacementError
 from prefect_hetero.execution import prefect_internals
 from prefect_hetero.execution.buffers import Repeats
 from prefect_hetero.execution.connection import Connection
-from prefect_hetero.execution.context import RunContext, elsewhere
+from prefect_hetero.execution.run_context import RunContext, elsewhere
 from prefect_hetero.execution.describing import describe
 from prefect_hetero.execution.futures import HeteroFuture
 from prefect_hetero.execution.outcomes import Failure, Outcome
 from prefect_hetero.execution.parcels import Parcel, Reduced, as_upstream, as_value, pack
 from prefect_hetero.execution.remote import Job, Ticket
 from prefect_hetero.execution.sending import Letter, send
-from prefect_hetero.placement.labels import Label
+from prefect_hetero.placement.annotation import Label
 from prefect_hetero.placement.pools import CPU_POOL, Resources, pool_of
-from prefect_hetero.placement.shared import Shared
+from prefect_hetero.run_store.shared import Shared
 
 
 @dataclass

@@ -9,7 +9,7 @@ from distributed import Client, Security, get_worker
 
 from prefect_hetero.execution.project import share_project
 from prefect_hetero.placement import confinement
-from prefect_hetero.placement.scope import Scope
+from prefect_hetero.placement.context import Scope
 
 
 def open_temporary_client(scope: Scope, inherited: Mapping[str, Any], /, **given: Any) -> Any:

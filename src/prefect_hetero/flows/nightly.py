@@ -10,7 +10,7 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from prefect_hetero.data.encoding import names_a_file
 from prefect_hetero.errors import HeteroError
-from prefect_hetero.storage.urls import redact
+from prefect_hetero.utils.urls import redact
 
 FORMAT_VERSION = 1
 

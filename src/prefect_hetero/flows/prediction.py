@@ -18,8 +18,8 @@ from prefect_hetero.flows.settings import (
 from prefect_hetero.flows.training import folder_at
 from prefect_hetero.models.files import Folder
 from prefect_hetero.models.model import Model
-from prefect_hetero.models.prediction import predict
-from prefect_hetero.placement.telling import warn
+from prefect_hetero.inference.prediction import predict
+from prefect_hetero.diagnostics.progress import warn
 from prefect_hetero.report.current import flow_scope, placement_report, reach
 from prefect_hetero.storage.stores import is_local, redact
 

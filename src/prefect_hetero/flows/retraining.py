@@ -33,9 +33,9 @@ from prefect_hetero.flows.training import (
     output,
     report_on,
 )
-from prefect_hetero.models.evaluation import evaluate
+from prefect_hetero.inference.evaluation import evaluate
 from prefect_hetero.models.files import Folder
-from prefect_hetero.models.matrix import make_dmatrix
+from prefect_hetero.training.xgboost.matrix import make_dmatrix
 from prefect_hetero.models.model import Model
 from prefect_hetero.report.current import flow_scope, reach
 

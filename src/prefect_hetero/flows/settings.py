@@ -17,7 +17,7 @@ from prefect_hetero.clusters.choice import cluster_in_text, not_a_cluster
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.runner import HeteroTaskRunner
 from prefect_hetero.storage.hdfs import HDFS
-from prefect_hetero.storage.urls import redact
+from prefect_hetero.utils.urls import redact
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -23,8 +23,8 @@ from prefect_hetero.flows.settings import (
 )
 from prefect_hetero.flows.training import inside, output
 from prefect_hetero.models.files import Folder
-from prefect_hetero.placement.scope import Scope
-from prefect_hetero.placement.telling import Meter, tell
+from prefect_hetero.placement.context import Scope
+from prefect_hetero.diagnostics.progress import Meter, tell
 from prefect_hetero.report.current import flow_scope, reach
 from prefect_hetero.sweep import plot, samples
 from prefect_hetero.sweep.generated import LABEL, generate_rows

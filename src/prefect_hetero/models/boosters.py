@@ -12,7 +12,7 @@ import xgboost
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.models.devices import arrays_for, is_on_card
 from prefect_hetero.models.engines import Engine, Purpose, Score
-from prefect_hetero.models.recipe import ENCODING, Recipe
+from prefect_hetero.models.metadata import ENCODING, Recipe
 
 _ATTRIBUTE = "prefect_hetero"
 _FORMAT_VERSION = 1

@@ -5,7 +5,7 @@ from importlib import import_module
 from typing import Any, ClassVar, Literal, Self
 
 from prefect_hetero.errors import HeteroError
-from prefect_hetero.models.recipe import Recipe
+from prefect_hetero.models.metadata import Recipe
 
 Purpose = Literal["regression", "binary", "multiclass", "ranking", "clustering"]
 Score = Literal["value", "probability", "margin", "contributions"]

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from prefect_hetero.errors import HeteroError
-from prefect_hetero.placement.scope import current_scope
+from prefect_hetero.placement.context import current_scope
 from prefect_hetero.storage.failures import tidy_after_failure
 from prefect_hetero.storage.stores import Store, explained, is_local, redact
 

@@ -15,9 +15,9 @@ from prefect_hetero.models.boosters import XGBoostEngine
 from prefect_hetero.models.engines import Engine, engine_class
 from prefect_hetero.models.files import Folder
 from prefect_hetero.models.history import History
-from prefect_hetero.models.recipe import Recipe, plain
+from prefect_hetero.models.metadata import Recipe, plain
 from prefect_hetero.placement.pools import CPU_POOL, GPU_MARKER
-from prefect_hetero.placement.scope import current_scope
+from prefect_hetero.placement.context import current_scope
 from prefect_hetero.storage.failures import on_this_worker
 from prefect_hetero.storage.stores import is_local
 

@@ -23,10 +23,10 @@ from distributed.utils import SyncMethodMixin, thread_state
 from distributed.worker import _worker_cvar
 from distributed.worker_state_machine import SecedeEvent
 
-from prefect_hetero.placement import sealing
-from prefect_hetero.placement.labels import APPLIED, SENT, Label
+from prefect_hetero.execution import gpu_graphs
+from prefect_hetero.placement.annotation import APPLIED, SENT, Label
 from prefect_hetero.placement.scheduler import JOB, RESULT, WANT
-from prefect_hetero.placement.scope import Scope, current_scope
+from prefect_hetero.placement.context import Scope, current_scope
 
 # The scopes of the Prefect tasks running in this process, by Dask key.
 running: dict[str, Scope] = {}
@@ -57,7 +57,7 @@ def install() -> None:
         if scope:
             scope.check_cancelled()
             free_slot()
-        expr = sealing.for_scheduler(expr)
+        expr = gpu_graphs.for_scheduler(expr)
         with dask.annotate(**{SENT: label.to_annotation()}):
             futures = submit_graph(client, expr, *args, **kwargs)
         if scope:

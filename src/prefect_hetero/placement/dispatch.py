@@ -7,9 +7,9 @@ from distributed.scheduler import TaskState
 
 from prefect_hetero.placement import restrictions
 from prefect_hetero.placement.admission import Lease, admit, grant
-from prefect_hetero.placement.labels import Label
+from prefect_hetero.placement.annotation import Label
 from prefect_hetero.placement.pools import GPU, explain_no_worker, fits, show_need
-from prefect_hetero.placement.records import Run
+from prefect_hetero.run_store.records import Run
 from prefect_hetero.placement.restrictions import GATE, is_gated, label_of, members
 
 

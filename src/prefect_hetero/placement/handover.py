@@ -5,7 +5,7 @@ from typing import TypeVar
 from dask.task_spec import Task, TaskRef
 from dask.typing import Key
 
-from prefect_hetero.placement.labels import Label
+from prefect_hetero.placement.annotation import Label
 
 T = TypeVar("T")
 

@@ -10,7 +10,7 @@ from dask.typing import Key
 from dask.utils import key_split
 from distributed import Reschedule, Worker
 
-from prefect_hetero.placement.labels import APPLIED
+from prefect_hetero.placement.annotation import APPLIED
 
 # How long cancelled work has to end by itself.
 GRACE_SECONDS = 1.5

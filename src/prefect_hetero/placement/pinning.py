@@ -27,8 +27,8 @@ from dask.utils import key_split
 
 from prefect_hetero._compat.cudf_expressions import Detached
 from prefect_hetero.placement.handover import Handover, handover
-from prefect_hetero.placement.labels import Label
-from prefect_hetero.placement.scope import Scope
+from prefect_hetero.placement.annotation import Label
+from prefect_hetero.placement.context import Scope
 
 C = TypeVar("C")
 

@@ -14,9 +14,9 @@ from distributed.scheduler import TaskState
 
 from prefect_hetero.errors import PlacementError
 from prefect_hetero.placement.handover import label_handed_over
-from prefect_hetero.placement.labels import APPLIED, NESTED_PRIORITY, SENT, Label, borrow
+from prefect_hetero.placement.annotation import APPLIED, NESTED_PRIORITY, SENT, Label, borrow
 from prefect_hetero.placement.pools import Resources, WorkerInfo, fits
-from prefect_hetero.placement.records import Run
+from prefect_hetero.run_store.records import Run
 
 # A task restricted to this worker, which does not exist, waits on the scheduler for admission.
 GATE = "waiting-for-resources"

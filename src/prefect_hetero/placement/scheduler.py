@@ -13,13 +13,14 @@ from distributed.scheduler import TaskState
 from tornado.ioloop import PeriodicCallback
 
 from prefect_hetero.errors import HeteroError
-from prefect_hetero.placement import accounting, restrictions
+from prefect_hetero.run_store import accounting
+from prefect_hetero.placement import restrictions
 from prefect_hetero.placement.admission import Lease
 from prefect_hetero.placement.calls import HANDLER
 from prefect_hetero.placement.dispatch import Dispatcher
-from prefect_hetero.placement.lines import Line
+from prefect_hetero.run_store.log_buffer import Line
 from prefect_hetero.placement.pools import Resources, WorkerInfo
-from prefect_hetero.placement.records import (
+from prefect_hetero.run_store.records import (
     Attempts,
     Notice,
     Progress,
@@ -28,7 +29,7 @@ from prefect_hetero.placement.records import (
     Usage,
     WorkerLog,
 )
-from prefect_hetero.placement.relay import RELAY, Relay
+from prefect_hetero.execution.relay import RELAY, Relay
 from prefect_hetero.placement.restrictions import label_of
 
 WANT = "prefect-hetero-want"

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from distributed import Scheduler, Worker
 
 from prefect_hetero.placement.pools import MARKER_PREFIX, Resources
-from prefect_hetero.placement.scope import Scope
+from prefect_hetero.placement.context import Scope
 
 
 def subset(scope: Scope, addresses: Sequence[str]) -> Resources:

@@ -15,13 +15,15 @@ from dask.typing import Key
 from distributed import Worker, WorkerPlugin
 
 from prefect_hetero._compat.fetching import drop_idle_connections, fail_dependents
-from prefect_hetero.placement import confinement, resident, sealing
+from prefect_hetero.placement import confinement
+from prefect_hetero.execution import resident
+from prefect_hetero.execution import gpu_graphs
 from prefect_hetero.placement.calls import HANDLER
 from prefect_hetero.placement.interrupts import GRACE_SECONDS, stop_nested_work
-from prefect_hetero.placement.labels import APPLIED
+from prefect_hetero.placement.annotation import APPLIED
 from prefect_hetero.placement.pools import CPU_MARKER, GPU, GPU_MARKER, SITE_PREFIX
 from prefect_hetero.placement.scheduler import RUN_ENDED, Coordinator
-from prefect_hetero.placement.shared import forget_shared
+from prefect_hetero.run_store.shared import forget_shared
 
 EXECUTOR = "prefect-hetero"
 _STOP_SECONDS = 3
@@ -47,8 +49,8 @@ class PoolMember(WorkerPlugin):
         # Here, and once: threads that import Prefect or pandas side by side can see half a module.
         import_module("prefect_hetero.execution.remote")
         confinement.install()
-        sealing.in_worker = True
-        import_module("prefect_hetero.placement.capture").install()
+        gpu_graphs.in_worker = True
+        import_module("prefect_hetero.diagnostics.log_forwarding").install()
         self._worker = worker
         worker.executors.setdefault(EXECUTOR, confinement.TaskThreadPoolExecutor())
         worker.handlers[RUN_ENDED] = self._end_run

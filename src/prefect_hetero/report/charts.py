@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from prefect_hetero.placement.records import merge_spans
+from prefect_hetero.run_store.records import merge_spans
 from prefect_hetero.report.placement import PlacementReport
 from prefect_hetero.report.text import as_html, shortened
 

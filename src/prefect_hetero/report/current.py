@@ -14,12 +14,12 @@ from prefect.runtime import flow_run
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.models.files import Folder
 from prefect_hetero.placement.scheduler import Coordinator
-from prefect_hetero.placement.scope import Scope
+from prefect_hetero.placement.context import Scope
 from prefect_hetero.report import card
 from prefect_hetero.report.page import render_page
 from prefect_hetero.report.placement import PlacementReport, build_report
 from prefect_hetero.report.text import as_markdown
-from prefect_hetero.storage.urls import is_local, redact
+from prefect_hetero.utils.urls import is_local, redact
 
 if TYPE_CHECKING:
     from prefect_hetero.models.model import Model

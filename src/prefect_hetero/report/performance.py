@@ -10,8 +10,8 @@ from pathlib import Path
 import distributed
 import fsspec
 
-from prefect_hetero.placement.telling import run_logger
-from prefect_hetero.storage.urls import redact
+from prefect_hetero.diagnostics.progress import run_logger
+from prefect_hetero.utils.urls import redact
 
 NAME = "dask-performance-{timestamp}.html"
 

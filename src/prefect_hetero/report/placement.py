@@ -6,8 +6,8 @@ import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from prefect_hetero.placement.records import Notice, Usage, WorkerLog, merge_spans
-from prefect_hetero.storage.urls import redact
+from prefect_hetero.run_store.records import Notice, Usage, WorkerLog, merge_spans
+from prefect_hetero.utils.urls import redact
 
 
 @dataclass(frozen=True)

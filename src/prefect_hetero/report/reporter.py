@@ -17,14 +17,14 @@ from prefect.context import FlowRunContext
 
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.execution.connection import Connection
-from prefect_hetero.placement.lines import Line
-from prefect_hetero.placement.records import Progress, Usage
+from prefect_hetero.run_store.log_buffer import Line
+from prefect_hetero.run_store.records import Progress, Usage
 from prefect_hetero.placement.scheduler import Coordinator
-from prefect_hetero.placement.telling import run_logger
+from prefect_hetero.diagnostics.progress import run_logger
 from prefect_hetero.report.placement import build_report
 from prefect_hetero.report.tables import overview, placement_rows
 from prefect_hetero.report.text import as_cell, as_markdown
-from prefect_hetero.storage.urls import redact
+from prefect_hetero.utils.urls import redact
 
 T = TypeVar("T")
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 from prefect_hetero.errors import HeteroError
-from prefect_hetero.storage.urls import is_local, redact
+from prefect_hetero.utils.urls import is_local, redact
 
 # By class name, as the libraries that define these are optional.
 _NO_CREDENTIALS = {

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from pydantic import ConfigDict, Field, SecretStr, field_validator, model_validator
 
-from prefect_hetero.clusters.strict import StrictBlock
+from prefect_hetero.utils.blocks import StrictBlock
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.storage.hadoop.settings import DEFAULT_TIMEOUT, from_options
 
@@ -114,7 +114,7 @@ class HDFS(StrictBlock):
 
     def filesystem(self) -> "AbstractFileSystem":
         """Return an fsspec file system. It can be pickled, and connects wherever it is used."""
-        from prefect_hetero.placement.shared import Shared
+        from prefect_hetero.run_store.shared import Shared
         from prefect_hetero.storage.hadoop.filesystem import HDFSFileSystem
 
         settings = from_options(self._options())

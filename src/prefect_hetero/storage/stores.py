@@ -12,10 +12,10 @@ from prefect_hetero.errors import HeteroError
 from prefect_hetero.storage.credentials import KINDS, Credentials, assume_role, credentials_of
 from prefect_hetero.storage.failures import cannot_use, explained
 from prefect_hetero.storage.hadoop.settings import from_options
-from prefect_hetero.storage.urls import WEB, is_local, protocol_of, redact, split
+from prefect_hetero.utils.urls import WEB, is_local, protocol_of, redact, split
 
 if TYPE_CHECKING:
-    from prefect_hetero.placement.shared import Shared
+    from prefect_hetero.run_store.shared import Shared
 
 __all__ = ["Store", "explained", "is_local", "redact"]
 
@@ -41,7 +41,7 @@ class Store:
             )
         self._access: Shared[tuple[Credentials | None, dict[str, Any]]] | None = None
         if storage is not None or storage_options:
-            from prefect_hetero.placement import shared
+            from prefect_hetero.run_store import shared
 
             credentials = None if storage is None else credentials_of(storage)
             self._access = shared.Shared((credentials, dict(storage_options or {})))

@@ -15,7 +15,7 @@ from fsspec.asyn import sync, sync_wrapper
 from fsspec.implementations.http import HTTPFileSystem
 
 from prefect_hetero.storage.failures import cannot_use, explained
-from prefect_hetero.storage.urls import redact
+from prefect_hetero.utils.urls import redact
 
 # On silence alone: aiohttp's default would end any download after five minutes.
 _TIMEOUT = aiohttp.ClientTimeout(total=None, sock_connect=10, sock_read=30)

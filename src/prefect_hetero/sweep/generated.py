@@ -9,7 +9,7 @@ from prefect import task
 from prefect.cache_policies import NO_CACHE
 
 from prefect_hetero.data.writing import write_data
-from prefect_hetero.models.estimators.points import even
+from prefect_hetero.training.cuml.points import even
 
 LABEL = "label"
 _FILE_VALUES = 2**22

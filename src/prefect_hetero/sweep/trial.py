@@ -11,18 +11,18 @@ from typing import Any
 from prefect import task
 from prefect.cache_policies import NO_CACHE
 
-from prefect_hetero.clusters.cards import card
-from prefect_hetero.clusters.scaling.requests import limits_of, set_size
+from prefect_hetero.clusters.gpus import card
+from prefect_hetero.clusters.adaptive.requests import limits_of, set_size
 from prefect_hetero.data.reading import read_data
 from prefect_hetero.errors import HeteroError, PlacementError
-from prefect_hetero.models.crew import wait_for_pool
-from prefect_hetero.models.estimators.forest import train_forest
-from prefect_hetero.models.matrix import make_dmatrix
-from prefect_hetero.models.prediction import predict
-from prefect_hetero.models.training import train_xgboost
+from prefect_hetero.training.worker_group import wait_for_pool
+from prefect_hetero.training.cuml.forest import train_forest
+from prefect_hetero.training.xgboost.matrix import make_dmatrix
+from prefect_hetero.inference.prediction import predict
+from prefect_hetero.training.xgboost.train import train_xgboost
 from prefect_hetero.placement.pinning import pin
 from prefect_hetero.placement.pools import CPU_POOL, GPU_POOL, Resources
-from prefect_hetero.placement.scope import Scope, require_scope
+from prefect_hetero.placement.context import Scope, require_scope
 from prefect_hetero.placement.subsets import subset
 
 

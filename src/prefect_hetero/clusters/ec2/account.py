@@ -12,7 +12,7 @@ from botocore.exceptions import BotoCoreError, ClientError
 from prefect.blocks.core import Block
 
 from prefect_hetero.clusters.ec2.block import EC2Cluster, is_wide_open
-from prefect_hetero.clusters.rented import PORT
+from prefect_hetero.clusters.ephemeral import PORT
 from prefect_hetero.errors import HeteroError
 
 CLUSTER_TAG = "prefect-hetero/cluster"

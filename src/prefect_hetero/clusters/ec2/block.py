@@ -12,7 +12,7 @@ from pydantic import Field, field_serializer, model_validator
 
 from prefect_hetero._compat.dumped_blocks import MASK
 from prefect_hetero.clusters.base import Target
-from prefect_hetero.clusters.rented import RentedCluster
+from prefect_hetero.clusters.ephemeral import RentedCluster
 from prefect_hetero.errors import HeteroError
 
 _SHORTEST_PREFIX = 8

@@ -10,7 +10,7 @@ from typing import Any
 
 from botocore.exceptions import BotoCoreError, ClientError
 
-from prefect_hetero.clusters import rented
+from prefect_hetero.clusters import ephemeral
 from prefect_hetero.clusters.ec2 import boot
 from prefect_hetero.clusters.ec2.account import (
     CLUSTER_TAG,
@@ -22,7 +22,7 @@ from prefect_hetero.clusters.ec2.account import (
 from prefect_hetero.clusters.ec2.block import EC2Cluster
 from prefect_hetero.clusters.ec2.instances import Setting, launch
 from prefect_hetero.clusters.life_cycle import Identity
-from prefect_hetero.clusters.scaling.scaler import Trouble
+from prefect_hetero.clusters.adaptive.scaler import Trouble
 from prefect_hetero.errors import HeteroError
 
 _LARGEST_PARAMETER = 8192
@@ -63,7 +63,7 @@ class EC2:
             account.put_secrets(name, secrets, tags)
         self._setting = Setting(block, name, tags, account.region, vpc, subnet, groups)
         timeout = ["--idle-timeout", str(block.idle_timeout_seconds)]
-        self._launch("scheduler", {self._scheduler: rented.scheduler_arguments(block) + timeout})
+        self._launch("scheduler", {self._scheduler: ephemeral.scheduler_arguments(block) + timeout})
 
     def scheduler_address(self) -> str:
         return self._address("Public" if self._block.public_ip else "Private")
@@ -81,7 +81,7 @@ class EC2:
     def start(self, pool: str, count: int) -> None:
         names = [f"{self._identity.name}-{pool}-{next(self._numbers)}" for _ in range(count)]
         shared = (self._block, pool, self._workers[pool], self._address("Private"))
-        self._launch(pool, {name: rented.worker_arguments(*shared, name) for name in names})
+        self._launch(pool, {name: ephemeral.worker_arguments(*shared, name) for name in names})
 
     def stop(self, unit: str) -> None:
         with explained(f"terminate {unit}"):
@@ -132,14 +132,14 @@ class EC2:
         return cards if pool == "gpu" else max(cores // self._block.cpu_threads, 1)
 
     def _address(self, kind: str) -> str:
-        return f"tls://{self._instances[self._scheduler][f'{kind}IpAddress']}:{rented.PORT}"
+        return f"tls://{self._instances[self._scheduler][f'{kind}IpAddress']}:{ephemeral.PORT}"
 
     def _launch(self, role: str, arguments: dict[str, list[str]]) -> None:
         start = ["python", "-m", boot.__name__, self._account.region]
         start.append(parameter_of(self._identity.name))
 
         def one(name: str) -> None:
-            command = [*start, *arguments[name], *rented.tls_arguments(boot.FOLDER)]
+            command = [*start, *arguments[name], *ephemeral.tls_arguments(boot.FOLDER)]
             session = self._account.async_session()
             self._instances[name] = asyncio.run(launch(session, self._setting, role, name, command))
             if role != "scheduler":

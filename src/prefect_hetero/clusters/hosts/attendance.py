@@ -9,7 +9,7 @@ from distributed import Scheduler
 from tornado.httpserver import HTTPServer
 from tornado.web import Application, RequestHandler
 
-from prefect_hetero.clusters.scaling.sizer import Sizer
+from prefect_hetero.clusters.adaptive.sizer import Sizer
 
 # A client whose machine has lost power may seem connected for hours.
 _SILENCE_SECONDS = 180

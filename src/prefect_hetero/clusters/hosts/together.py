@@ -18,7 +18,7 @@ from prefect_hetero.clusters.hosts import network
 from prefect_hetero.clusters.hosts.job import Job
 from prefect_hetero.clusters.hosts.sagemaker import SageMakerCluster, led
 from prefect_hetero.clusters.hosts.serving import as_local, join, lead, without_stand_in
-from prefect_hetero.clusters.line import Line
+from prefect_hetero.clusters.rpc import Line
 from prefect_hetero.errors import HeteroError
 
 _BOARD = "prefect-hetero-hosts"

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from prefect_hetero.clusters.base import Target
-from prefect_hetero.clusters.rented import RentedCluster
+from prefect_hetero.clusters.ephemeral import RentedCluster
 from prefect_hetero.errors import HeteroError
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from prefect_hetero.clusters.scaling.scaler import Trouble
+from prefect_hetero.clusters.adaptive.scaler import Trouble
 
 Raw = Mapping[str, Any]
 

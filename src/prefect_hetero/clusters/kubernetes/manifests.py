@@ -7,7 +7,7 @@ from dask_kubernetes.operator import make_cluster_spec, make_worker_spec
 
 from prefect_hetero.clusters.kubernetes.block import KubernetesCluster, PodSettings
 from prefect_hetero.clusters.life_cycle import Identity
-from prefect_hetero.clusters.rented import (
+from prefect_hetero.clusters.ephemeral import (
     PORT,
     scheduler_arguments,
     tls_arguments,

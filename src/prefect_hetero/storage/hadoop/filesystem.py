@@ -21,10 +21,10 @@ from prefect_hetero.storage.hadoop.connection import Connection
 from prefect_hetero.storage.hadoop.files import Reader, Writer, hidden_beside
 from prefect_hetero.storage.hadoop.routes import plan_route
 from prefect_hetero.storage.hadoop.settings import Settings
-from prefect_hetero.storage.urls import protocol_of, split
+from prefect_hetero.utils.urls import protocol_of, split
 
 if TYPE_CHECKING:
-    from prefect_hetero.placement.shared import Shared
+    from prefect_hetero.run_store.shared import Shared
 
 
 class HDFSFileSystem(AbstractFileSystem):

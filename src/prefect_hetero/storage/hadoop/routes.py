@@ -10,7 +10,7 @@ from xml.etree import ElementInclude, ElementTree
 
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.storage.hadoop.settings import Settings
-from prefect_hetero.storage.urls import protocol_of, split
+from prefect_hetero.utils.urls import protocol_of, split
 
 DEFAULT_PORT = 8020
 AUTHENTICATION = "hadoop.security.authentication"

@@ -1,0 +1,1 @@
+"""A cluster on the hosts of a SageMaker job."""

@@ -1,0 +1,1 @@
+"""Float32 partitions on GPU workers: packing, scatter and memory tiers."""

@@ -1,0 +1,1 @@
+"""Progress, log forwarding and the monitor of a run."""

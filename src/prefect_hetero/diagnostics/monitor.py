@@ -1,0 +1,143 @@
+"""A thread in the flow's process that shows progress, and notices a cluster that has stalled."""
+
+import contextvars
+import logging
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Self
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, TaskID, TextColumn, TimeElapsedColumn
+from rich.progress import Progress as Bars
+
+from prefect_hetero.clusters.base import ClusterSettings
+from prefect_hetero.errors import HeteroError
+from prefect_hetero.run_store.records import Notice, Progress, Status
+from prefect_hetero.placement.scheduler import Coordinator
+from prefect_hetero.placement.context import Scope
+from prefect_hetero.diagnostics.progress import run_logger
+
+# Everything that a run tells its user, from whatever process. The command line listens here.
+news = logging.getLogger("prefect_hetero.news")
+news.propagate = False
+news.addHandler(logging.NullHandler())
+
+_POLL_SECONDS = 0.25
+_PATIENCE_SECONDS = 2
+_NEWS_SECONDS = 10
+
+
+class Monitor:
+    """Asks the scheduler how the run is doing, until the context is left."""
+
+    def __init__(
+        self,
+        scope: Scope,
+        settings: ClusterSettings,
+        fail: Callable[[Exception], None],
+    ) -> None:
+        self._scope, self._settings, self._fail = scope, settings, fail
+        self._notices_seen = 0
+        self._stop = threading.Event()
+        self._waiting_since: dict[tuple[str, str], float] = {}
+        self._display = _Terminal() if sys.stderr.isatty() else _Lines()
+        self._thread = threading.Thread(
+            target=contextvars.copy_context().run, args=[self._watch], name="hetero", daemon=True
+        )
+
+    def __enter__(self) -> Self:
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stop.set()
+        self._thread.join(5)
+        self._display.show({})
+
+    def _watch(self) -> None:
+        try:
+            last = False
+            while not last:
+                last = self._stop.wait(_POLL_SECONDS)
+                self._take(self._scope.ask(Coordinator.status, self._notices_seen))
+        except HeteroError as error:
+            if not self._stop.is_set():
+                run_logger().error("%s", error)
+                self._fail(error)
+                # This ends whatever else the flow is waiting for, and frees the cluster.
+                with suppress(OSError):
+                    self._scope.client.close(timeout=2)
+
+    def _take(self, status: Status) -> None:
+        self._notices_seen += len(status.notices)
+        for notice in status.notices:
+            _announce(notice)
+        self._display.show(status.progress)
+        now = time.monotonic()
+        since = {wait: self._waiting_since.get(wait, now) for wait in status.waiting.items()}
+        due = [wait for wait, start in since.items() if now - start > _PATIENCE_SECONDS]
+        for name, reason in {(key.rpartition("-")[0], reason) for key, reason in due}:
+            _announce(Notice(logging.INFO, f"{name or 'The flow'} is waiting for {reason}."))
+        self._waiting_since = since | dict.fromkeys(due, float("inf"))
+        if status.frozen:
+            raise HeteroError(
+                f"The worker {status.frozen[0]} holds this run's work, but has been silent for "
+                f"over {self._settings.silence_seconds:g} s. Restart it; if it is only busy in "
+                "code that holds the GIL, raise silence_seconds."
+            )
+
+
+def _announce(notice: Notice) -> None:
+    news.log(notice.level, "%s", notice.text)
+    if not notice.logged:
+        run_logger().log(notice.level, "%s", notice.text)
+
+
+class _Terminal:
+    """Progress bars that leave nothing behind."""
+
+    def __init__(self) -> None:
+        self._bars = Bars(
+            TextColumn("{task.description}", markup=False),
+            BarColumn(),
+            MofNCompleteColumn(),
+            TimeElapsedColumn(),
+            TextColumn("{task.fields[detail]}", markup=False),
+            console=Console(stderr=True),
+            transient=True,
+            auto_refresh=False,
+            redirect_stdout=False,
+        )
+        self._shown: dict[tuple[str, str], TaskID] = {}
+
+    def show(self, progress: dict[str, Progress]) -> None:
+        current = {(key, each.what): each for key, each in progress.items()}
+        for name in self._shown.keys() - current.keys():
+            self._bars.remove_task(self._shown.pop(name))
+        for name, each in current.items():
+            if name not in self._shown:
+                self._shown[name] = self._bars.add_task(each.what, total=each.total, detail="")
+            self._bars.update(self._shown[name], completed=each.done, detail=each.detail)
+        if current:
+            self._bars.start()
+            self._bars.refresh()
+        elif self._bars.live.is_started:
+            self._bars.stop()
+
+
+class _Lines:
+    """A line now and then, for output that goes to a file."""
+
+    def __init__(self) -> None:
+        self._last = time.monotonic()
+
+    def show(self, progress: dict[str, Progress]) -> None:
+        if not progress:
+            self._last = time.monotonic()
+        elif time.monotonic() - self._last >= _NEWS_SECONDS:
+            self._last = time.monotonic()
+            for each in progress.values():
+                news.info("%s: %d of %d. %s", each.what, each.done, each.total, each.detail)

@@ -1,0 +1,71 @@
+"""How our tasks speak to the user: notices, and progress through long work."""
+
+import logging
+import time
+from contextlib import suppress
+from types import TracebackType
+from typing import Self
+
+from prefect import get_run_logger
+from prefect.exceptions import MissingContextError
+
+from prefect_hetero.errors import HeteroError
+from prefect_hetero.run_store.records import Notice, Progress
+from prefect_hetero.placement.scheduler import Coordinator
+from prefect_hetero.placement.context import Scope, current_scope
+
+_SHOW_SECONDS = 0.2
+_LOG_SECONDS = 10
+
+
+def run_logger() -> logging.Logger | logging.LoggerAdapter[logging.Logger]:
+    """Return the logger of the task or flow run, or a plain one outside any."""
+    try:
+        return get_run_logger()
+    except MissingContextError:
+        return logging.getLogger("prefect_hetero")
+
+
+def tell(text: str, level: int = logging.INFO, once: bool = False) -> None:
+    """Log something, and pass it on to the command line and the run's report."""
+    scope = current_scope()
+    is_new = scope is None or scope.ask(Coordinator.put_notice, Notice(level, text, logged=True))
+    if is_new or not once:
+        run_logger().log(level, "%s", text)
+
+
+def warn(text: str, once: bool = False) -> None:
+    """Tell of a problem. With `once`, only the run's first task to meet it logs it."""
+    tell(text, logging.WARNING, once)
+
+
+class Meter:
+    """Reports progress to the flow's terminal, and now and then to the log."""
+
+    def __init__(self, scope: Scope, what: str, total: int) -> None:
+        self._scope, self._what, self._total = scope, what, total
+        self._shown, self._detail = 0.0, ""
+        self._logged = time.monotonic()
+
+    def update(self, done: int, detail: str = "") -> None:
+        now, self._detail = time.monotonic(), detail
+        if now - self._shown >= _SHOW_SECONDS:
+            self._shown = now
+            progress = Progress(self._what, done, self._total, detail)
+            self._scope.ask(Coordinator.put_progress, self._scope.label.task, progress)
+        if now - self._logged >= _LOG_SECONDS:
+            self._logged = now
+            run_logger().info("%s: %d of %d. %s", self._what, done, self._total, detail)
+
+    def __enter__(self) -> Self:
+        self.update(0)
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: object, trace: TracebackType | None
+    ) -> None:
+        with suppress(HeteroError):
+            if kind is None:
+                done = Progress(self._what, self._total, self._total, self._detail)
+                self._scope.ask(Coordinator.put_progress, self._scope.label.task, done)
+            self._scope.ask(Coordinator.put_progress, self._scope.label.task, None)

@@ -1,0 +1,160 @@
+"""A cuDF frame in the processes that cannot hold one: CPU workers, and the flow's.
+
+There it is a pandas frame, whose partitions the GPU workers compute and convert. If it reaches a
+GPU worker unchanged, it is the cuDF frame again.
+"""
+
+import io
+import pickle
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import dataclass, replace
+from importlib.util import find_spec
+from typing import Any, Self
+
+import cloudpickle
+from dask.base import tokenize
+from dask.typing import Key
+from distributed import Future, get_worker
+
+from prefect_hetero._compat.cudf_expressions import (
+    Detached,
+    FrameBase,
+    ToCudf,
+    ToPandas,
+    Upload,
+    is_cudf,
+    new_collection,
+)
+from prefect_hetero.clusters.gpus import card
+from prefect_hetero.execution.provenance import bookkeeping_columns
+from prefect_hetero.execution import gpu_graphs
+from prefect_hetero.placement.annotation import Label
+from prefect_hetero.placement.pinning import hand_over, is_repeatable, pin, unpin
+from prefect_hetero.placement.pools import GPU, GPU_POOL
+from prefect_hetero.placement.context import Scope, current_scope
+
+
+def as_cudf(frame: Any) -> Any:
+    """Return a frame with cuDF partitions, in the form that this process can hold."""
+    if is_cudf(frame._meta):
+        return frame
+    is_native = _has_cudf() if current_scope() is None else _on_gpu_worker()
+    return new_collection((ToCudf if is_native else ToPandas)(frame.expr))
+
+
+def portable(collection: Any, maker: Label) -> Any:
+    """Return a collection in a form that every process can unpickle."""
+    if not (isinstance(collection, FrameBase) and gpu_graphs.holds_gpu_objects(collection)):
+        return collection
+    frame, label = unpin(collection)
+    # What the flow itself makes is otherwise computed on CPU workers.
+    label = label or (maker if maker.task else replace(maker, pool=GPU_POOL))
+    is_bare = isinstance(frame.expr, ToCudf) and not gpu_graphs.holds_gpu_objects(frame.expr.frame)
+    inner = frame.expr.frame if is_bare else _detach(frame)
+    return pin(new_collection(ToPandas(inner) if is_cudf(frame._meta) else inner), label)
+
+
+def receive(collection: Any, maker: Label, scope: Scope) -> Any:
+    """Prepare a collection that was built under `maker` for use in `scope`."""
+    collection, label = unpin(collection)
+    maker = label or maker
+    if not _is_converted(collection):
+        return hand_over(collection, maker, scope)
+    inner = collection.expr.frame
+    is_its_pool = not scope.flow_client and maker.pool == scope.label.pool
+    if _on_gpu_worker() or (is_its_pool and _has_cudf()):
+        frame = _original(inner) if isinstance(inner, Detached) else new_collection(ToCudf(inner))
+        return hand_over(frame, maker, scope)
+    # If it has to be computed now, its partitions are to stay cuDF's.
+    frame, label = unpin(hand_over(new_collection(inner), maker, scope))
+    frame = new_collection(ToPandas(frame.expr))
+    return pin(frame, label) if label else frame
+
+
+def unconverted(frame: Any) -> Any:
+    """Return an unpinned frame for steps that take cuDF partitions as they are."""
+    return new_collection(Upload(frame.expr.frame)) if _is_converted(frame) else frame
+
+
+@dataclass(frozen=True)
+class InPlace:
+    """A frame to add steps to. If it is cuDF, they run on its GPUs, from whatever process.
+
+    Attributes:
+        is_cudf: Whether the steps get cuDF partitions. The metadata may be pandas' even so.
+    """
+
+    frame: Any
+    is_cudf: bool = False
+    maker: Label | None = None
+
+    @classmethod
+    def of(cls, frame: Any) -> Self:
+        inner, maker = unpin(frame)
+        if is_cudf(inner._meta) or _is_converted(inner):
+            return cls(unconverted(inner), True, maker)
+        return cls(frame)
+
+    def computing(self) -> AbstractContextManager[object]:
+        """Send the Dask work that is started in this context to the frame's pool."""
+        scope = current_scope()
+        return scope.as_label(self.maker).entered() if scope and self.maker else nullcontext()
+
+    def result(self, frame: Any) -> Any:
+        """Return what those steps have made, in the form that the frame was given in."""
+        if self.is_cudf and not is_cudf(frame._meta):
+            frame = new_collection(ToPandas(frame.expr))
+        return pin(frame, self.maker) if self.maker else frame
+
+
+def reduce_plain(frame: Any) -> tuple[Any, tuple[Any, ...]]:
+    """Pickle one cuDF frame or series so that, where there is no GPU, it opens as pandas."""
+    return _open_plain, (pickle.dumps(frame), frame.to_pandas())
+
+
+def _open_plain(pickled: bytes, as_pandas: Any) -> Any:
+    return pickle.loads(pickled) if _has_cudf() else as_pandas
+
+
+def _is_converted(collection: Any) -> bool:
+    return isinstance(collection, FrameBase) and isinstance(collection.expr, ToPandas)
+
+
+def _has_cudf() -> bool:
+    return card() is not None and find_spec("dask_cudf") is not None
+
+
+def _on_gpu_worker() -> bool:
+    with suppress(ValueError):
+        return GPU in get_worker().state.total_resources and _has_cudf()
+    return False
+
+
+def _detach(frame: Any) -> Detached:
+    futures: dict[Key, Future[Any]] = {}
+
+    class Pickler(cloudpickle.Pickler):
+        def persistent_id(self, obj: Any) -> Key | None:
+            return futures.setdefault(obj.key, obj).key if isinstance(obj, Future) else None
+
+    Pickler(original := io.BytesIO()).dump(frame)
+    optimized = frame.optimize()
+    return Detached(
+        graph=gpu_graphs.seal(optimized.__dask_graph__()),
+        keys=optimized.__dask_keys__(),
+        futures=futures,
+        original=original.getvalue(),
+        meta=ToPandas.operation(frame._meta),
+        divisions=optimized.divisions,
+        bookkeeping_names=sorted(bookkeeping_columns(frame)),
+        is_repeatable=is_repeatable(frame.expr),
+        _determ_token=tokenize(frame),
+    )
+
+
+def _original(detached: Detached) -> Any:
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, key: Any) -> Any:
+            return detached.operand("futures")[key]
+
+    return Unpickler(io.BytesIO(detached.operand("original"))).load()

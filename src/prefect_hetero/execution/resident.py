@@ -1,0 +1,59 @@
+"""Objects that a process loads once for a run, such as a model on its card."""
+
+import gc
+import sys
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from prefect_hetero.clusters.gpus import card
+from prefect_hetero.placement import confinement
+from prefect_hetero.run_store import shared
+from prefect_hetero.placement.context import current_scope
+
+
+@dataclass
+class _Slot:
+    lock: threading.RLock = field(default_factory=threading.RLock)
+    value: list[Any] = field(default_factory=list)
+
+
+_slots: dict[tuple[str, str], _Slot] = {}
+
+
+def this_run() -> str:
+    """Return the run that this thread works for, or "" if it is no task's or Dask step's."""
+    scope = current_scope()
+    label = scope.label if scope else confinement._label_of_dask_task()
+    return label.run if label else ""
+
+
+def get(run: str, name: str, load: Callable[[], Any]) -> Any:
+    slot = _slots.setdefault((run, name), _Slot())
+    with slot.lock:
+        if not slot.value:
+            slot.value.append(load())
+        return slot.value[0]
+
+
+def drop(run: str, name: str | None = None) -> None:
+    """Forget one of a run's objects, or all, and hand their memory back to the card."""
+    # What a user's own thread loaded belongs to no known run, and must not outlive every run.
+    keys = [key for key in list(_slots) if key[0] in (run, "") and name in (None, key[1])]
+    for key in keys:
+        _slots.pop(key, None)
+    if keys:
+        gc.collect()
+        if (torch := sys.modules.get("torch")) and hasattr(torch, "cuda"):
+            torch.cuda.empty_cache()
+        free_cupy_pool()
+
+
+def free_cupy_pool() -> None:
+    """Hand back what CuPy keeps of arrays that are gone. XGBoost and others cannot use it."""
+    if (cupy := sys.modules.get("cupy")) and hasattr(cupy, "get_default_memory_pool") and card():
+        cupy.get_default_memory_pool().free_all_blocks()
+
+
+shared.on_forget.append(drop)

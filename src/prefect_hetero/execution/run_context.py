@@ -1,0 +1,147 @@
+"""The flow's settings and run context: sent once for a run, and rebuilt once on each worker."""
+
+import copy
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from distributed import get_worker
+from prefect import Flow, get_client
+from prefect.context import FlowRunContext, SettingsContext, SyncClientContext
+from prefect.logging.configuration import ensure_logging_setup
+from prefect.task_runners import TaskRunner
+
+from prefect_hetero.clusters import versions
+from prefect_hetero.execution import prefect_internals
+from prefect_hetero.execution.api_route import find_api
+from prefect_hetero.execution.parcels import Parcel, pack
+from prefect_hetero.execution.shipping import Cargo
+from prefect_hetero.placement.context import Scope
+from prefect_hetero.placement.worker import on_run_end
+
+_DRAIN_SECONDS = 10
+
+
+@dataclass(frozen=True)
+class RunContext:
+    """What every task of a flow run needs to know of it."""
+
+    settings: dict[str, Any] = field(repr=False)
+    flow: dict[str, Any] = field(repr=False)
+    parameters: Parcel
+    deployment: dict[str, Any] = field(repr=False)
+    runner: TaskRunner[Any]
+    versions: versions.Versions = field(default_factory=versions.own_versions)
+
+    @classmethod
+    def capture(cls, scope: Scope, runner: TaskRunner[Any], cargo: Cargo | None) -> "RunContext":
+        """Read the current context. `runner` is what a task's own `.submit` calls will use."""
+        settings_context, run = SettingsContext.get(), FlowRunContext.get()
+        assert settings_context is not None
+        settings = settings_context.serialize()
+        # Without a URL, every worker would start a temporary server of its own.
+        api = run.client if run else get_client(sync_client=True)
+        settings["settings"].setdefault("api", {})["url"] = str(api.api_url).rstrip("/")
+        flow, parameters = {}, {}
+        if run:
+            flow = run.model_copy(update={"flow": None, "parameters": None}).serialize()
+            # The real flow would drag along everything that its function refers to.
+            flow["flow"] = run.flow and Flow(elsewhere, run.flow.name, version=run.flow.version)
+            parameters = {k: _portable(v, scope, cargo) for k, v in (run.parameters or {}).items()}
+        packed = pack(parameters, scope.label, cargo=cargo)
+        return cls(settings, flow, packed, prefect_internals.deployment_context(), runner)
+
+
+class _Rebuilt:
+    """A run's context as live objects, with one API client for all of its tasks on this worker."""
+
+    def __init__(self, context: RunContext, scope: Scope) -> None:
+        prefect_internals.prepare_worker()
+        versions.check_this_worker(get_worker().name, context.versions)
+        self._route, flow_run = ExitStack(), (context.flow.get("flow_run") or {}).get("id")
+        self.settings = find_api(_settings_from(context.settings), flow_run, scope, self._route)
+        self.url = self.settings.settings.api.url
+        self.users, self.ended = 0, False
+        with self.settings.model_copy():
+            ensure_logging_setup()
+            self.api = SyncClientContext()
+            self.api.client.__enter__()
+            self.flow = None
+            if context.flow:
+                parameters = context.parameters.open(scope)
+                self.flow = FlowRunContext(
+                    **context.flow | {"parameters": parameters},
+                    client=self.api.client,
+                    task_runner=context.runner,
+                    detached=True,
+                )
+
+    def close(self, last_for_server: bool) -> None:
+        if last_for_server:
+            with self.settings.model_copy():
+                prefect_internals.drain(_DRAIN_SECONDS)
+        self.api.client.__exit__(None, None, None)
+        self._route.close()
+
+
+_rebuilt: dict[tuple[str, int], _Rebuilt] = {}
+_last_settings: tuple[dict[str, Any], SettingsContext] | None = None
+_lock = threading.RLock()
+
+
+def _settings_from(fields: dict[str, Any]) -> SettingsContext:
+    """Building settings takes a tenth of a second, and one run's are mostly those of the last."""
+    global _last_settings
+    if _last_settings is None or _last_settings[0] != fields:
+        _last_settings = (copy.deepcopy(fields), SettingsContext(**fields))
+    return _last_settings[1]
+
+
+@contextmanager
+def entered(context: RunContext, scope: Scope) -> Iterator[None]:
+    """Put this thread in the flow's context."""
+    run = scope.label.run
+    with _lock:
+        if (run, id(context)) not in _rebuilt:
+            _rebuilt[run, id(context)] = _Rebuilt(context, scope)
+            on_run_end[run] = lambda: _end(run)
+        live = _rebuilt[run, id(context)]
+        live.users += 1
+    try:
+        with ExitStack() as stack:
+            stack.enter_context(live.settings.model_copy())
+            stack.enter_context(prefect_internals.using_api_client(live.api))
+            if live.flow:
+                own = {"task_runner": context.runner.duplicate(), "run_results": {}}
+                stack.enter_context(live.flow.model_copy(update=own)).task_runner.__enter__()
+                stack.push(own["task_runner"].__exit__)  # type: ignore[attr-defined]
+            yield
+    finally:
+        with _lock:
+            live.users -= 1
+            if live.ended:
+                _end(run)
+
+
+def _end(run: str) -> None:
+    with _lock:
+        for name, live in list(_rebuilt.items()):
+            live.ended |= name[0] == run
+            if live.ended and not live.users:
+                del _rebuilt[name]
+                live.close(all(other.url != live.url for other in _rebuilt.values()))
+
+
+def _portable(value: Any, scope: Scope, cargo: Cargo | None) -> Any:
+    """A parameter that cannot be pickled matters only to a task that is given it."""
+    try:
+        pack(value, scope.label, cargo=cargo)
+    except Exception:
+        return f"<{type(value).__name__}>"
+    return value
+
+
+def elsewhere() -> None:
+    """Stands for the function of a flow or task that runs in another process."""

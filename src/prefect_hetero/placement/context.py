@@ -1,0 +1,108 @@
+"""The running task's view of the cluster."""
+
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+from distributed import Client, Future, get_client
+from distributed.utils import thread_state
+
+from prefect_hetero.errors import HeteroError
+from prefect_hetero.placement.calls import call_scheduler
+from prefect_hetero.placement.annotation import Label
+from prefect_hetero.placement.pools import Resources, WorkerInfo
+from prefect_hetero.placement.scheduler import Coordinator
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class Cancelled(BaseException):
+    """The run no longer wants this task. Not an Exception, so that user code lets it pass."""
+
+
+@dataclass(frozen=True)
+class Scope:
+    """While a scope is entered, all Dask work submitted from this context carries its label.
+
+    Attributes:
+        folder: The working folder of the flow's process, which relative paths refer to.
+        require_gpu: Whether a GPU worker that has no card is an error.
+        tag_resources: The cluster's own placement tags.
+        lineage: The Dask keys of this task and of the tasks that submitted it.
+        flow_client: The client to use in the flow's process. On a worker it is the worker's own.
+        cancelled: Set once nobody waits for this task any more.
+        futures: The Dask futures made in this scope, which are released when it ends.
+    """
+
+    label: Label
+    folder: str
+    require_gpu: bool = False
+    tag_resources: Mapping[str, Resources] = field(default_factory=dict)
+    lineage: tuple[str, ...] = ()
+    flow_client: Client | None = None
+    cancelled: threading.Event = field(default_factory=threading.Event)
+    futures: weakref.WeakSet[Future[Any]] = field(default_factory=weakref.WeakSet)
+
+    @property
+    def client(self) -> Client:
+        return self.flow_client or get_client()
+
+    def ask(
+        self,
+        method: Callable[Concatenate[Coordinator, str, P], T],
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> T:
+        """Call a method of the scheduler's plugin for this run."""
+        result: T = call_scheduler(self.flow_client, method.__name__, self.label.run, args, kwargs)
+        return result
+
+    def workers(self, pool: Resources | None = None) -> list[WorkerInfo]:
+        """List the workers of a pool, or all of them, by name."""
+        return self.ask(Coordinator.workers, pool or {})
+
+    def using(self, pool: Resources) -> "Scope":
+        """Return this scope, with its work sent to another pool."""
+        return replace(self, label=replace(self.label, pool=pool))
+
+    def as_label(self, label: Label) -> "Scope":
+        """Return this scope, working in another task's name and pool."""
+        return replace(self, label=replace(self.label, task=label.task, pool=label.pool))
+
+    @contextmanager
+    def entered(self) -> Iterator["Scope"]:
+        token = _scope.set(self)
+        try:
+            yield self
+        finally:
+            _scope.reset(token)
+
+    def check_cancelled(self) -> None:
+        if self.cancelled.is_set():
+            raise Cancelled
+
+
+_scope: ContextVar[Scope | None] = ContextVar("hetero_scope", default=None)
+
+
+def current_scope() -> Scope | None:
+    """Return the running task's scope, or None outside a `HeteroTaskRunner`'s tasks."""
+    scope = _scope.get()
+    # Dask lets a context leak into the tasks that a worker starts when another one secedes.
+    key = getattr(thread_state, "key", None)
+    return None if scope and key and key not in scope.lineage[-1:] else scope
+
+
+def require_scope(what: str) -> Scope:
+    """Return the running task's scope, for work that cannot do without a cluster."""
+    if (scope := current_scope()) is None:
+        raise HeteroError(
+            f"{what} needs a cluster, but it was not called in a flow that has one. "
+            "Give the flow `task_runner=HeteroTaskRunner()`."
+        )
+    return scope

@@ -1,0 +1,171 @@
+"""What the scheduler remembers of a run until its client leaves. No I/O."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from prefect_hetero.run_store.log_buffer import Outbox
+from prefect_hetero.placement.pools import CPU_MARKER, GPU_MARKER, Resources
+
+# Results up to this size are copied to the scheduler, so that losing a worker does not lose them.
+LARGEST_COPY = 16 * 2**20
+COPIES_PER_RUN = 256 * 2**20
+
+_MOST_SPANS = 500
+
+
+@dataclass
+class Usage:
+    """Where one Prefect task, and the Dask work that it started, really ran.
+
+    Attributes:
+        logs_prints: Whether what it prints belongs in its log.
+        steps: How many Dask tasks it had each worker run, by address.
+        stages: The same steps, by the operation that they are a partition of.
+        work: The seconds that those steps took together.
+        moved: The bytes that this work fetched from the other pool.
+    """
+
+    name: str
+    tags: tuple[str, ...] = ()
+    task_run_id: str = ""
+    flow_run_id: str = ""
+    logs_prints: bool = True
+    worker: str = ""
+    start: float = 0
+    stop: float = 0
+    steps: Counter[str] = field(default_factory=Counter)
+    stages: Counter[str] = field(default_factory=Counter)
+    work: float = 0
+    moved: int = 0
+    peak_host_memory: int = 0
+    peak_gpu_memory: int = 0
+
+
+@dataclass
+class WorkerLog:
+    """One worker that served the run, and the spans of time in which it computed."""
+
+    name: str
+    pool: str
+    spans: list[tuple[float, float]] = field(default_factory=list)
+    _gap: float = 0.02
+
+    def add(self, start: float, stop: float) -> None:
+        """Note a span. Near ones merge, ever more coarsely, so that the list stays short."""
+        self.spans.append((start, stop))
+        while len(self.spans) > _MOST_SPANS:
+            self.spans = merge_spans(self.spans, self._gap)
+            if len(self.spans) > _MOST_SPANS // 2:
+                self._gap *= 2
+
+
+@dataclass(frozen=True)
+class Progress:
+    """How far a piece of long work has come."""
+
+    what: str
+    done: int
+    total: int
+    detail: str = ""
+
+
+@dataclass(frozen=True)
+class Notice:
+    """Something that the user should hear of, wherever in the cluster it came up.
+
+    Attributes:
+        logged: Whether a task has written it to the run's log already.
+    """
+
+    level: int
+    text: str
+    logged: bool = False
+
+
+@dataclass
+class Attempts:
+    """What must outlive a task's worker, for the task not to start from nothing or run twice.
+
+    Attributes:
+        job: The task and its inputs. They may hold secrets, so they stay out of the task graph.
+        copy: The result, if it is small.
+    """
+
+    job: bytes = b""
+    count: int = 0
+    finished: bool = False
+    copy: bytes | None = None
+    notes: dict[str, bytes] = field(default_factory=dict)
+
+
+@dataclass
+class Run:
+    """One flow run's share of the cluster.
+
+    Attributes:
+        patience: Seconds for which work may have no fitting worker.
+        silence: Seconds for which a worker with this run's work may miss its heartbeats.
+        gpus_only: Whether the GPU workers serve as the CPU pool too.
+        shared: Values that workers fetch once, by digest, and that stay out of task graphs.
+        trainings: How far each task that trains has come, until the flow has heard of it.
+    """
+
+    patience: float
+    silence: float
+    gpus_only: bool = False
+    shared: dict[str, bytes] = field(default_factory=dict)
+    usage: dict[str, Usage] = field(default_factory=dict)
+    workers: dict[str, WorkerLog] = field(default_factory=dict)
+    attempts: dict[str, Attempts] = field(default_factory=dict)
+    progress: dict[str, Progress] = field(default_factory=dict)
+    notices: list[Notice] = field(default_factory=list)
+    lines: Outbox = field(default_factory=Outbox)
+    trainings: dict[str, Progress] = field(default_factory=dict)
+    copied: int = 0
+
+    def resolve(self, need: Resources) -> Resources:
+        """Translate a need into this cluster's pools."""
+        if not self.gpus_only:
+            return need
+        return {GPU_MARKER if name == CPU_MARKER else name: n for name, n in need.items()}
+
+    def finish(self, task: str, copy: bytes | None) -> None:
+        attempts = self.attempts.setdefault(task, Attempts())
+        attempts.finished, attempts.job = True, b""
+        attempts.notes.clear()
+        if copy is not None and self.copied + len(copy) <= COPIES_PER_RUN:
+            attempts.copy = copy
+            self.copied += len(copy)
+
+    def forget(self, task: str) -> None:
+        self.copied -= len(self.attempts.pop(task, Attempts()).copy or b"")
+
+
+@dataclass(frozen=True)
+class Status:
+    """What the flow's process asks the scheduler for, a few times a second.
+
+    Attributes:
+        waiting: What each task that cannot start yet is waiting for, by Dask key.
+        frozen: The names of workers that hold this run's work and have fallen silent.
+    """
+
+    progress: dict[str, Progress]
+    waiting: dict[str, str]
+    frozen: list[str]
+    notices: list[Notice]
+
+
+def merge_spans(spans: list[tuple[float, float]], gap: float = 0) -> list[tuple[float, float]]:
+    """Join spans that overlap, or lie at most `gap` apart.
+
+    >>> merge_spans([(3, 4), (0, 2), (1, 2.5)])
+    [(0, 2.5), (3, 4)]
+    """
+    merged: list[tuple[float, float]] = []
+    for start, stop in sorted(spans):
+        if merged and start <= merged[-1][1] + gap:
+            merged[-1] = (merged[-1][0], max(stop, merged[-1][1]))
+        else:
+            merged.append((start, stop))
+    return merged

@@ -1,0 +1,1 @@
+"""Training on a group of GPU workers."""

@@ -1,0 +1,1 @@
+"""Distributed XGBoost: the matrix, the training loop and checkpoints."""
