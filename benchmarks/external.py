@@ -14,7 +14,7 @@ from benchmarks.growth import gpu_worker
 from benchmarks.job import Job, auc, generate, with_hetero
 from benchmarks.measuring import Targets, hardware, memory_growth, unmeasured
 from benchmarks.services import prefect_server, warm_cluster
-from prefect_hetero.clusters.gpus import card
+from prefect_hetero.clusters.gpus import current_gpu
 
 # XGBoost keeps about 70 bytes a row, or 3.5 MB a feature, and a worker's imports take more.
 # So much smaller data cannot be three times what a worker needs.
@@ -28,8 +28,8 @@ def main() -> int:
     given = parser.parse_args()
     size = 4 * given.rows * (WIDTH + 1) / 1e6
     print(f"{hardware()}\n{given.rows:,} rows of {WIDTH} features: {size:.0f} MB", flush=True)
-    limited = {} if card() else {"gpu_memory_limit": f"{size / 3:.0f}MB"}
-    ways = {"external": (limited, True if card() else None), "in memory": ({}, False)}
+    limited = {} if current_gpu() else {"gpu_memory_limit": f"{size / 3:.0f}MB"}
+    ways = {"external": (limited, True if current_gpu() else None), "in memory": ({}, False)}
     scores = []
     with tempfile.TemporaryDirectory() as scratch, prefect_server():
         job = Job(generate(Path(scratch, "job"), given.rows, 200, WIDTH), given.rounds)

@@ -15,7 +15,7 @@ from benchmarks import peers
 from benchmarks.job import Job, auc, generate, with_hetero
 from benchmarks.measuring import Targets, hardware, interleave, unmeasured
 from benchmarks.services import prefect_server, warm_cluster
-from prefect_hetero.clusters.gpus import card
+from prefect_hetero.clusters.gpus import current_gpu
 
 OURS, ONE, HAND = "prefect-hetero", "one process with threads", "wired by hand"
 CUDF, RAY = "dask_cudf and xgboost.dask", "Ray Data and Ray Train"
@@ -23,7 +23,7 @@ CUDF, RAY = "dask_cudf and xgboost.dask", "Ray Data and Ray Train"
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", type=int, default=20_000_000 if card() else 2_000_000)
+    parser.add_argument("--rows", type=int, default=20_000_000 if current_gpu() else 2_000_000)
     parser.add_argument("--files", type=int, default=200)
     parser.add_argument("--rounds", type=int, default=100)
     parser.add_argument("--repeats", type=int, default=3)
@@ -42,7 +42,7 @@ def main() -> int:
             ONE: peers.in_one_process,
             HAND: partial(peers.wired_by_hand, address=address),
         }
-        if card():
+        if current_gpu():
             ways[CUDF] = partial(peers.with_dask_cudf, address=address)
         elif importlib.util.find_spec("ray"):
             ways[RAY] = stack.enter_context(peers.warm_ray())
@@ -62,7 +62,7 @@ def main() -> int:
     if unmeasured():
         return targets.missed
     targets.at_most("Our time over one process's", ours / found[ONE].median, 1.5)
-    for name, least in {HAND: 3 if card() else 1, CUDF: 2, RAY: 1}.items():
+    for name, least in {HAND: 3 if current_gpu() else 1, CUDF: 2, RAY: 1}.items():
         if name in found:
             targets.at_least(f"Times faster than {name}", found[name].median / ours, least)
     return targets.missed

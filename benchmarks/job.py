@@ -10,7 +10,7 @@ import xgboost
 from prefect import flow
 
 from prefect_hetero import HeteroTaskRunner, make_dmatrix, read_data, train_xgboost
-from prefect_hetero.clusters.gpus import card
+from prefect_hetero.clusters.gpus import current_gpu
 
 FEATURES = [f"x{index}" for index in range(50)]
 
@@ -22,7 +22,7 @@ class Job:
 
     @property
     def params(self) -> dict[str, Any]:
-        device = "cuda" if card() else "cpu"
+        device = "cuda" if current_gpu() else "cpu"
         return {"objective": "binary:logistic", "max_depth": 8, "device": device}
 
 

@@ -16,12 +16,12 @@ from typing import Any
 import psutil
 from dask.system import CPU_COUNT
 
-from prefect_hetero.clusters.gpus import visible_cards
+from prefect_hetero.clusters.gpus import visible_gpus
 
 
 def unmeasured() -> str:
     """Say why times and memory mean nothing in this run. Return "" if they do."""
-    if any(gpu.name.startswith("Simulated") for gpu in visible_cards()):
+    if any(gpu.name.startswith("Simulated") for gpu in visible_gpus()):
         return "not measured, as the GPUs are simulated"
     return "not measured at this size" if "BENCHMARKS_SMALL" in os.environ else ""
 
@@ -64,7 +64,7 @@ def hardware() -> str:
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []
     names = [line.partition(": ")[2] for line in lines if line.startswith("model name")]
-    cards = ", ".join(card.name for card in visible_cards()) or "no GPU"
+    cards = ", ".join(card.name for card in visible_gpus()) or "no GPU"
     packages = ", ".join(f"{name} {version(name)}" for name in ("prefect", "dask", "xgboost"))
     return (
         f"{CPU_COUNT} cores of {names[0] if names else platform.machine()}, "

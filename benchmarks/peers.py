@@ -23,7 +23,7 @@ from prefect import flow, task
 from prefect_dask import DaskTaskRunner
 
 from benchmarks.job import FEATURES, Job
-from prefect_hetero.clusters.gpus import card
+from prefect_hetero.clusters.gpus import current_gpu
 from prefect_hetero.models.devices import moved
 
 
@@ -39,7 +39,7 @@ def in_one_process(job: Job) -> xgboost.Booster:
 
     with ThreadPoolExecutor(CPU_COUNT) as threads:
         list(threads.map(read, files, edges, edges[1:]))
-    matrix = xgboost.QuantileDMatrix(moved(x, bool(card())), moved(y, bool(card())))
+    matrix = xgboost.QuantileDMatrix(moved(x, bool(current_gpu())), moved(y, bool(current_gpu())))
     return xgboost.train(job.params, matrix, job.rounds)
 
 
@@ -49,7 +49,7 @@ def wired_by_hand(job: Job, address: str) -> xgboost.Booster:
         with worker_client() as client:
             frame = client.persist(dd.read_parquet(job.folder), workers=_pool(client, gpu=False))
             wait(frame)
-            if card():
+            if current_gpu():
                 import dask_cudf  # noqa: F401
 
                 frame = frame.to_backend("cudf")
@@ -58,7 +58,7 @@ def wired_by_hand(job: Job, address: str) -> xgboost.Booster:
     @flow(task_runner=DaskTaskRunner(address=address))
     def by_hand() -> xgboost.Booster:
         # Even a lazy cuDF frame can be made only where there is a GPU.
-        with dask.annotate(resources={"GPU": 1} if card() else {}):
+        with dask.annotate(resources={"GPU": 1} if current_gpu() else {}):
             return read_and_train.submit().result()
 
     return by_hand()

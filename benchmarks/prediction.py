@@ -20,7 +20,7 @@ from xgboost import dask as xgboost_dask
 
 from benchmarks.measuring import unmeasured
 from prefect_hetero import HeteroTaskRunner, LocalMixedCluster, predict
-from prefect_hetero.clusters.gpus import card
+from prefect_hetero.clusters.gpus import current_gpu
 
 OURS, THEIRS = "predict", "xgboost.dask.inplace_predict"
 
@@ -35,7 +35,7 @@ def race(booster: xgboost.Booster, options: argparse.Namespace) -> dict[str, lis
     each = options.rows // options.partitions
     frame = dd.from_map(generate, range(options.partitions), args=(each, options.columns))
     theirs = booster.copy()
-    if options.pool == "gpu" and card():
+    if options.pool == "gpu" and current_gpu():
         import dask_cudf  # noqa: F401
 
         frame = frame.to_backend("cudf")
@@ -80,7 +80,7 @@ def main() -> int:
         return race.with_options(tags=[options.pool]).submit(booster, options).result()
 
     seconds = prediction_benchmark()
-    used = card() if options.pool == "gpu" else None
+    used = current_gpu() if options.pool == "gpu" else None
     print(
         f"{options.rows:,} generated rows by {options.columns}, {options.rounds} trees of depth 8, "
         f"on the {options.pool} pool ({used.name if used else f'no card, {os.cpu_count()} cores'})"

@@ -11,7 +11,7 @@ from pathlib import Path
 from distributed import Client
 
 from prefect_hetero import ExistingCluster, HeteroTaskRunner
-from prefect_hetero.clusters.gpus import visible_cards
+from prefect_hetero.clusters.gpus import visible_gpus
 from tests.support import wait_until
 from tests.zygote import fork_dask
 
@@ -20,7 +20,7 @@ _LOOPBACK = ["--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
 
 def gpu_of(number):
     """Return the environment in which a process sees just this GPU."""
-    return {"CUDA_VISIBLE_DEVICES": visible_cards()[number].uuid}
+    return {"CUDA_VISIBLE_DEVICES": visible_gpus()[number].uuid}
 
 
 class ProcessCluster:

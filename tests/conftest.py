@@ -72,10 +72,10 @@ def start_cluster(prefect_api, tmp_path_factory):
 
 
 def pytest_runtest_setup(item):
-    from prefect_hetero.clusters.gpus import visible_cards
+    from prefect_hetero.clusters.gpus import visible_gpus
     from tests.gpu import simulator
 
-    if item.get_closest_marker("gpu") and not visible_cards():
+    if item.get_closest_marker("gpu") and not visible_gpus():
         pytest.skip("this machine has no GPU; `make test-gpu` simulates two")
     if item.get_closest_marker("real_gpu") and simulator.is_active():
         pytest.skip("this needs a real GPU")

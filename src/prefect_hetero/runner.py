@@ -27,7 +27,7 @@ from prefect_hetero.execution.temporary_client import open_temporary_client
 from prefect_hetero.placement import confinement
 from prefect_hetero.execution.cudf_frames import receive
 from prefect_hetero.placement.pools import CPU_POOL, Resources, pool_of
-from prefect_hetero.placement.context import current_scope
+from prefect_hetero.placement.context import current_context
 from prefect_hetero.placement.tags import need_of
 from prefect_hetero.diagnostics.progress import run_logger
 from prefect_hetero.report import performance
@@ -136,7 +136,7 @@ class HeteroTaskRunner(DaskTaskRunner):
     @property
     def client(self) -> PrefectDaskClient:
         """The Dask client of this run. The first use connects, or starts the cluster."""
-        client: Any = self._connection().scope.client
+        client: Any = self._connection().context.client
         return client  # type: ignore[no-any-return]
 
     def submit(  # type: ignore[override]
@@ -167,8 +167,8 @@ class HeteroTaskRunner(DaskTaskRunner):
             return super().map(task, parameters, wait_for)
 
     def _need(self, task: "Task[Any, Any]") -> Resources | None:
-        if scope := self._link.scope if self._link else current_scope():
-            mapped = scope.tag_resources
+        if context := self._link.context if self._link else current_context():
+            mapped = context.tag_resources
         else:
             choice = self._choice()
             mapped = choice.tag_resources if isinstance(choice, ClusterBlock) else {}
@@ -187,14 +187,14 @@ class HeteroTaskRunner(DaskTaskRunner):
                 self._link = self._borrow() or self._connect()
             if whole:
                 self._link.wait_until_whole()
-        if self._link.scope.flow_client:
-            confinement.current_client.set(self._link.scope.flow_client)
+        if self._link.context.flow_client:
+            confinement.current_client.set(self._link.context.flow_client)
         return self._link
 
     def _borrow(self) -> Connection | None:
         """Inside a task, stay on its cluster. In a subflow, share the parent's if it is equal."""
-        if (scope := current_scope()) and scope.lineage:
-            return Connection(scope)
+        if (context := current_context()) and context.lineage:
+            return Connection(context)
         if self._parent and self._parent._started and self._parent._choice() == self._choice():
             return self._parent._connection()
         return None
@@ -241,8 +241,8 @@ def _client_opener() -> Callable[..., Any] | None:
     runner = flow.task_runner if flow else None
     if not isinstance(runner, HeteroTaskRunner) or not runner._started:
         return None
-    scope = current_scope() or runner._connection().scope
-    return partial(open_temporary_client, scope, runner.client_kwargs)
+    context = current_context() or runner._connection().context
+    return partial(open_temporary_client, context, runner.client_kwargs)
 
 
 def _call_directly(run_task: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -252,10 +252,10 @@ def _call_directly(run_task: Callable[..., Any], *args: Any, **kwargs: Any) -> A
     if task is None or not isinstance(runner, HeteroTaskRunner) or not runner._started:
         return run_task(*args, **kwargs)
     need = runner._need(task) if task.tags or TagsContext.get().current_tags else None
-    outer = current_scope()
+    outer = current_context()
     if (
         need
-        and not (outer and outer.label.pool == pool_of(need))
+        and not (outer and outer.annotation.pool == pool_of(need))
         and task.name not in runner._warned
     ):
         runner._warned.add(task.name)
@@ -268,12 +268,12 @@ def _call_directly(run_task: Callable[..., Any], *args: Any, **kwargs: Any) -> A
     if not need or not getattr(task.fn, "__module__", "").startswith("prefect_hetero."):
         return run_task(*args, **kwargs)
     # Our own tasks only direct work, which can still go to the right pool.
-    outer = outer or runner._connection().scope
-    scope = outer.using(pool_of(need))
+    outer = outer or runner._connection().context
+    context = outer.using(pool_of(need))
     kwargs["parameters"] = {
-        name: receive(value, outer.label, scope) if dask.is_dask_collection(value) else value
+        name: receive(value, outer.annotation, context) if dask.is_dask_collection(value) else value
         for name, value in kwargs["parameters"].items()
     }
-    with scope.entered():
+    with context.entered():
         result = run_task(*args, **kwargs)
-    return receive(result, scope.label, outer) if dask.is_dask_collection(result) else result
+    return receive(result, context.annotation, outer) if dask.is_dask_collection(result) else result

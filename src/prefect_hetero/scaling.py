@@ -5,7 +5,7 @@ from typing import Literal
 
 from prefect_hetero.clusters.adaptive.requests import set_size
 from prefect_hetero.errors import HeteroError
-from prefect_hetero.report.current import flow_scope
+from prefect_hetero.report.current import flow_context
 
 
 def scale(pool: Literal["cpu", "gpu"], n: int | None) -> None:
@@ -22,4 +22,4 @@ def scale(pool: Literal["cpu", "gpu"], n: int | None) -> None:
         raise HeteroError(f"The pool to scale must be 'cpu' or 'gpu', not {pool!r}.")
     if n is not None and (isinstance(n, bool) or not isinstance(n, Integral) or n < 0):
         raise HeteroError(f"A pool's size must be a whole number, 0 or more, not {n!r}.")
-    set_size(flow_scope("scale"), pool, None if n is None else int(n))
+    set_size(flow_context("scale"), pool, None if n is None else int(n))

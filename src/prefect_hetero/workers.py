@@ -16,14 +16,14 @@ from dask.utils import is_dataframe_like, is_series_like
 from distributed import Worker, WorkerPlugin
 from prefect.context import FlowRunContext
 
-from prefect_hetero.clusters.gpus import card, card_now
+from prefect_hetero.clusters.gpus import current_gpu, current_gpu_now
 from prefect_hetero.errors import HeteroError
-from prefect_hetero.models.devices import is_on_card, moved
+from prefect_hetero.models.devices import is_on_gpu, moved
 from prefect_hetero.execution import resident
 from prefect_hetero.placement.pools import CPU_POOL, GPU_POOL
-from prefect_hetero.placement.scheduler import Coordinator
-from prefect_hetero.placement.context import Scope, current_scope
-from prefect_hetero.report.current import flow_scope
+from prefect_hetero.placement.scheduler import PlacementPlugin
+from prefect_hetero.placement.context import PlacementContext, current_context
+from prefect_hetero.report.current import flow_context
 from prefect_hetero.runner import HeteroTaskRunner
 
 T = TypeVar("T")
@@ -53,9 +53,9 @@ def offload(name: str | None = None) -> None:
     In a flow or a task it reaches every worker. Anywhere else it affects this process alone.
     """
     resident.drop(run := resident.this_run(), name)
-    if current_scope() or (not run and _flow_has_cluster()):
-        scope = _scope("offload")
-        _on_workers(scope, "offload", None, resident.drop, scope.label.run, name)
+    if current_context() or (not run and _flow_has_cluster()):
+        context = _context("offload")
+        _on_workers(context, "offload", None, resident.drop, context.annotation.run, name)
 
 
 def in_batches(partition: Any, function: Callable[[Any], Any], size: int = 1024) -> Any:
@@ -91,10 +91,10 @@ def seed_workers(seed: int) -> None:
     """Seed Python, NumPy, CuPy and PyTorch here and on every worker, also those that join later."""
     if isinstance(seed, bool) or not isinstance(seed, Integral) or not 0 <= seed < 2**32:
         raise HeteroError(f"A seed must be a whole number from 0 to {2**32 - 1}, not {seed!r}.")
-    scope, seeder = _scope("seed_workers"), _Seeder(int(seed))
-    _seed(int(seed), may_import=scope.flow_client is None)
+    context, seeder = _context("seed_workers"), _Seeder(int(seed))
+    _seed(int(seed), may_import=context.flow_client is None)
     # The scheduler removes a plugin that bears a run's name when that run ends.
-    scope.client.register_plugin(seeder, name=f"prefect-hetero-seed-{scope.label.run}")
+    context.client.register_plugin(seeder, name=f"prefect-hetero-seed-{context.annotation.run}")
 
 
 def gpu_memory() -> dict[str, dict[str, Any]]:
@@ -102,9 +102,9 @@ def gpu_memory() -> dict[str, dict[str, Any]]:
 
     The figures are the driver's, so they count all processes, and an RMM pool as used.
     """
-    scope = _scope("gpu_memory")
-    names = {worker.address: worker.name for worker in scope.workers(GPU_POOL)}
-    found = _on_workers(scope, "gpu_memory", list(names), card_now)
+    context = _context("gpu_memory")
+    names = {worker.address: worker.name for worker in context.workers(GPU_POOL)}
+    found = _on_workers(context, "gpu_memory", list(names), current_gpu_now)
     return {
         name: {"card": c.name, "total": c.memory, "used": c.memory - c.free, "free": c.free}
         for address, name in names.items()
@@ -116,11 +116,11 @@ def pool_size(pool: Literal["cpu", "gpu"]) -> int:
     """Return how many workers serve a pool at this moment."""
     if pool not in ("cpu", "gpu"):
         raise HeteroError(f"The pool must be 'cpu' or 'gpu', not {pool!r}.")
-    return len(_scope("pool_size").workers(CPU_POOL if pool == "cpu" else GPU_POOL))
+    return len(_context("pool_size").workers(CPU_POOL if pool == "cpu" else GPU_POOL))
 
 
-def _scope(what: str) -> Scope:
-    return current_scope() or flow_scope(what)
+def _context(what: str) -> PlacementContext:
+    return current_context() or flow_context(what)
 
 
 def _flow_has_cluster() -> bool:
@@ -128,10 +128,10 @@ def _flow_has_cluster() -> bool:
 
 
 def _on_workers(
-    scope: Scope, what: str, among: list[str] | None, function: Callable[..., T], *args: Any
+    context: PlacementContext, what: str, among: list[str] | None, function: Callable[..., T], *args: Any
 ) -> dict[str, T]:
-    awake = [at for at in scope.ask(Coordinator.responsive) if among is None or at in among]
-    client = scope.client
+    awake = [at for at in context.ask(PlacementPlugin.responsive) if among is None or at in among]
+    client = context.client
     try:
         answers: dict[str, T] = client.run(
             asyncio.to_thread, function, *args, workers=awake, callback_timeout=_ANSWER_SECONDS
@@ -156,21 +156,21 @@ def _seed(seed: int, may_import: bool) -> None:
     # These go first, as importing them may draw from the others.
     if has("torch"):
         import_module("torch").manual_seed(seed)
-    if has("cupy") and card():
+    if has("cupy") and current_gpu():
         import_module("cupy").random.seed(seed)
     random.seed(seed)
     np.random.seed(seed)
 
 
 def _as_table(result: Any, batch: Any) -> Any:
-    library = import_module("cudf") if is_on_card(batch) else pd
+    library = import_module("cudf") if is_on_gpu(batch) else pd
     if is_dataframe_like(result) or is_series_like(result):
         table = result.copy(deep=False)
     else:
         if hasattr(result, "detach"):
             result = result.detach().cpu().numpy()
         if library is pd:
-            result = moved(result, on_card=False)
+            result = moved(result, on_gpu=False)
         table = (library.DataFrame if getattr(result, "ndim", 1) > 1 else library.Series)(result)
     table.index = batch.index
     return table

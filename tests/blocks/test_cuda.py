@@ -2,7 +2,7 @@
 
 import pytest
 
-from prefect_hetero.clusters.gpus import Card
+from prefect_hetero.clusters.gpus import GPUInfo
 from prefect_hetero.clusters.cuda import incompatibility
 
 CUDA_13, CUDA_12 = {"cupy": 13, "cudf": 13, "xgboost": 12}, {"cupy": 12, "xgboost": 12}
@@ -23,5 +23,5 @@ CUDA_13, CUDA_12 = {"cupy": 13, "cudf": 13, "xgboost": 12}, {"cupy": 12, "xgboos
     ],
 )
 def test_what_cannot_run_is_named_with_its_remedy(cuda, capability, builds, said):
-    found = incompatibility(Card("0", "GPU", 1, 1, cuda=cuda, capability=capability), builds)
+    found = incompatibility(GPUInfo("0", "GPU", 1, 1, cuda=cuda, capability=capability), builds)
     assert said in found if said else found is None

@@ -6,13 +6,13 @@ from hypothesis import strategies as st
 from pydantic import ValidationError
 
 from prefect_hetero import ExistingCluster, HeteroError, LocalMixedCluster, RMMConfig
-from prefect_hetero.clusters.gpus import Card
+from prefect_hetero.clusters.gpus import GPUInfo
 from prefect_hetero.clusters.local_plan import plan_workers
 from prefect_hetero.clusters.rmm_setup import reason_to_leave
 from prefect_hetero.clusters.sizes import in_bytes
 
 GB = 10**9
-CARDS = [Card(str(n), "H100", 80 * GB, 80 * GB) for n in range(2)]
+CARDS = [GPUInfo(str(n), "H100", 80 * GB, 80 * GB) for n in range(2)]
 
 
 def plan(cards=CARDS, **settings):

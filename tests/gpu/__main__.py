@@ -7,12 +7,12 @@ import subprocess
 import sys
 from contextlib import nullcontext
 
-from prefect_hetero.clusters.gpus import visible_cards
+from prefect_hetero.clusters.gpus import visible_gpus
 from tests.gpu import simulator
 
 
 def main():
-    names = [gpu.name for gpu in visible_cards()]
+    names = [gpu.name for gpu in visible_gpus()]
     where = (
         f"{len(names)} GPU(s) of this machine: {', '.join(names)}"
         if names

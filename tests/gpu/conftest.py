@@ -4,7 +4,7 @@ import pynvml
 import pytest
 from prefect import task
 
-from prefect_hetero.clusters.gpus import visible_cards
+from prefect_hetero.clusters.gpus import visible_gpus
 from tests.clusters import ProcessCluster
 from tests.gpu.helpers import run
 
@@ -12,7 +12,7 @@ from tests.gpu.helpers import run
 @pytest.fixture(scope="package")
 def gpus(prefect_api, tmp_path_factory):
     """A CPU worker, and dask-cuda workers on up to two GPUs. Tests leave them whole."""
-    count = min(len(visible_cards()), 2)
+    count = min(len(visible_gpus()), 2)
     if not count:
         pytest.skip("this machine has no GPU; `make test-gpu` simulates two")
     with ProcessCluster(tmp_path_factory.mktemp("gpus"), gpu=count, on_gpus=True) as running:
@@ -23,7 +23,7 @@ def gpus(prefect_api, tmp_path_factory):
 
 @pytest.fixture
 def two_gpus():
-    if len(visible_cards()) < 2:
+    if len(visible_gpus()) < 2:
         pytest.skip("this needs two GPUs")
 
 
@@ -31,7 +31,7 @@ def two_gpus():
 def _the_flow_stays_off_the_gpus():
     """This process is the flow's, and on a local cluster also the scheduler's."""
     yield
-    for gpu in visible_cards():
+    for gpu in visible_gpus():
         handle = pynvml.nvmlDeviceGetHandleByUUID(gpu.uuid)
         users = [each.pid for each in pynvml.nvmlDeviceGetComputeRunningProcesses(handle)]
         assert os.getpid() not in users

@@ -9,7 +9,7 @@ from distributed import get_client
 from prefect import flow, task
 
 from prefect_hetero import HeteroError, HeteroTaskRunner, LocalMixedCluster, RMMConfig
-from prefect_hetero.clusters.gpus import card, visible_cards
+from prefect_hetero.clusters.gpus import current_gpu, visible_gpus
 from tests.clusters import gpu_of
 from tests.failures.test_training_loss import submit_training
 from tests.gpu.helpers import gpu_workers, run
@@ -21,9 +21,9 @@ pytestmark = pytest.mark.gpu
 
 def describe():
     """Return this process's GPU, its RMM pool's share of that, and a variable of the tests."""
-    from prefect_hetero.clusters.gpus import card
+    from prefect_hetero.clusters.gpus import current_gpu
 
-    if not (gpu := card()):
+    if not (gpu := current_gpu()):
         return None
     import rmm
 
@@ -39,7 +39,7 @@ def survey():
 
 
 def test_each_gpu_gets_its_own_share_for_rmm_and_the_workers_get_their_env(start_cluster):
-    rmm, gpus = RMMConfig(pool_size=0.125, maximum_pool_size=0.25), visible_cards()
+    rmm, gpus = RMMConfig(pool_size=0.125, maximum_pool_size=0.25), visible_gpus()
     options = {"env": {"GREETING": "hello"}}
 
     @flow(task_runner=HeteroTaskRunner())
@@ -71,8 +71,8 @@ def python(code, **environment):
     ],
 )
 def test_a_process_knows_the_gpu_that_cuda_gives_it(environment, found):
-    code = "from prefect_hetero.clusters.gpus import card\n"
-    code += "print(card().uuid[:3], card().memory >> 30)"
+    code = "from prefect_hetero.clusters.gpus import current_gpu\n"
+    code += "print(current_gpu().uuid[:3], current_gpu().memory >> 30)"
     assert python(code, **environment) == found
 
 
@@ -99,10 +99,10 @@ def doctor(prefect_api, *arguments):
 
 def test_doctor_trains_on_all_the_gpus_of_this_machine(prefect_api):
     output, problems = doctor(prefect_api)
-    names = ", ".join(f"gpu-{index}" for index in range(len(visible_cards())))
+    names = ", ".join(f"gpu-{index}" for index in range(len(visible_gpus())))
     assert not problems
     assert f"Trained 10 rounds on the GPU of {names}." in output
-    assert output.count(f"driver {card().driver} (up to CUDA") == len(visible_cards())
+    assert output.count(f"driver {current_gpu().driver} (up to CUDA") == len(visible_gpus())
 
 
 def test_doctor_names_the_worker_and_the_import_that_fail(prefect_api, gpus):

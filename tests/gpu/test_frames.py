@@ -77,9 +77,9 @@ def folder(tmp_path_factory):
 
 def test_the_scheduler_and_the_cpu_worker_see_no_gpu(gpus):
     def count():
-        from prefect_hetero.clusters.gpus import visible_cards
+        from prefect_hetero.clusters.gpus import visible_gpus
 
-        return len(visible_cards())
+        return len(visible_gpus())
 
     seen = {gpus.workers()[at]: found for at, found in gpus.client.run(count).items()}
     assert gpus.client.run_on_scheduler(count) == seen.pop("cpu-0") == 0

@@ -28,7 +28,7 @@ def test_nvforest_and_treelite_agree_on_a_forest_from_cuml():
     pytest.importorskip("cuml")
 
     @flow(task_runner=HeteroTaskRunner(one_card()))
-    def on_card():
+    def on_gpu():
         for label, metric, good in [("value", "rmse", (0, 1)), ("band", "accuracy", (0.7, 1))]:
             model = train_forest.submit(spread(TRAIN), label=label, features=FEATURES).result()
             assert model._recipe.device == "cuda"
@@ -39,7 +39,7 @@ def test_nvforest_and_treelite_agree_on_a_forest_from_cuml():
             assert good[0] < by_treelite < good[1]
             assert by_nvforest == pytest.approx(by_treelite, rel=1e-3)
 
-    on_card()
+    on_gpu()
 
 
 @task(tags=["gpu"])

@@ -9,7 +9,7 @@ from distributed import get_client, get_worker
 from prefect import task
 
 from prefect_hetero import HeteroError, RMMConfig, make_dmatrix, to_gpu, train_xgboost
-from prefect_hetero.clusters.gpus import card_now
+from prefect_hetero.clusters.gpus import current_gpu_now
 from tests.clusters import gpu_of
 from tests.failures.helpers import PARAMS, assert_clean, rows
 from tests.failures.test_memory import wide
@@ -33,10 +33,10 @@ def leaving_free(cluster, count):
         import cupy
         import rmm
 
-        from prefect_hetero.clusters.gpus import card_now
+        from prefect_hetero.clusters.gpus import current_gpu_now
 
         cupy.get_default_memory_pool().free_all_blocks()
-        dask_worker.taken = rmm.DeviceBuffer(size=card_now().free - count)
+        dask_worker.taken = rmm.DeviceBuffer(size=current_gpu_now().free - count)
 
     cluster.client.run(fill, workers=first)
     try:
@@ -178,7 +178,7 @@ class Exhaust(xgboost.callback.TrainingCallback):
 
         if get_worker().name == "gpu-0":
             cupy.get_default_memory_pool().free_all_blocks()
-            rmm.DeviceBuffer(size=2 * card_now().memory)
+            rmm.DeviceBuffer(size=2 * current_gpu_now().memory)
 
 
 def test_a_gpu_that_fills_up_in_training_is_named_and_the_next_training_works(gpus):
@@ -256,8 +256,8 @@ def test_what_the_asynchronous_allocator_only_keeps_counts_as_free(plain_worker)
     def peak():
         import rmm
 
-        rmm.DeviceBuffer(size=card_now().free - 50 * MB)
-        return card_now().free
+        rmm.DeviceBuffer(size=current_gpu_now().free - 50 * MB)
+        return current_gpu_now().free
 
     def body():
         assert peak.submit().result() == 50 * MB

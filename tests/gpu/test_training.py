@@ -22,7 +22,7 @@ from prefect_hetero import (
     train_xgboost,
     write_data,
 )
-from prefect_hetero.clusters.gpus import visible_cards
+from prefect_hetero.clusters.gpus import visible_gpus
 from prefect_hetero.flows import train_flow
 from tests.failures.test_training_loss import assert_whole, submit_training
 from tests.gpu.helpers import gpu_workers, layout, run
@@ -55,7 +55,7 @@ def test_higgs_on_the_default_cluster_from_pandas_and_from_cudf(prefect_api, tmp
 
     for backend, (auc, device, workers) in higgs().items():
         print(f"HIGGS from {backend} on {workers} GPU worker(s): AUC {auc:.4f}")
-        assert (device, workers) == ("cuda", len(visible_cards()))
+        assert (device, workers) == ("cuda", len(visible_gpus()))
         assert auc == pytest.approx(0.8307, abs=0.01)
         written = pd.read_parquet(tmp_path / backend)
         assert len(written) == 500

@@ -13,7 +13,7 @@ from xgboost import dask as stock
 
 from flows.headline import headline
 from prefect_hetero import evaluate, make_dmatrix, predict, read_data, split_data, train_xgboost
-from prefect_hetero.clusters.gpus import card
+from prefect_hetero.clusters.gpus import current_gpu
 from prefect_hetero.flows import train_flow
 from tasks.generated import generate
 from tests.models.cases import TRAIN, VALID, spread
@@ -55,14 +55,14 @@ def cleaned(partition):
 
 @task(tags=["gpu"])
 def fit_by_hand(frame, kind):
-    on_card = card() is not None
-    if on_card:
+    on_gpu = current_gpu() is not None
+    if on_gpu:
         import dask_cudf  # noqa: F401
 
         frame = frame.to_backend("cudf")
     client = get_client()
     rows = getattr(stock, kind)(client, frame[["a", "b"]], frame["value"])
-    params = {"device": "cuda" if on_card else "cpu"}
+    params = {"device": "cuda" if on_gpu else "cpu"}
     return stock.train(client, params, rows, 5, evals=[(rows, "train")], verbose_eval=False)
 
 

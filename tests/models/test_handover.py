@@ -28,7 +28,7 @@ from prefect_hetero.dataset import partitions
 from prefect_hetero.training.xgboost import rank
 from prefect_hetero.models.columns import choose_columns, dtypes_of
 from prefect_hetero.dataset.scatter import separate
-from prefect_hetero.placement.annotation import Label
+from prefect_hetero.placement.annotation import PlacementAnnotation
 from prefect_hetero.placement.pinning import pin
 from tests.support import wait_until
 
@@ -102,7 +102,7 @@ def test_partitions_are_fed_apart_only_if_they_share_no_step():
         assert separate(entangled.optimize()) == []
 
     hosts = [
-        pin(dd.from_map(numbered, own), Label("run", "task", {f"host-{own[0]}": 0}))
+        pin(dd.from_map(numbered, own), PlacementAnnotation("run", "task", {f"host-{own[0]}": 0}))
         for own in (range(3), range(3, 5))
     ]
     assert [key[1] for key, _ in separate(dd.concat(hosts).optimize())] == [0, 3, 1, 4, 2]
@@ -214,7 +214,7 @@ def test_rows_on_disk_reach_xgboost_in_small_batches_and_all_once(cluster):
     def stream():
         rows = np.random.default_rng(0).random((2**18 + 9, 64), "float32")
         seen, part = [], disk.stored({"data": rows, "label": rows[:, 0].copy()})
-        batches = rank._Batches([part], {}, on_card=False, pages=None)
+        batches = rank._Batches([part], {}, on_gpu=False, pages=None)
         while batches.next(lambda data, label: seen.append((data, label))):
             pass
         data, labels = map(np.concatenate, zip(*seen, strict=True))
@@ -229,7 +229,7 @@ def test_a_ranking_in_batches_has_the_queries_and_weights_of_the_whole(cluster):
         queries = random.integers(40, size=1000).astype("uint64")
         arrays = {"data": random.random((1000, 3), "float32"), "label": queries % 2}
         arrays |= {"query": queries, "weight": 1 + queries, "facts": partitions.Facts(rows=1000)}
-        part, found = disk.stored(partitions.join([arrays], on_card=False)), []
+        part, found = disk.stored(partitions.join([arrays], on_gpu=False)), []
         for size in (12 * 1000, 12 * 70):
             matrix = xgboost.QuantileDMatrix(rank._Batches([part], {}, False, None, size))
             found.append([matrix.get_group().tolist(), matrix.get_weight().tolist()])

@@ -12,7 +12,7 @@ from prefect_hetero import HeteroError, Model, evaluate, predict
 from prefect_hetero.training.xgboost.hooks import Hooks
 from prefect_hetero.training.xgboost.parameters import check_fit, check_parameters, with_objective
 from prefect_hetero.dataset.partitions import Facts
-from prefect_hetero.models.metadata import Recipe
+from prefect_hetero.models.metadata import ModelMetadata
 from tests.models.cases import TRAIN, VALID, spread
 
 
@@ -134,14 +134,14 @@ def facts(*labels):
 @pytest.mark.parametrize(
     ("params", "recipe", "seen", "expected"),
     [
-        ({}, Recipe(), facts(0, 1), ("binary:logistic", None)),
-        ({}, Recipe(), facts(0, 1, 2), ("multi:softprob", 3)),
-        ({}, Recipe(), facts(1, 2, 3), ("reg:squarederror", None)),
-        ({}, Recipe(), facts(*range(50)), ("reg:squarederror", None)),
-        ({}, Recipe(), facts(0, 0.5), ("reg:squarederror", None)),
-        ({}, Recipe(classes=["a", "b"]), facts(0, 1), ("binary:logistic", None)),
-        ({}, Recipe(group="q"), facts(0, 1), ("rank:ndcg", None)),
-        ({"objective": "multi:softmax"}, Recipe(), facts(*range(50)), ("multi:softmax", 50)),
+        ({}, ModelMetadata(), facts(0, 1), ("binary:logistic", None)),
+        ({}, ModelMetadata(), facts(0, 1, 2), ("multi:softprob", 3)),
+        ({}, ModelMetadata(), facts(1, 2, 3), ("reg:squarederror", None)),
+        ({}, ModelMetadata(), facts(*range(50)), ("reg:squarederror", None)),
+        ({}, ModelMetadata(), facts(0, 0.5), ("reg:squarederror", None)),
+        ({}, ModelMetadata(classes=["a", "b"]), facts(0, 1), ("binary:logistic", None)),
+        ({}, ModelMetadata(group="q"), facts(0, 1), ("rank:ndcg", None)),
+        ({"objective": "multi:softmax"}, ModelMetadata(), facts(*range(50)), ("multi:softmax", 50)),
     ],
 )
 def test_the_objective_follows_from_the_label(params, recipe, seen, expected):
@@ -153,12 +153,12 @@ def test_the_objective_follows_from_the_label(params, recipe, seen, expected):
 @pytest.mark.parametrize(
     ("objective", "recipe", "seen", "message"),
     [
-        ("rank:ndcg", Recipe(), facts(0, 1), "each row's query"),
-        ("reg:squarederror", Recipe(classes=[10, 20]), facts(0, 1), "has 2 classes"),
-        ("binary:logistic", Recipe(classes=["a", "b", "c"]), facts(0, 2), "Use multi:softprob"),
-        ("binary:logistic", Recipe(), facts(-1, 1), "runs from -1 to 1"),
-        ("multi:softprob", Recipe(), facts(0, 1.5), "whole labels"),
-        ("multi:softprob", Recipe(base_margin=["m"]), facts(0, 2), "each of its 3 classes"),
+        ("rank:ndcg", ModelMetadata(), facts(0, 1), "each row's query"),
+        ("reg:squarederror", ModelMetadata(classes=[10, 20]), facts(0, 1), "has 2 classes"),
+        ("binary:logistic", ModelMetadata(classes=["a", "b", "c"]), facts(0, 2), "Use multi:softprob"),
+        ("binary:logistic", ModelMetadata(), facts(-1, 1), "runs from -1 to 1"),
+        ("multi:softprob", ModelMetadata(), facts(0, 1.5), "whole labels"),
+        ("multi:softprob", ModelMetadata(base_margin=["m"]), facts(0, 2), "each of its 3 classes"),
     ],
 )
 def test_a_label_that_does_not_suit_the_objective_is_refused(objective, recipe, seen, message):

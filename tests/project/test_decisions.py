@@ -15,7 +15,7 @@ from markdown_it import MarkdownIt
 from prefect_hetero import HeteroError
 from prefect_hetero.clusters.versions import mismatches
 from prefect_hetero.flows import nightly
-from prefect_hetero.run_store.log_buffer import LINES_AT_ONCE, LINES_PER_SECOND, Line, Outbox
+from prefect_hetero.run_store.log_buffer import LINES_AT_ONCE, LINES_PER_SECOND, LogLine, LogBuffer
 from prefect_hetero.run_store.records import Usage, WorkerLog
 from prefect_hetero.report import charts
 from prefect_hetero.report.page import render_page
@@ -104,12 +104,12 @@ def test_which_differences_of_packages_stop_a_run(theirs, fatal):
 
 @given(st.lists(st.floats(0, 0.2), min_size=1, max_size=40), st.integers(1, 30))
 def test_lines_pass_in_order_and_within_the_limit(pauses, burst):
-    outbox, now, sent = Outbox(), 1000.0, 0
+    outbox, now, sent = LogBuffer(), 1000.0, 0
     for pause in pauses:
         now += pause
         for _ in range(burst):
-            outbox.put(Line("task", "worker", "", logging.INFO, str(sent := sent + 1), now))
-    outbox.put(Line("other", "worker", "", logging.INFO, "x" * 10**6, now))
+            outbox.put(LogLine("task", "worker", "", logging.INFO, str(sent := sent + 1), now))
+    outbox.put(LogLine("other", "worker", "", logging.INFO, "x" * 10**6, now))
 
     *lines, other = outbox.take()
     passed = [int(line.text) for line in lines if not line.logger]

@@ -15,14 +15,14 @@ from scipy import stats
 
 from prefect_hetero import HeteroError, LocalMixedCluster, RMMConfig
 from prefect_hetero.cli import main
-from prefect_hetero.clusters.gpus import Card
+from prefect_hetero.clusters.gpus import GPUInfo
 from prefect_hetero.clusters.local_plan import plan_workers
 from prefect_hetero.clusters.rmm import dask_cuda_options
 from prefect_hetero.clusters.rmm_setup import reason_to_leave
 from prefect_hetero.training.cuml import settings
 from prefect_hetero.training.cuml.points import even, recut
 from prefect_hetero.dataset.partitions import Facts
-from prefect_hetero.models.metadata import Recipe
+from prefect_hetero.models.metadata import ModelMetadata
 from prefect_hetero.sweep import plot
 from prefect_hetero.sweep.samples import Interval, Sample, appended, paths_for
 
@@ -78,7 +78,7 @@ def test_numpy_numbers_become_pythons():
     ],
 )
 def test_the_kind_of_forest(kind, params, labels, classes, expected):
-    arguments = (kind, params, Recipe(["x"], classes=classes), Facts(9, labels, 0, 7))
+    arguments = (kind, params, ModelMetadata(["x"], classes=classes), Facts(9, labels, 0, 7))
     if isinstance(expected, str):
         with pytest.raises(HeteroError, match=expected):
             settings.forest_kind(*arguments)
@@ -88,7 +88,7 @@ def test_the_kind_of_forest(kind, params, labels, classes, expected):
 
 def test_pytorch_and_cupy_are_given_to_dask_cuda():
     rmm = RMMConfig(pool_size=0.25, torch_allocator=True, cupy_allocator=True)
-    cards = [Card("0", "H100", 80 * 10**9, 80 * 10**9)]
+    cards = [GPUInfo("0", "H100", 80 * 10**9, 80 * 10**9)]
     worker = plan_workers(LocalMixedCluster(rmm=rmm), 8, 2**35, cards).cuda_worker
     assert worker["rmm_allocator_external_lib_list"] == ["cupy", "torch"]
 

@@ -8,7 +8,7 @@ from distributed import Client
 
 from prefect_hetero.cli.common import cluster_of, listen
 from prefect_hetero.clusters.base import ClusterBlock, ClusterSettings, Target, load_cluster
-from prefect_hetero.clusters.gpus import Card
+from prefect_hetero.clusters.gpus import GPUInfo
 from prefect_hetero.clusters.cuda import incompatibility
 from prefect_hetero.clusters.existing import ExistingCluster
 from prefect_hetero.clusters.local import LocalMixedCluster
@@ -123,7 +123,7 @@ def _problems_of(
         found.append(Mismatch(f"{who} is in the GPU pool but has no card.", require_gpu))
     elif is_gpu:
         builds = node["card"]["builds"]
-        gpu = Card(**{name: value for name, value in node["card"].items() if name != "builds"})
+        gpu = GPUInfo(**{name: value for name, value in node["card"].items() if name != "builds"})
         if problem := incompatibility(gpu, builds):
             found.append(Mismatch(f"{who} cannot use its GPU. {problem}", True))
         elif len(set(builds.values())) > 1:

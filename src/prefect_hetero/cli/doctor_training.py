@@ -8,13 +8,13 @@ import numpy as np
 import pandas as pd
 from prefect import flow, task
 
-from prefect_hetero.clusters.gpus import card
+from prefect_hetero.clusters.gpus import current_gpu
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.training.worker_group import muster, wait_for_pool
 from prefect_hetero.training.xgboost.matrix import make_dmatrix
 from prefect_hetero.training.xgboost.parameters import first_line
 from prefect_hetero.training.xgboost.train import train_xgboost
-from prefect_hetero.placement.context import require_scope
+from prefect_hetero.placement.context import require_context
 from prefect_hetero.runner import HeteroTaskRunner
 
 _SECONDS = 60
@@ -57,9 +57,9 @@ def check_training(runner: HeteroTaskRunner) -> list[str]:
 @task(tags=["gpu"])
 def check_gpu_workers() -> dict[str, list[str]]:
     """Return what does not work on each GPU worker, by its name."""
-    scope = require_scope("doctor")
-    workers, failures = muster(scope, wait_for_pool(scope, "doctor")), {}
-    answers = scope.client.run(
+    context = require_context("doctor")
+    workers, failures = muster(context, wait_for_pool(context, "doctor")), {}
+    answers = context.client.run(
         asyncio.to_thread,
         _try_libraries,
         workers=list(workers),
@@ -75,7 +75,7 @@ def check_gpu_workers() -> dict[str, list[str]]:
 
 def _try_libraries() -> list[str]:
     trials = {"xgboost": _try_xgboost}
-    if card():
+    if current_gpu():
         trials |= {"cupy": _try_cupy, "cudf": _try_cudf, "dask_cudf": lambda: None}
     failures = []
     for name, trial in trials.items():
@@ -88,7 +88,7 @@ def _try_libraries() -> list[str]:
 
 
 def _try_xgboost() -> None:
-    if card() and not import_module("xgboost").build_info()["USE_CUDA"]:
+    if current_gpu() and not import_module("xgboost").build_info()["USE_CUDA"]:
         raise HeteroError("It has no CUDA support. Install `xgboost` in place of `xgboost-cpu`.")
 
 

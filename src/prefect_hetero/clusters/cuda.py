@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from importlib import metadata
 
-from prefect_hetero.clusters.gpus import Card, card
+from prefect_hetero.clusters.gpus import GPUInfo, current_gpu
 from prefect_hetero.errors import HeteroError
 
 RAPIDS = ("cupy", "cudf")
@@ -32,7 +32,7 @@ def installed_builds(libraries: Iterable[str] = LIBRARIES) -> dict[str, int]:
     return builds
 
 
-def incompatibility(gpu: Card, builds: Mapping[str, int]) -> str | None:
+def incompatibility(gpu: GPUInfo, builds: Mapping[str, int]) -> str | None:
     """Say why these builds cannot run on a GPU. What the driver does not report passes."""
     if not builds:
         return None
@@ -56,7 +56,7 @@ def incompatibility(gpu: Card, builds: Mapping[str, int]) -> str | None:
     return None
 
 
-def check_builds(gpus: Iterable[Card], libraries: Iterable[str]) -> None:
+def check_builds(gpus: Iterable[GPUInfo], libraries: Iterable[str]) -> None:
     """Raise now what CUDA would raise in the middle of a run, and with no remedy."""
     for gpu in gpus:
         if problem := incompatibility(gpu, installed_builds(libraries)):
@@ -64,8 +64,8 @@ def check_builds(gpus: Iterable[Card], libraries: Iterable[str]) -> None:
 
 
 @functools.cache
-def usable_gpu() -> Card | None:
+def usable_gpu() -> GPUInfo | None:
     """Return this process's GPU, once it is known that our libraries can run on it."""
-    if gpu := card():
+    if gpu := current_gpu():
         check_builds([gpu], LIBRARIES)
     return gpu

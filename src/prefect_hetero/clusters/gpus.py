@@ -19,7 +19,7 @@ _UNKNOWN = (pynvml.NVMLError_NotSupported, pynvml.NVMLError_FunctionNotFound)
 
 
 @dataclass(frozen=True)
-class Card:
+class GPUInfo:
     """One GPU, or one MIG instance. What the driver does not report is 0 or empty.
 
     Attributes:
@@ -55,7 +55,7 @@ def visible_ids(setting: str | None, count: int) -> list[str]:
     return ids
 
 
-def visible_cards(setting: str | None = None) -> list[Card]:
+def visible_gpus(setting: str | None = None) -> list[GPUInfo]:
     """List the cards that `setting`, or else this process's environment, leaves visible."""
     setting = os.environ.get("CUDA_VISIBLE_DEVICES") if setting is None else setting
     if setting is not None and setting.strip() in ("", "-1"):
@@ -73,17 +73,17 @@ def visible_cards(setting: str | None = None) -> list[Card]:
 
 
 @functools.cache
-def card() -> Card | None:
+def current_gpu() -> GPUInfo | None:
     """Return the GPU that this process computes on, which is the first that CUDA sees."""
-    first = next(iter(visible_cards()), None)
+    first = next(iter(visible_gpus()), None)
     if first and first.id.isdigit() and _cuda_may_reorder() and (uuid := _first_in_cuda()):
         return _read(uuid)
     return first
 
 
-def card_now() -> Card | None:
+def current_gpu_now() -> GPUInfo | None:
     """The same, with the memory that is free at this moment."""
-    gpu = card()
+    gpu = current_gpu()
     return gpu and _read(gpu.id)
 
 
@@ -105,7 +105,7 @@ def _first_in_cuda() -> str | None:
     return None if failed else f"GPU-{UUID(bytes=uuid.bytes)}"
 
 
-def _read(id: str) -> Card:
+def _read(id: str) -> GPUInfo:
     handle: Any = (
         pynvml.nvmlDeviceGetHandleByIndex(int(id))
         if id.isdigit()
@@ -128,7 +128,7 @@ def _read(id: str) -> Card:
         major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(whole)
         capability = major + minor / 10
     name, uuid = pynvml.nvmlDeviceGetName(handle), pynvml.nvmlDeviceGetUUID(handle)
-    return Card(id, name, total, free, uuid, pynvml.nvmlSystemGetDriverVersion(), cuda, capability)
+    return GPUInfo(id, name, total, free, uuid, pynvml.nvmlSystemGetDriverVersion(), cuda, capability)
 
 
 def _mig_instance(handle: Any) -> Any:

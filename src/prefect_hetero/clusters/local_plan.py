@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from prefect_hetero.clusters.gpus import Card
+from prefect_hetero.clusters.gpus import GPUInfo
 from prefect_hetero.clusters.local import LocalMixedCluster
 from prefect_hetero.clusters.rmm import check_fits, dask_cuda_options, starvation_warning
 from prefect_hetero.clusters.sizes import with_bytes
@@ -44,7 +44,7 @@ class Plan:
         ]
 
 
-def plan_workers(block: LocalMixedCluster, cores: int, memory: int, cards: list[Card]) -> Plan:
+def plan_workers(block: LocalMixedCluster, cores: int, memory: int, cards: list[GPUInfo]) -> Plan:
     gpus = (len(cards) or 1) if block.gpu_workers is None else block.gpu_workers
     cpus = max(cores // block.cpu_threads, 1) if block.cpu_workers is None else block.cpu_workers
     _check_cards(block, gpus, cards)
@@ -83,7 +83,7 @@ def plan_workers(block: LocalMixedCluster, cores: int, memory: int, cards: list[
     return Plan(nannies, cuda_worker, list(sizes), counts, tuple(filter(None, warnings)), sizes)
 
 
-def _check_cards(block: LocalMixedCluster, gpus: int, cards: list[Card]) -> None:
+def _check_cards(block: LocalMixedCluster, gpus: int, cards: list[GPUInfo]) -> None:
     if block.require_gpu and not cards:
         raise HeteroError(
             "The cluster has require_gpu=True, but no GPU is visible on this machine. Check "

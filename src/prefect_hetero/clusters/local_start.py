@@ -26,7 +26,7 @@ from distributed.system import MEMORY_LIMIT
 
 from prefect_hetero.clusters import PRELOAD, SCRATCH
 from prefect_hetero.clusters.base import Target
-from prefect_hetero.clusters.gpus import Card, visible_cards
+from prefect_hetero.clusters.gpus import GPUInfo, visible_gpus
 from prefect_hetero.clusters.cuda import RAPIDS, check_builds
 from prefect_hetero.clusters.local import LocalMixedCluster
 from prefect_hetero.clusters.local_plan import Plan, plan_workers
@@ -41,14 +41,16 @@ _LEAST_START_SECONDS = 60
 _STOP_SECONDS = 10
 # The fork server listens in a subfolder, and the whole path of a socket may have 107 bytes.
 _LONGEST_SOCKET_FOLDER = 70
-_WORKERS_IMPORT = ("prefect_hetero.data.", "prefect_hetero.models.")
+_WORKERS_IMPORT = tuple(
+    f"prefect_hetero.{layer}." for layer in ("data", "models", "dataset", "training", "inference")
+)
 # With any of the last three, UCX opens a CUDA context.
 _UCX_WITHOUT_CUDA = {"tcp": True, "create-cuda-context": False, "cuda-copy": False, "nvlink": False}
 
 
 @contextmanager
 def start_local_cluster(block: LocalMixedCluster) -> Iterator[Target]:
-    plan = plan_workers(at_maximum(block), CPU_COUNT, MEMORY_LIMIT, cards_for(block))
+    plan = plan_workers(at_maximum(block), CPU_COUNT, MEMORY_LIMIT, gpus_for(block))
     options = {
         "host": "127.0.0.1",
         "dashboard_address": "127.0.0.1:0",
@@ -84,9 +86,9 @@ def start_local_cluster(block: LocalMixedCluster) -> Iterator[Target]:
         )
 
 
-def cards_for(block: LocalMixedCluster) -> list[Card]:
+def gpus_for(block: LocalMixedCluster) -> list[GPUInfo]:
     chosen = block.visible_devices
-    gpus = visible_cards(None if chosen is None else ",".join(map(str, chosen)))
+    gpus = visible_gpus(None if chosen is None else ",".join(map(str, chosen)))
     check_builds(gpus[: block._most("gpu")], RAPIDS)
     return gpus
 

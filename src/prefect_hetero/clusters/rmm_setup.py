@@ -10,7 +10,7 @@ from typing import Any
 
 from distributed import Worker, WorkerPlugin
 
-from prefect_hetero.clusters.gpus import card
+from prefect_hetero.clusters.gpus import current_gpu
 from prefect_hetero.clusters.rmm import (
     LIBRARIES,
     RMMConfig,
@@ -23,7 +23,8 @@ from prefect_hetero.errors import HeteroError
 from prefect_hetero.placement.calls import HANDLER
 from prefect_hetero.placement.pools import GPU
 from prefect_hetero.run_store.records import Notice
-from prefect_hetero.placement.scheduler import Coordinator
+from prefect_hetero.run_store.plugin import RunStore
+from prefect_hetero.placement.scheduler import PlacementPlugin
 from prefect_hetero.placement.worker import dask_cuda_setup
 
 Options = dict[str, Any]
@@ -72,11 +73,11 @@ class RMMInstaller(WorkerPlugin):
             await self._send(worker, notice)
 
     async def _send(self, worker: Worker, notice: Notice) -> None:
-        call = pickle.dumps((Coordinator.put_notice.__name__, self._run, (notice,), {}))
+        call = pickle.dumps((RunStore.put_notice.__name__, self._run, (notice,), {}))
         await getattr(worker.scheduler, HANDLER)(call=call)
 
     def _apply(self, worker: Worker) -> list[str | None]:
-        gpu, wanted = card(), dask_cuda_options(self._rmm)
+        gpu, wanted = current_gpu(), dask_cuda_options(self._rmm)
         memory = gpu.memory if gpu else 0
         busy = bool(worker.state.all_running_tasks or worker.data)
         reason = reason_to_leave(wanted, _current(worker, bool(gpu)), busy, memory)

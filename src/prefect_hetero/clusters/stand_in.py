@@ -1,13 +1,13 @@
 """What happens when a GPU worker has no card."""
 
 from prefect_hetero.errors import HeteroError
-from prefect_hetero.placement.context import Scope
+from prefect_hetero.placement.context import PlacementContext
 from prefect_hetero.diagnostics.progress import warn
 
 
-def stand_in(scope: Scope, worker: str) -> None:
+def fall_back_to_cpu(context: PlacementContext, worker: str) -> None:
     """Deal with a GPU worker that has no card, as the cluster's settings ask."""
-    if scope.require_gpu:
+    if context.require_gpu:
         raise HeteroError(
             f"The cluster has require_gpu=True, but the GPU worker {worker} has no card. Check "
             "`nvidia-smi` and CUDA_VISIBLE_DEVICES there, or turn require_gpu off."

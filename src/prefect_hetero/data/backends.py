@@ -15,7 +15,7 @@ from prefect_hetero.errors import HeteroError, PlacementError
 from prefect_hetero.execution.cudf_frames import as_cudf
 from prefect_hetero.placement.pinning import pin, unpin
 from prefect_hetero.placement.pools import CPU_POOL, GPU_MARKER, GPU_POOL
-from prefect_hetero.placement.context import current_scope
+from prefect_hetero.placement.context import current_context
 from prefect_hetero.diagnostics.progress import warn
 from prefect_hetero.storage.failures import on_this_worker
 
@@ -36,18 +36,18 @@ def to_gpu(frame: dd.DataFrame) -> dd.DataFrame:
 def to_cpu(frame: dd.DataFrame) -> dd.DataFrame:
     """Return a pandas-backed frame on the CPU pool. A cuDF frame is computed now."""
     moved: dd.DataFrame = as_dask(frame, "to_cpu")
-    scope = current_scope()
+    context = current_context()
     if is_cudf(moved._meta):
         moved = new_collection(ToPandas(moved.expr))
-        moved = scope.client.persist(moved) if scope else moved.persist()
-    if scope is None:
+        moved = context.client.persist(moved) if context else moved.persist()
+    if context is None:
         return moved
     inner, label = unpin(moved)
     if label and label.pool == CPU_POOL:
         return moved
-    moved = pin(inner, label or scope.label)
+    moved = pin(inner, label or context.annotation)
     moved = moved.map_partitions(_same, meta=moved._meta, enforce_metadata=False)
-    return pin(moved, scope.using(CPU_POOL).label)
+    return pin(moved, context.using(CPU_POOL).label)
 
 
 def as_dask(frame: Any, what: str) -> Any:
@@ -64,11 +64,11 @@ def as_dask(frame: Any, what: str) -> Any:
 
 def gpu_pool_has_cudf(what: str) -> bool:
     """Ask a GPU worker whether it can hold cuDF frames."""
-    scope = current_scope()
-    if scope is None or (not scope.flow_client and GPU_MARKER in scope.label.pool):
+    context = current_context()
+    if context is None or (not context.flow_client and GPU_MARKER in context.annotation.pool):
         return _check_cudf(what, _has_cudf())
-    with scope.using(GPU_POOL).entered():
-        answer = scope.client.submit(_has_cudf, key=f"find_card-{uuid.uuid4().hex}")
+    with context.using(GPU_POOL).entered():
+        answer = context.client.submit(_has_cudf, key=f"find_card-{uuid.uuid4().hex}")
     return _check_cudf(what, answer.result())
 
 
@@ -83,8 +83,8 @@ def _has_cudf() -> bool:
 
 def _check_cudf(what: str, found: bool) -> bool:
     if not found:
-        scope = current_scope()
-        if scope and scope.require_gpu:
+        context = current_context()
+        if context and context.require_gpu:
             raise PlacementError(
                 f"{what} needs a card, as `require_gpu` is set, but the GPU pool has none. Start "
                 "its workers on a host with an NVIDIA card."

@@ -26,7 +26,7 @@ from prefect_hetero.data.conversion import empty_frame
 from prefect_hetero.data.loading import Recipe, load
 from prefect_hetero.data.partitions import Partition
 from prefect_hetero.placement.handover import Handover, handover
-from prefect_hetero.placement.annotation import Label
+from prefect_hetero.placement.annotation import PlacementAnnotation
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -40,7 +40,7 @@ class Plan:
 
     recipe: Recipe
     partitions: tuple[Partition, ...]
-    labels: tuple[Label, ...] = ()
+    labels: tuple[PlacementAnnotation, ...] = ()
     token: str = field(default_factory=lambda: uuid.uuid4().hex)
 
     def __dask_tokenize__(self) -> str:

@@ -38,7 +38,7 @@ class Recipe:
     columns: tuple[Column, ...]
     extra: tuple[Column, ...] = ()
     filename: str | None = None
-    on_card: bool = False
+    on_gpu: bool = False
     as_arrow: bool = False
 
     def select(self, names: Sequence[str]) -> "Recipe":
@@ -59,7 +59,7 @@ class Recipe:
 def load(recipe: Recipe, partition: Partition) -> Any:
     recipe.check_conflicts()
     pieces = [piece for piece in partition if piece.spans]
-    if recipe.on_card and recipe.columns:
+    if recipe.on_gpu and recipe.columns:
         return _load_on_card(recipe, pieces)
     tables = [table for piece in pieces for table in _tables(recipe, piece)]
     if not recipe.columns:
@@ -105,9 +105,9 @@ def _load_on_card(recipe: Recipe, pieces: Sequence[Piece]) -> Any:
         if (decoded := _decode_on_card(recipe, piece)) is not None:
             parts.append(decoded)
         else:
-            parts.append(cudf.from_pandas(load(replace(recipe, on_card=False), (piece,))))
+            parts.append(cudf.from_pandas(load(replace(recipe, on_gpu=False), (piece,))))
     if not parts:
-        return cudf.from_pandas(load(replace(recipe, on_card=False), ()))
+        return cudf.from_pandas(load(replace(recipe, on_gpu=False), ()))
     return cudf.concat(parts, ignore_index=True)
 
 
@@ -135,7 +135,7 @@ def _decode_on_card(recipe: Recipe, piece: Piece) -> Any | None:
         if len(frame) != (expected := sum(span.rows for span in piece.spans)):
             raise _changed(len(frame), expected)
     if others := [column.name for column in recipe.columns if column.name not in names]:
-        rest = load(replace(recipe.select(others), on_card=False), (piece,))
+        rest = load(replace(recipe.select(others), on_gpu=False), (piece,))
         # cuDF numbers the rows of a file from pandas by their place in it, and joins on that.
         frame = cudf.concat([frame.reset_index(drop=True), cudf.from_pandas(rest)], axis=1)
     return frame[[column.name for column in recipe.columns]]

@@ -22,8 +22,8 @@ from prefect_hetero.data.sources import Source
 from prefect_hetero.data.survey import TEXT, Facts, show_some
 from prefect_hetero.data.surveying import Surveyed, count_threads, survey_files
 from prefect_hetero.errors import HeteroError
-from prefect_hetero.placement.annotation import Label
-from prefect_hetero.placement.context import current_scope
+from prefect_hetero.placement.annotation import PlacementAnnotation
+from prefect_hetero.placement.context import current_context
 from prefect_hetero.storage.failures import on_this_worker
 from prefect_hetero.storage.stores import Store, is_local, redact
 
@@ -42,12 +42,12 @@ class Request:
 
 def plan_read(request: Request, store: Store, options: Options) -> tuple[Plan, list[str]]:
     """Return the plan, and the warnings for the log."""
-    scope = current_scope()
-    places: dict[Source, Label] = {}
-    if request.node_local and scope:
-        listing, places = find_shards(request.urls, options, scope)
+    context = current_context()
+    places: dict[Source, PlacementAnnotation] = {}
+    if request.node_local and context:
+        listing, places = find_shards(request.urls, options, context)
     else:
-        listing = _list(request.urls, store, options, scope.folder if scope else os.getcwd())
+        listing = _list(request.urls, store, options, context.folder if context else os.getcwd())
     keys = hive.key_facts(listing.sources)
     # If the filters rule out every file, one still has to show the columns.
     sources = hive.prune(listing.sources, keys, options) or listing.sources[:1]
@@ -198,10 +198,10 @@ def _check_columns(recipe: Recipe, request: Request) -> list[str]:
 
 
 def _divide(
-    files: Sequence[Surveyed], request: Request, options: Options, places: dict[Source, Label]
-) -> tuple[list[Partition], list[Label]]:
+    files: Sequence[Surveyed], request: Request, options: Options, places: dict[Source, PlacementAnnotation]
+) -> tuple[list[Partition], list[PlacementAnnotation]]:
     """Return the partitions, and for node-local files their labels. None spans two hosts."""
-    scope = current_scope()
+    context = current_context()
     partitions, labels = [], []
     for _, grouped in groupby(files, lambda f: places[f.source].pool if places else None):
         group = list(grouped)
@@ -209,7 +209,7 @@ def _divide(
         if request.files_per_partition:
             made = group_files(group, request.files_per_partition)
         else:
-            threads = count_threads(scope, place or scope.label) if scope else 2
+            threads = count_threads(context, place or context.annotation) if context else 2
             made = group_bytes(group, options.blocksize, threads)
         partitions += made
         if place:

@@ -22,8 +22,8 @@ from prefect_hetero.errors import HeteroError
 from prefect_hetero.execution.cudf_frames import as_cudf
 from prefect_hetero.placement.pinning import pin
 from prefect_hetero.placement.pools import GPU_POOL
-from prefect_hetero.placement.context import current_scope
-from prefect_hetero.diagnostics.progress import tell, warn
+from prefect_hetero.placement.context import current_context
+from prefect_hetero.diagnostics.progress import log_notice, warn
 from prefect_hetero.storage.stores import Store, is_local, redact
 
 _Path = str | os.PathLike[str]
@@ -114,17 +114,17 @@ def read_data(
         strict=strict,
     )
     store = Store(storage, storage_options)
-    on_card = backend == "cudf" and gpu_pool_has_cudf("backend='cudf'")
+    on_gpu = backend == "cudf" and gpu_pool_has_cudf("backend='cudf'")
     plan, warnings = plan_read(request, store, options)
     for warning in warnings:
         warn(warning)
-    tell(_summary(plan))
+    log_notice(_summary(plan))
 
     # A shard is read where it lies, which may be a host with no card.
-    plan = replace(plan, recipe=replace(plan.recipe, on_card=on_card and not plan.labels))
-    frame: dd.DataFrame = as_cudf(frame_of(plan)) if on_card else frame_of(plan)
-    if backend == "cudf" and (scope := current_scope()):
-        return pin(frame, scope.using(GPU_POOL).label)
+    plan = replace(plan, recipe=replace(plan.recipe, on_gpu=on_gpu and not plan.labels))
+    frame: dd.DataFrame = as_cudf(frame_of(plan)) if on_gpu else frame_of(plan)
+    if backend == "cudf" and (context := current_context()):
+        return pin(frame, context.using(GPU_POOL).label)
     return frame
 
 

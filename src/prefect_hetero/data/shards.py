@@ -18,9 +18,9 @@ from prefect_hetero.data.sources import Source
 from prefect_hetero.data.survey import show_some
 from prefect_hetero.data.surveying import run_jobs
 from prefect_hetero.errors import HeteroError, PlacementError
-from prefect_hetero.placement.annotation import Label
+from prefect_hetero.placement.annotation import PlacementAnnotation
 from prefect_hetero.placement.pools import CPU_POOL, GPU_POOL, WorkerInfo
-from prefect_hetero.placement.context import Scope
+from prefect_hetero.placement.context import PlacementContext
 from prefect_hetero.storage.stores import Store
 
 _NETWORK_FILE_SYSTEMS = ("nfs", "nfs4", "lustre", "gpfs", "beegfs", "ceph", "cifs", "smb3")
@@ -32,29 +32,29 @@ class Site:
     """The workers that share a host and a working folder, and the files that they see."""
 
     host: str
-    label: Label
+    label: PlacementAnnotation
     has_cpu: bool
     files: Mapping[Hashable, Source]
 
 
 def find_shards(
-    urls: Sequence[str], options: Options, scope: Scope
-) -> tuple[Listing, dict[Source, Label]]:
+    urls: Sequence[str], options: Options, context: PlacementContext
+) -> tuple[Listing, dict[Source, PlacementAnnotation]]:
     """Return every host's files, and the label under which each can be read."""
     # CPU workers come last, so that they stand for a site that has any.
-    workers = sorted(_started_workers(scope), key=lambda worker: worker.pool == "cpu")
+    workers = sorted(_started_workers(context), key=lambda worker: worker.pool == "cpu")
     speakers = list({tuple(w.site): w for w in workers}.values())
     speakers.sort(key=lambda worker: (_host(worker.address), tuple(worker.site)))
     labels = [
         replace(
-            scope.label,
+            context.annotation,
             pool={**worker.site, **(CPU_POOL if worker.pool == "cpu" else GPU_POOL)},
             what=f"The listing of the shards of host {_host(worker.address)}",
         )
         for worker in speakers
     ]
     job = partial(_list_here, urls, options)
-    answers = run_jobs(scope, "list_shards", [(label, job) for label in labels])
+    answers = run_jobs(context, "list_shards", [(label, job) for label in labels])
     sites = [
         Site(_host(worker.address), label, worker.pool == "cpu", files)
         for worker, label, (files, _, _) in zip(speakers, labels, answers, strict=True)
@@ -76,11 +76,11 @@ def find_shards(
     return Listing(list(places), notes), places
 
 
-def _started_workers(scope: Scope) -> list[WorkerInfo]:
+def _started_workers(context: PlacementContext) -> list[WorkerInfo]:
     """Wait for workers that have only just joined, whose hosts would otherwise be passed over."""
     deadline = time.monotonic() + _START_SECONDS
     while True:
-        workers = scope.workers()
+        workers = context.workers()
         if not (starting := [worker.name for worker in workers if not worker.site]):
             return workers
         if time.monotonic() > deadline:
@@ -89,8 +89,8 @@ def _started_workers(scope: Scope) -> list[WorkerInfo]:
                 f"did not finish starting within {_START_SECONDS} s. See that worker's log, or "
                 "stop it."
             )
-        scope.cancelled.wait(0.1)
-        scope.check_cancelled()
+        context.cancelled.wait(0.1)
+        context.check_cancelled()
 
 
 def assign(sites: Sequence[Site]) -> list[tuple[Site, Source]]:
@@ -108,7 +108,7 @@ def assign(sites: Sequence[Site]) -> list[tuple[Site, Source]]:
     return [(sites[i], source) for i, source in sorted(chosen, key=lambda pair: pair[0])]
 
 
-def label_for(label: Label, shards: Sequence[Source]) -> Label:
+def label_for(label: PlacementAnnotation, shards: Sequence[Source]) -> PlacementAnnotation:
     """Name the shards, for the error that tells of their host's loss."""
     more = f" and {len(shards) - 5} more" if len(shards) > 5 else ""
     names = ", ".join(repr(shard.url) for shard in shards[:5])

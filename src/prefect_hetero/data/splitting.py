@@ -15,7 +15,7 @@ from prefect.cache_policies import NO_CACHE
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.models import categories
 from prefect_hetero.models.columns import dtypes_of, find
-from prefect_hetero.models.devices import is_on_card, moved
+from prefect_hetero.models.devices import is_on_gpu, moved
 from prefect_hetero.models.frames import as_dask_frame
 from prefect_hetero.dataset.partitions import mix
 from prefect_hetero.execution.cudf_frames import InPlace
@@ -97,7 +97,7 @@ class _Half:
 
     def __call__(self, partition: Any, partition_info: Any = None) -> Any:
         chosen = self._choose(partition, partition_info["number"]) == self._is_test
-        return partition.iloc[moved(np.flatnonzero(chosen), is_on_card(partition))]
+        return partition.iloc[moved(np.flatnonzero(chosen), is_on_gpu(partition))]
 
 
 def _by_place(starts: Any, test: float, seed: int, partition: Any, number: int) -> Any:
@@ -108,7 +108,7 @@ def _by_place(starts: Any, test: float, seed: int, partition: Any, number: int) 
 
 def _by_content(test: float, seed: int, partition: Any, number: int) -> Any:
     """After a shuffle, rows come in no fixed order. Equal ones are told apart by counting them."""
-    rows = partition.to_pandas() if is_on_card(partition) else partition
+    rows = partition.to_pandas() if is_on_gpu(partition) else partition
     hashes = pd.util.hash_pandas_object(rows, index=False).to_numpy()
     repeats = pd.Series(hashes).groupby(hashes).cumcount().to_numpy("uint64")
     return _draw(hashes + mix(repeats), test, seed)

@@ -12,8 +12,8 @@ from prefect_hetero.data.formats.detection import detect, is_json_lines
 from prefect_hetero.data.options import Options
 from prefect_hetero.data.sources import Source, opened
 from prefect_hetero.data.survey import Survey
-from prefect_hetero.placement.annotation import Label
-from prefect_hetero.placement.context import Scope, current_scope
+from prefect_hetero.placement.annotation import PlacementAnnotation
+from prefect_hetero.placement.context import PlacementContext, current_context
 from prefect_hetero.storage.stores import Store, is_local
 
 T = TypeVar("T")
@@ -38,40 +38,40 @@ class Surveyed:
 
 
 def survey_files(
-    sources: Sequence[Source], store: Store, options: Options, places: dict[Source, Label]
+    sources: Sequence[Source], store: Store, options: Options, places: dict[Source, PlacementAnnotation]
 ) -> list[Surveyed]:
     """Survey each file, in order. Those in `places` can be opened only under that label."""
-    scope = current_scope()
+    context = current_context()
     small = len(sources) <= _FEW_FILES and sum(source.size for source in sources) <= _FEW_BYTES
-    if scope is None or (not places and (small or len(sources) == 1)):
+    if context is None or (not places and (small or len(sources) == 1)):
         return _survey_batch(sources, store, options)
     by_pool: dict[tuple[str, ...], list[Source]] = {}
     for source in sources:
-        by_pool.setdefault(tuple(places.get(source, scope.label).pool), []).append(source)
+        by_pool.setdefault(tuple(places.get(source, context.annotation).pool), []).append(source)
     jobs = []
     for group in by_pool.values():
-        label = places.get(group[0], scope.label)
-        count = min(len(group), 2 * count_threads(scope, label))
+        label = places.get(group[0], context.annotation)
+        count = min(len(group), 2 * count_threads(context, label))
         for batch in (group[i::count] for i in range(count)):
             job = partial(_survey_batch, batch, store, options)
             jobs.append((places.get(batch[0], label), job))
-    found = {one.source: one for batch in run_jobs(scope, "survey", jobs) for one in batch}
+    found = {one.source: one for batch in run_jobs(context, "survey", jobs) for one in batch}
     return _sharing([found[source] for source in sources])
 
 
-def count_threads(scope: Scope, label: Label) -> int:
-    workers = scope.workers(label.pool) or scope.workers()
+def count_threads(context: PlacementContext, label: PlacementAnnotation) -> int:
+    workers = context.workers(label.pool) or context.workers()
     return sum(worker.threads for worker in workers) or 1
 
 
-def run_jobs(scope: Scope, name: str, jobs: Sequence[tuple[Label, Callable[[], T]]]) -> list[T]:
+def run_jobs(context: PlacementContext, name: str, jobs: Sequence[tuple[PlacementAnnotation, Callable[[], T]]]) -> list[T]:
     """Run each function on a worker of its label's pool."""
     futures = []
     try:
         for label, job in jobs:
-            with replace(scope, label=label).entered():
-                futures.append(scope.client.submit(job, key=f"{name}-{uuid.uuid4().hex}"))
-        return list(scope.client.gather(futures))
+            with replace(context, label=label).entered():
+                futures.append(context.client.submit(job, key=f"{name}-{uuid.uuid4().hex}"))
+        return list(context.client.gather(futures))
     finally:
         for future in futures:
             future.release()

@@ -31,7 +31,7 @@ from prefect_hetero.data.options import parse_filename_column, parse_names, refu
 from prefect_hetero.data.publishing import Publication, Stage
 from prefect_hetero.data.schema import check_known
 from prefect_hetero.errors import HeteroError
-from prefect_hetero.placement.context import current_scope
+from prefect_hetero.placement.context import current_context
 from prefect_hetero.diagnostics.progress import run_logger
 from prefect_hetero.storage.failures import on_this_worker
 from prefect_hetero.storage.stores import Store, is_local, redact
@@ -191,8 +191,8 @@ def _check_columns(
 
 
 def _target(path: str) -> str:
-    scope = current_scope()
-    folder = scope.folder if scope else os.getcwd()
+    context = current_context()
+    folder = context.folder if context else os.getcwd()
     url = absolute(path, folder)
     if not is_local(url):
         return url

@@ -15,11 +15,11 @@ from prefect_hetero.dataset import partitions
 from prefect_hetero.dataset.transfer import as_block
 from prefect_hetero.dataset.capacity import Choice, Load, Memory, Tier
 from prefect_hetero.training.worker_group import Crew
-from prefect_hetero.models.devices import is_on_card
+from prefect_hetero.models.devices import is_on_gpu
 from prefect_hetero.dataset.scatter import Feed
 from prefect_hetero.dataset.partitions import Part
-from prefect_hetero.placement.context import Scope
-from prefect_hetero.diagnostics.progress import Meter, tell, warn
+from prefect_hetero.placement.context import PlacementContext
+from prefect_hetero.diagnostics.progress import ProgressReporter, log_notice, warn
 
 # Many small parts slow XGBoost down; one large one could not arrive while reading goes on.
 _FEWEST_PARTS, _MOST_PARTS = 4, 16
@@ -29,7 +29,7 @@ _PARTS_IN_LIMIT = 32
 
 
 def foresee(
-    feed: Feed, memory: Sequence[Memory], external: bool | None, scope: Scope, meter: Meter
+    feed: Feed, memory: Sequence[Memory], external: bool | None, context: PlacementContext, meter: ProgressReporter
 ) -> float:
     """Estimate each worker's share in bytes. If a decision hangs on it, wait and measure it."""
     if feed.size is not None:
@@ -37,8 +37,8 @@ def foresee(
 
     def share() -> float:
         done = [future for future in feed.started if future.done()]
-        scope.client.gather([future for future in done if future.status != "finished"])
-        sizes = scope.client.nbytes([future.key for future in done], summary=False)
+        context.client.gather([future for future in done if future.status != "finished"])
+        sizes = context.client.nbytes([future.key for future in done], summary=False)
         return float(sum(sizes.values()) / len(done) * feed.total / len(memory))
 
     def fits(size: float) -> bool:
@@ -51,7 +51,7 @@ def foresee(
     if external or fits(2 * size) or (external is None and not fits(size / 2)):
         return size
     feed.start(feed.total)
-    follow(feed.started, scope, meter.update)
+    follow(feed.started, context, meter.update)
     return share()
 
 
@@ -59,7 +59,7 @@ def place(size: float, feed: Feed, memory: Sequence[Memory], external: bool | No
     """Decide where each worker's share is to lie, and say so. Raise if it can lie nowhere."""
     choice = _choose(size, feed, memory, external)
     if external:
-        tell("The matrix goes to external memory, as was asked for.")
+        log_notice("The matrix goes to external memory, as was asked for.")
     elif choice.tier is Tier.EXTERNAL:
         warn(
             f"The matrix goes to external memory, which is slower: {choice.reason}. More GPU "
@@ -67,7 +67,7 @@ def place(size: float, feed: Feed, memory: Sequence[Memory], external: bool | No
         )
     elif choice.tier is Tier.STREAMED:
         where = "on the GPU workers' disks" if choice.on_disk else "in host memory"
-        tell(f"The matrix's rows wait {where}, and not on the GPUs: {choice.reason}.")
+        log_notice(f"The matrix's rows wait {where}, and not on the GPUs: {choice.reason}.")
     return choice
 
 
@@ -83,7 +83,7 @@ def part_count(size: float, memory: Sequence[Memory], on_disk: bool) -> float:
 
 
 def deal(
-    feed: Feed, step: int, crew: Crew, choice: Choice, scope: Scope, meter: Meter
+    feed: Feed, step: int, crew: Crew, choice: Choice, context: PlacementContext, meter: ProgressReporter
 ) -> list[Future[Part]]:
     """Give every worker an equal cut of every partition, joined `step` at a time as they come."""
 
@@ -93,15 +93,15 @@ def deal(
     token, shares = uuid.uuid4().hex, len(crew)
     landed: list[Future[Part]] = []
     for first in range(0, feed.total, step):
-        follow(landed, scope, show, leaving=shares * math.ceil(feed.ahead() / step))
+        follow(landed, context, show, leaving=shares * math.ceil(feed.ahead() / step))
         cuts = lot = feed.take(step)
         for share, (address, (worker, _)) in enumerate(crew.items()):
             which: dict[str, Any] = {"share": share, "shares": shares}
             if shares > 1:
                 indexes = range(first, first + len(lot))
                 with feed.packer.entered():
-                    cuts = scope.client.map(cut_block, lot, indexes, pure=False, **which)
-            part = scope.client.submit(
+                    cuts = context.client.map(cut_block, lot, indexes, pure=False, **which)
+            part = context.client.submit(
                 _land,
                 cuts,
                 key=f"land-{token}-{share}-{first}",
@@ -114,14 +114,14 @@ def deal(
             landed.append(part)
         # Dask frees each packed partition once it has been dealt, unless we still hold it.
         del cuts, lot
-    follow(landed, scope, show)
+    follow(landed, context, show)
     return landed
 
 
 def cut_block(part: Part, index: int, share: int, shares: int) -> Part:
     cut = partitions.cut(part, index, share, shares)
     # A view that stays on its GPU would keep the whole partition there.
-    return as_block({name: each.copy() if is_on_card(each) else each for name, each in cut.items()})
+    return as_block({name: each.copy() if is_on_gpu(each) else each for name, each in cut.items()})
 
 
 def _land(cuts: Sequence[Part], gpu_of: str | None, on_disk: bool, share: int, shares: int) -> Part:
@@ -130,8 +130,8 @@ def _land(cuts: Sequence[Part], gpu_of: str | None, on_disk: bool, share: int, s
     if gpu_of == str(get_worker().name):
         # Other work may have taken that room since.
         with suppress(MemoryError):
-            part = dict(partitions.join(cuts, on_card=True))
-    part = part or dict(partitions.join(cuts, on_card=False))
+            part = dict(partitions.join(cuts, on_gpu=True))
+    part = part or dict(partitions.join(cuts, on_gpu=False))
     if "qid" in part:
         # `xgboost.dask` would merge queries of the same number, should two parts ever meet.
         part["qid"] = part["qid"] * shares + share
@@ -141,13 +141,13 @@ def _land(cuts: Sequence[Part], gpu_of: str | None, on_disk: bool, share: int, s
 
 
 def follow(
-    futures: list[Future[Any]], scope: Scope, show: Callable[[int], None], leaving: int = 0
+    futures: list[Future[Any]], context: PlacementContext, show: Callable[[int], None], leaving: int = 0
 ) -> None:
     """Wait for all but `leaving` futures, showing how many have finished. A failure is raised."""
     while True:
         pending = [future for future in futures if future.status != "finished"]
         if failed := [future for future in pending if future.status in ("error", "cancelled")]:
-            scope.client.gather(failed)
+            context.client.gather(failed)
         if len(pending) <= leaving:
             return
         show(len(futures) - len(pending))

@@ -7,40 +7,40 @@ import xgboost
 from distributed import Worker, get_worker
 
 from prefect_hetero.clusters.async_pools import trim_rmm_pool
-from prefect_hetero.clusters.gpus import card_now
+from prefect_hetero.clusters.gpus import current_gpu_now
 from prefect_hetero.clusters.rmm_setup import settings_of
 from prefect_hetero.clusters.sizes import in_bytes
 from prefect_hetero.clusters.versions import run_on_workers
 from prefect_hetero.dataset.capacity import Memory
 from prefect_hetero.training.worker_group import Crew
-from prefect_hetero.models.devices import is_on_card
+from prefect_hetero.models.devices import is_on_gpu
 from prefect_hetero.dataset.partitions import Part
 from prefect_hetero.execution.resident import free_cupy_pool
-from prefect_hetero.placement.context import Scope
+from prefect_hetero.placement.context import PlacementContext
 
 
 def host_memory(crew: Crew) -> dict[str, Memory]:
     return {at: Memory(worker.name, worker.memory_limit) for at, (worker, _) in crew.items()}
 
 
-def memory_of(crew: Crew, scope: Scope) -> dict[str, Memory]:
+def memory_of(crew: Crew, context: PlacementContext) -> dict[str, Memory]:
     """Return what each worker has now. For one that does not answer, its GPU's last figure."""
     gpus = {at: (worker, gpu) for at, (worker, gpu) in crew.items() if gpu}
     known = {
         at: Memory(w.name, w.memory_limit, gpu.free or math.inf) for at, (w, gpu) in gpus.items()
     }
-    return host_memory(crew) | known | run_on_workers(scope.client, measure, workers=list(gpus))
+    return host_memory(crew) | known | run_on_workers(context.client, measure, workers=list(gpus))
 
 
 def measure(share: Sequence[Part] = (), dask_worker: Worker | None = None) -> Memory:
     """Return what this GPU worker would have if none of its share were on the GPU."""
     worker = dask_worker or get_worker()
     release_unused(worker)
-    gpu, rmm = card_now(), settings_of(worker)
+    gpu, rmm = current_gpu_now(), settings_of(worker)
     assert gpu
     sizes = (rmm.get("rmm_pool_size"), rmm.get("rmm_maximum_pool_size"))
     pool, cap = (in_bytes(size, gpu.memory) if size else 0 for size in sizes)
-    own = sum(array.nbytes for part in share for array in part.values() if is_on_card(array))
+    own = sum(array.nbytes for part in share for array in part.values() if is_on_gpu(array))
     if not gpu.memory:
         free = math.inf
     elif xgboost_uses_rmm():

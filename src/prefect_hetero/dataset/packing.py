@@ -10,7 +10,7 @@ from prefect_hetero.data.arrow_rows import ArrowRows
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.models import categories
 from prefect_hetero.models.columns import Columns
-from prefect_hetero.models.devices import arrays_for, column_values, is_on_card, is_plain
+from prefect_hetero.models.devices import arrays_for, column_values, is_on_gpu, is_plain
 from prefect_hetero.dataset.partitions import LABEL, Facts, Part
 
 MOST_CLASSES = 1024
@@ -48,14 +48,14 @@ def pack_table(
     blurred: set[str] | None = None,
 ) -> Any:
     """Return columns as float32 rows. Those in `codes` are taken from there."""
-    on_card, rows, codes = is_on_card(partition), len(partition), codes or {}
-    xp = arrays_for(on_card)
+    on_gpu, rows, codes = is_on_gpu(partition), len(partition), codes or {}
+    xp = arrays_for(on_gpu)
     table = xp.empty((rows, len(names)), "float32")
     if not rows:
         return table
     sources = [codes[name] if name in codes else _numbers(partition, name, role) for name in names]
     # A block that fits the cache is filled by column, checked, and only then laid out by row.
-    step = rows if on_card else max(_FEWEST_ROWS, _CACHE_BYTES // (4 * len(names)))
+    step = rows if on_gpu else max(_FEWEST_ROWS, _CACHE_BYTES // (4 * len(names)))
     buffer = xp.empty((len(names), min(step, rows)), "float32")
     is_large = xp.zeros(len(names), bool)
     with np.errstate(over="ignore"):
@@ -123,7 +123,7 @@ def _is_blurred(column: Any, packed: Any, name: Hashable, role: str) -> bool:
 def _label_facts(labels: Any) -> Facts:
     if not len(labels):
         return Facts()
-    xp = arrays_for(is_on_card(labels))
+    xp = arrays_for(is_on_gpu(labels))
     least, most = float(labels.min()), float(labels.max())
     whole = bool((xp.floor(labels) == labels).all())
     seen = None

@@ -14,7 +14,7 @@ import numpy as np
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.models import categories
 from prefect_hetero.models.categories import Levels
-from prefect_hetero.models.devices import arrays_for, is_on_card, moved, put
+from prefect_hetero.models.devices import arrays_for, is_on_gpu, moved, put
 
 Part = dict[str, Any]
 
@@ -85,16 +85,16 @@ def cut(part: Part, index: int, share: int, shares: int) -> Part:
     arrays = {}
     if "query" in part:
         rows = np.flatnonzero(part["query"] % np.uint64(shares) == share)
-        arrays["query"], rows = part["query"][rows], moved(rows, is_on_card(part["data"]))
+        arrays["query"], rows = part["query"][rows], moved(rows, is_on_gpu(part["data"]))
     arrays |= {name: part[name][rows] for name in FLOATS if name in part}
     return arrays | {"facts": replace(part["facts"], rows=len(arrays["data"]))}
 
 
-def join(parts: Sequence[Part], on_card: bool) -> Part:
+def join(parts: Sequence[Part], on_gpu: bool) -> Part:
     """Stack parts, with one set of codes, and with each query's rows together."""
-    first, xp = parts[0], arrays_for(on_card)
+    first, xp = parts[0], arrays_for(on_gpu)
     is_ready = "query" not in first or "qid" in first
-    if len(parts) == 1 and is_ready and is_on_card(first["data"]) == on_card:
+    if len(parts) == 1 and is_ready and is_on_gpu(first["data"]) == on_gpu:
         return first
     facts = Facts.of_all([part["facts"] for part in parts])
     names = [name for name in FLOATS if name in first]
@@ -122,7 +122,7 @@ def join(parts: Sequence[Part], on_card: bool) -> Part:
 
 
 def on_host(part: Part) -> Part:
-    return {name: moved(each, False) if is_on_card(each) else each for name, each in part.items()}
+    return {name: moved(each, False) if is_on_gpu(each) else each for name, each in part.items()}
 
 
 def batch_bounds(part: Part, most: int) -> list[slice]:
@@ -142,7 +142,7 @@ def batch_bounds(part: Part, most: int) -> list[slice]:
 
 def conform(part: Part, order: Sequence[int], levels: Mapping[int, Levels]) -> Part:
     """Return the features in this order, coded by these levels. Only what changes is copied."""
-    xp, old = arrays_for(is_on_card(part["data"])), part["facts"].levels
+    xp, old = arrays_for(is_on_gpu(part["data"])), part["facts"].levels
     new = part | {"facts": replace(part["facts"], levels=levels)}
     if list(order) != list(range(part["data"].shape[1])):
         new["data"] = xp.take(part["data"], xp.asarray(order), axis=1)
@@ -170,8 +170,8 @@ def for_xgboost(part: Part) -> dict[str, Any]:
 
 
 def query_weights(part: Part) -> Any:
-    weights = part["weight"][moved(_starts(part["query"]), is_on_card(part["weight"]))]
-    each_row = moved(np.cumsum(_starts(part["query"])) - 1, is_on_card(weights))
+    weights = part["weight"][moved(_starts(part["query"]), is_on_gpu(part["weight"]))]
+    each_row = moved(np.cumsum(_starts(part["query"])) - 1, is_on_gpu(weights))
     if (weights[each_row] != part["weight"]).any():
         raise HeteroError(
             "In ranking, a weight belongs to a whole query, but the rows of one query have "
@@ -182,7 +182,7 @@ def query_weights(part: Part) -> Any:
 
 def fingerprint(part: Part) -> int:
     """Return a checksum of the rows. Summed over parts, it ignores their order and their cuts."""
-    xp, total = arrays_for(is_on_card(part["data"])), 0
+    xp, total = arrays_for(is_on_gpu(part["data"])), 0
     arrays = [part[name] for name in (*FLOATS, "query") if name in part]
     for start in range(0, len(part["data"]), _FINGERPRINT_ROWS):
         chunk = [xp.asarray(array[start : start + _FINGERPRINT_ROWS]) for array in arrays]

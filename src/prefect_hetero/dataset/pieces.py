@@ -17,8 +17,8 @@ from prefect_hetero.models.categories import Levels
 from prefect_hetero.models.columns import booster_names, listed
 from prefect_hetero.models.devices import moved
 from prefect_hetero.dataset.partitions import LABEL, Facts, Part
-from prefect_hetero.models.metadata import Recipe
-from prefect_hetero.placement.context import Scope
+from prefect_hetero.models.metadata import ModelMetadata
+from prefect_hetero.placement.context import PlacementContext
 
 _UPLOADED = (*partitions.FLOATS, "qid")
 
@@ -37,7 +37,7 @@ class HeteroDMatrix(DaskDMatrix):
     """A `DaskDMatrix` whose rows lie, as float32, on the GPU workers."""
 
     def __init__(
-        self, pieces: list[Piece], recipe: Recipe, facts: Facts, external: bool | None = None
+        self, pieces: list[Piece], recipe: ModelMetadata, facts: Facts, external: bool | None = None
     ) -> None:
         # DaskDMatrix's own constructor would persist a frame wherever Dask likes.
         self._pieces, self._recipe, self._facts = pieces, recipe, facts
@@ -84,7 +84,7 @@ class HeteroDMatrix(DaskDMatrix):
         return f"<DaskDMatrix of {size}, on {len(self.worker_map)} worker(s)>"
 
 
-def bind(matrix: HeteroDMatrix, to: Recipe, scope: Scope, which: str, other: str) -> HeteroDMatrix:
+def bind(matrix: HeteroDMatrix, to: ModelMetadata, context: PlacementContext, which: str, other: str) -> HeteroDMatrix:
     """Return the matrix with another's features, matched by name, and with its codes."""
     own = matrix._recipe
     check_match(own, to, which, other)
@@ -97,11 +97,11 @@ def bind(matrix: HeteroDMatrix, to: Recipe, scope: Scope, which: str, other: str
     if recipe == own:
         return matrix
     order, levels = [own.features.index(name) for name in to.features], levels_of(to)
-    pieces = [conformed(piece, order, levels, scope) for piece in matrix._pieces]
+    pieces = [conformed(piece, order, levels, context) for piece in matrix._pieces]
     return HeteroDMatrix(pieces, recipe, matrix._facts, matrix._external)
 
 
-def check_match(own: Recipe, to: Recipe, which: str, other: str) -> None:
+def check_match(own: ModelMetadata, to: ModelMetadata, which: str, other: str) -> None:
     """Raise unless the data of one recipe can be coded as another's. Both are named for errors."""
     if missing := [name for name in to.features if name not in own.features]:
         raise HeteroError(
@@ -121,16 +121,16 @@ def check_match(own: Recipe, to: Recipe, which: str, other: str) -> None:
         )
 
 
-def levels_of(recipe: Recipe) -> dict[int, Levels]:
+def levels_of(recipe: ModelMetadata) -> dict[int, Levels]:
     coded = {at: recipe.categories.get(name) for at, name in enumerate(recipe.features)}
     coded[LABEL] = recipe.classes or None
     return {at: tuple(levels) for at, levels in coded.items() if levels is not None}
 
 
-def conformed(piece: Piece, order: list[int], levels: dict[int, Levels], scope: Scope) -> Piece:
+def conformed(piece: Piece, order: list[int], levels: dict[int, Levels], context: PlacementContext) -> Piece:
     """Recode a piece where it lies."""
     where = {"workers": [piece.home], "allow_other_workers": True}
-    future = scope.client.submit(
+    future = context.client.submit(
         _conform, piece.future, _Layout(order, levels), pure=False, **where
     )
     return replace(piece, future=future)

@@ -17,10 +17,10 @@ from prefect_hetero.dataset import packing
 from prefect_hetero.dataset.transfer import as_block
 from prefect_hetero.models.columns import Columns
 from prefect_hetero.dataset.partitions import Part
-from prefect_hetero.placement.handover import label_handed_over
+from prefect_hetero.placement.handover import annotation_handed_over
 from prefect_hetero.placement.pinning import is_repeatable
 from prefect_hetero.placement.pools import CPU_MARKER
-from prefect_hetero.placement.context import Scope
+from prefect_hetero.placement.context import PlacementContext
 
 Graph = dict[Key, Any]
 
@@ -39,7 +39,7 @@ class Feed:
         size: The bytes that all will have when packed, if that is known beforehand.
     """
 
-    def __init__(self, frame: dd.DataFrame, columns: Columns, packer: Scope, whole: bool) -> None:
+    def __init__(self, frame: dd.DataFrame, columns: Columns, packer: PlacementContext, whole: bool) -> None:
         self.packer, self.columns = packer, columns
         source, rows = without_pandas(frame, columns.all) or (frame[columns.all], None)
         self.size = None if rows is None else 4 * rows * len(columns.all)
@@ -109,7 +109,7 @@ def separate(frame: Any) -> list[tuple[Key, Graph]]:
                 own[step] = graph[step]
                 needed += get_dependencies(graph, step)
         taken.update(own)
-        labels = filter(None, map(label_handed_over, own.values()))
+        labels = filter(None, map(annotation_handed_over, own.values()))
         place = frozenset(resource for label in labels for resource in label.pool)
         turns[place] += 1
         found.append((turns[place], key, own))

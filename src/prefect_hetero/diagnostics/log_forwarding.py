@@ -18,8 +18,8 @@ from distributed import get_worker
 from distributed.utils import thread_state
 from prefect.logging.handlers import APILogHandler
 
-from prefect_hetero.placement.annotation import APPLIED, Label
-from prefect_hetero.run_store.log_buffer import Line, Throttle
+from prefect_hetero.placement.annotation import APPLIED, PlacementAnnotation
+from prefect_hetero.run_store.log_buffer import LogLine, Throttle
 from prefect_hetero.placement.scheduler import LINE
 
 _RUN_LOGGERS = ("prefect.task_runs", "prefect.flow_runs")
@@ -38,12 +38,12 @@ def install() -> None:
         sys.stdout = _Tee(sys.stdout)
 
 
-def _writer() -> tuple[Label, bool] | None:
+def _writer() -> tuple[PlacementAnnotation, bool] | None:
     """Return the label of the work in this thread, and whether that is a Prefect task itself."""
     if key := getattr(thread_state, "key", None):
         with suppress(ValueError, KeyError, TypeError):
-            label = Label.from_annotation(get_worker().state.tasks[key].annotations[APPLIED])  # type: ignore[index]
-            return label, key == label.task
+            annotation = PlacementAnnotation.from_dict(get_worker().state.tasks[key].annotations[APPLIED])  # type: ignore[index]
+            return annotation, key == annotation.task
     return None
 
 
@@ -52,15 +52,15 @@ def _throttle(run: str, task: str) -> Throttle:
     return Throttle()
 
 
-def _send(label: Label, logger: str, level: int, text: str) -> None:
+def _send(annotation: PlacementAnnotation, logger: str, level: int, text: str) -> None:
     worker = get_worker()
     text = text.encode(errors="backslashreplace").decode()
-    line = Line(label.task, str(worker.name), logger, level, text, time.time())
+    line = LogLine(annotation.task, str(worker.name), logger, level, text, time.time())
     with _lock:
-        admitted = _throttle(label.run, label.task).admit(line)
+        admitted = _throttle(annotation.run, annotation.task).admit(line)
     if admitted:
         # On the worker's own stream, a line arrives before the news that its task has ended.
-        message = {"op": LINE, "run": label.run, "line": astuple(admitted)}
+        message = {"op": LINE, "run": annotation.run, "line": astuple(admitted)}
         Context().run(worker.loop.add_callback, worker.batched_send, message)
 
 
@@ -75,7 +75,7 @@ class _Forwarder(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if (writer := _writer()) is None:
             return
-        label, in_prefect_task = writer
+        annotation, in_prefect_task = writer
         if record.name in _RUN_LOGGERS:
             wanted = not in_prefect_task
         else:
@@ -84,7 +84,7 @@ class _Forwarder(logging.Handler):
             )
         try:
             if wanted:
-                _send(label, record.name, record.levelno, self.format(record))
+                _send(annotation, record.name, record.levelno, self.format(record))
         except Exception:
             self.handleError(record)
 

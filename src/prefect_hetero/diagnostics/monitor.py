@@ -16,8 +16,9 @@ from rich.progress import Progress as Bars
 from prefect_hetero.clusters.base import ClusterSettings
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.run_store.records import Notice, Progress, Status
-from prefect_hetero.placement.scheduler import Coordinator
-from prefect_hetero.placement.context import Scope
+from prefect_hetero.run_store.plugin import RunStore
+from prefect_hetero.placement.scheduler import PlacementPlugin
+from prefect_hetero.placement.context import PlacementContext
 from prefect_hetero.diagnostics.progress import run_logger
 
 # Everything that a run tells its user, from whatever process. The command line listens here.
@@ -35,11 +36,11 @@ class Monitor:
 
     def __init__(
         self,
-        scope: Scope,
+        context: PlacementContext,
         settings: ClusterSettings,
         fail: Callable[[Exception], None],
     ) -> None:
-        self._scope, self._settings, self._fail = scope, settings, fail
+        self._context, self._settings, self._fail = context, settings, fail
         self._notices_seen = 0
         self._stop = threading.Event()
         self._waiting_since: dict[tuple[str, str], float] = {}
@@ -62,14 +63,14 @@ class Monitor:
             last = False
             while not last:
                 last = self._stop.wait(_POLL_SECONDS)
-                self._take(self._scope.ask(Coordinator.status, self._notices_seen))
+                self._take(self._context.ask(RunStore.status, self._notices_seen))
         except HeteroError as error:
             if not self._stop.is_set():
                 run_logger().error("%s", error)
                 self._fail(error)
                 # This ends whatever else the flow is waiting for, and frees the cluster.
                 with suppress(OSError):
-                    self._scope.client.close(timeout=2)
+                    self._context.client.close(timeout=2)
 
     def _take(self, status: Status) -> None:
         self._notices_seen += len(status.notices)

@@ -11,8 +11,9 @@ from prefect.exceptions import MissingContextError
 
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.run_store.records import Notice, Progress
-from prefect_hetero.placement.scheduler import Coordinator
-from prefect_hetero.placement.context import Scope, current_scope
+from prefect_hetero.run_store.plugin import RunStore
+from prefect_hetero.placement.scheduler import PlacementPlugin
+from prefect_hetero.placement.context import PlacementContext, current_context
 
 _SHOW_SECONDS = 0.2
 _LOG_SECONDS = 10
@@ -26,24 +27,24 @@ def run_logger() -> logging.Logger | logging.LoggerAdapter[logging.Logger]:
         return logging.getLogger("prefect_hetero")
 
 
-def tell(text: str, level: int = logging.INFO, once: bool = False) -> None:
+def log_notice(text: str, level: int = logging.INFO, once: bool = False) -> None:
     """Log something, and pass it on to the command line and the run's report."""
-    scope = current_scope()
-    is_new = scope is None or scope.ask(Coordinator.put_notice, Notice(level, text, logged=True))
+    context = current_context()
+    is_new = context is None or context.ask(RunStore.put_notice, Notice(level, text, logged=True))
     if is_new or not once:
         run_logger().log(level, "%s", text)
 
 
 def warn(text: str, once: bool = False) -> None:
     """Tell of a problem. With `once`, only the run's first task to meet it logs it."""
-    tell(text, logging.WARNING, once)
+    log_notice(text, logging.WARNING, once)
 
 
-class Meter:
+class ProgressReporter:
     """Reports progress to the flow's terminal, and now and then to the log."""
 
-    def __init__(self, scope: Scope, what: str, total: int) -> None:
-        self._scope, self._what, self._total = scope, what, total
+    def __init__(self, context: PlacementContext, what: str, total: int) -> None:
+        self._context, self._what, self._total = context, what, total
         self._shown, self._detail = 0.0, ""
         self._logged = time.monotonic()
 
@@ -52,7 +53,7 @@ class Meter:
         if now - self._shown >= _SHOW_SECONDS:
             self._shown = now
             progress = Progress(self._what, done, self._total, detail)
-            self._scope.ask(Coordinator.put_progress, self._scope.label.task, progress)
+            self._context.ask(RunStore.put_progress, self._context.annotation.task, progress)
         if now - self._logged >= _LOG_SECONDS:
             self._logged = now
             run_logger().info("%s: %d of %d. %s", self._what, done, self._total, detail)
@@ -67,5 +68,5 @@ class Meter:
         with suppress(HeteroError):
             if kind is None:
                 done = Progress(self._what, self._total, self._total, self._detail)
-                self._scope.ask(Coordinator.put_progress, self._scope.label.task, done)
-            self._scope.ask(Coordinator.put_progress, self._scope.label.task, None)
+                self._context.ask(RunStore.put_progress, self._context.annotation.task, done)
+            self._context.ask(RunStore.put_progress, self._context.annotation.task, None)

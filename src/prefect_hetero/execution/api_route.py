@@ -25,8 +25,9 @@ from prefect.settings import PREFECT_API_URL
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.run_store.records import Notice
 from prefect_hetero.execution.relay import RELAY, End, splice
-from prefect_hetero.placement.scheduler import Coordinator
-from prefect_hetero.placement.context import Scope
+from prefect_hetero.run_store.plugin import RunStore
+from prefect_hetero.placement.scheduler import PlacementPlugin
+from prefect_hetero.placement.context import PlacementContext
 from prefect_hetero.utils.urls import redact
 
 _CONNECT_SECONDS = 4
@@ -35,9 +36,9 @@ _CHUNK = 2**16
 
 
 @contextmanager
-def lend_api(scope: Scope) -> Iterator[None]:
+def lend_api(context: PlacementContext) -> Iterator[None]:
     """In the flow's process, pass workers' connections on to its API while the context lasts."""
-    flow, client = FlowRunContext.get(), scope.client
+    flow, client = FlowRunContext.get(), context.client
     api = urlsplit(str(flow.client.api_url) if flow else "")
     if api.scheme != "http":
         yield
@@ -59,7 +60,7 @@ def lend_api(scope: Scope) -> Iterator[None]:
                 task.add_done_callback(answering.discard)
 
     async def start() -> Comm:
-        bell = await _open(client, "listen", scope.label.run)
+        bell = await _open(client, "listen", context.annotation.run)
         await bell.read()
         answering.add(asyncio.create_task(listen(bell)))
         return bell
@@ -79,7 +80,7 @@ def lend_api(scope: Scope) -> Iterator[None]:
 
 
 def find_api(
-    settings: SettingsContext, flow_run: UUID | None, scope: Scope, stack: ExitStack
+    settings: SettingsContext, flow_run: UUID | None, context: PlacementContext, stack: ExitStack
 ) -> SettingsContext:
     """On a worker, return settings whose API answers. Closing `stack` ends any detour."""
     url = str(settings.settings.api.url)
@@ -87,7 +88,7 @@ def find_api(
         return settings
     api = urlsplit(url)
     if api.scheme == "http" and flow_run:
-        port = stack.enter_context(_detour(scope.label.run))
+        port = stack.enter_context(_detour(context.annotation.run))
         user = api.netloc.rpartition("@")[0]
         nearby = api._replace(netloc=f"{user}@127.0.0.1:{port}".lstrip("@")).geturl()
         changed = settings.settings.copy_with_update({PREFECT_API_URL: nearby})
@@ -97,7 +98,7 @@ def find_api(
                 f"Some workers cannot reach the Prefect API at {redact(url)}, so their task states "
                 "and logs go through the Dask scheduler and this process."
             )
-            scope.ask(Coordinator.put_notice, Notice(logging.INFO, text))
+            context.ask(RunStore.put_notice, Notice(logging.INFO, text))
             return settings
         stack.close()
     raise HeteroError(

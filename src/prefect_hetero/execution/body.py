@@ -13,14 +13,14 @@ from distributed import get_worker
 from prefect import State, Task, states
 from prefect.transactions import get_transaction
 
-from prefect_hetero.clusters.gpus import card
-from prefect_hetero.clusters.stand_in import stand_in
+from prefect_hetero.clusters.gpus import current_gpu
+from prefect_hetero.clusters.stand_in import fall_back_to_cpu
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.execution.parcels import Parcel, pack
 from prefect_hetero.placement import confinement
 from prefect_hetero.placement.interrupts import GRACE_SECONDS, raise_in
 from prefect_hetero.placement.pools import GPU_MARKER
-from prefect_hetero.placement.context import Cancelled, Scope
+from prefect_hetero.placement.context import Cancelled, PlacementContext
 from prefect_hetero.diagnostics.progress import run_logger
 
 
@@ -31,8 +31,8 @@ class Body:
         packed: The last result, and its pickle.
     """
 
-    def __init__(self, scope: Scope, attempt: int) -> None:
-        self._scope, self._attempt = scope, attempt
+    def __init__(self, context: PlacementContext, attempt: int) -> None:
+        self._context, self._attempt = context, attempt
         self._interrupt: Callable[[], object] | None = None
         self._lock = threading.Lock()
         self.packed: tuple[Any, Parcel] | None = None
@@ -65,10 +65,10 @@ class Body:
 
     def cancel(self) -> None:
         """Stop the task's Dask work now, and the task itself soon. Does not block."""
-        if self._scope.cancelled.is_set():
+        if self._context.cancelled.is_set():
             return
-        self._scope.cancelled.set()
-        confinement.release(self._scope.futures)
+        self._context.cancelled.set()
+        confinement.release(self._context.futures)
         _later(GRACE_SECONDS, self._insist)
 
     def _insist(self) -> None:
@@ -78,18 +78,18 @@ class Body:
 
     @contextmanager
     def _running(self, task: Task[Any, Any], interrupt: Callable[[], object]) -> Iterator[None]:
-        self._scope.check_cancelled()
+        self._context.check_cancelled()
         self._introduce()
-        inherited = set(self._scope.futures)
+        inherited = set(self._context.futures)
 
         def release_own() -> None:
-            confinement.release(set(self._scope.futures) - inherited)
+            confinement.release(set(self._context.futures) - inherited)
 
         # Prefect's timeout cannot fire in a thread that waits for Dask. Ending the wait lets it.
         alarm = _later(task.timeout_seconds + 0.05, release_own) if task.timeout_seconds else None
         self._interrupt = interrupt
         try:
-            with confinement.profiled_as(self._scope.label.task):
+            with confinement.profiled_as(self._context.annotation.task):
                 yield
         except BaseException:
             release_own()
@@ -108,8 +108,8 @@ class Body:
             run_logger().warning(
                 "This task is starting again (attempt %d), as its worker was lost.", self._attempt
             )
-        if GPU_MARKER in self._scope.label.pool and card() is None:
-            stand_in(self._scope, str(worker.name))
+        if GPU_MARKER in self._context.annotation.pool and current_gpu() is None:
+            fall_back_to_cpu(self._context, str(worker.name))
 
     def _packed(self, result: Any) -> Any:
         """Pickle the result while a failure to do so can still fail the task run."""
@@ -118,7 +118,7 @@ class Body:
         if isinstance(result, State):
             return result
         try:
-            parcel = pack(result, self._scope.label)
+            parcel = pack(result, self._context.annotation)
         except (TypeError, AttributeError, ValueError, RuntimeError) as error:
             raise HeteroError(
                 f"A task's result must be pickled to leave its worker, but this "
@@ -132,7 +132,7 @@ class Body:
         return result
 
     def _cancelled_or_raise(self, error: BaseException) -> State[Any]:
-        if not self._scope.cancelled.is_set():
+        if not self._context.cancelled.is_set():
             raise error
         return states.Cancelled(message="The flow run no longer waits for this task.")
 

@@ -10,7 +10,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
-from prefect_hetero.placement.context import Scope
+from prefect_hetero.placement.context import PlacementContext
 from prefect_hetero.run_store.shared import Shared
 
 LARGE = 2**20
@@ -83,8 +83,8 @@ def unchanging() -> Iterator[None]:
 class Repeats:
     """Notices, by content, the large values that one flow sends again and again."""
 
-    def __init__(self, scope: Scope) -> None:
-        self._scope, self._lock = scope, threading.Lock()
+    def __init__(self, context: PlacementContext) -> None:
+        self._context, self._lock = context, threading.Lock()
         self._seen: deque[_Seen] = deque()
         self._left = _SHARED_PER_RUN
 
@@ -122,7 +122,7 @@ class Repeats:
     def _share(self, seen: _Seen, value: Any) -> Shared[Any] | None:
         if seen.shared is None and len(value) <= self._left:
             self._left -= len(value)
-            with self._scope.entered():
+            with self._context.entered():
                 seen.shared = Shared(value)
         return seen.shared
 

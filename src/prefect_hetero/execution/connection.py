@@ -26,7 +26,7 @@ from prefect_hetero.execution.project import Project
 from prefect_hetero.placement import confinement
 from prefect_hetero.run_store import shared
 from prefect_hetero.placement.calls import SchedulerLost
-from prefect_hetero.placement.annotation import Label
+from prefect_hetero.placement.annotation import PlacementAnnotation
 from prefect_hetero.placement.pools import (
     CPU_POOL,
     GPU_POOL,
@@ -37,9 +37,10 @@ from prefect_hetero.placement.pools import (
     fits,
 )
 from prefect_hetero.run_store.records import Run
-from prefect_hetero.placement.scheduler import RUN_ENDED, Coordinator
-from prefect_hetero.placement.context import Scope
-from prefect_hetero.diagnostics.progress import run_logger, tell, warn
+from prefect_hetero.run_store.plugin import RunStore
+from prefect_hetero.placement.scheduler import RUN_ENDED, PlacementPlugin
+from prefect_hetero.placement.context import PlacementContext
+from prefect_hetero.diagnostics.progress import run_logger, log_notice, warn
 from prefect_hetero.placement.worker import PoolMember
 
 _POLL_SECONDS = 0.1
@@ -59,13 +60,13 @@ class Connection:
         on_failure: Called when the cluster can no longer finish the run's work.
     """
 
-    def __init__(self, scope: Scope) -> None:
-        self.scope = scope
-        self.project = Project(scope, ())
-        self.results = confinement.collect_results(scope.client) if scope.flow_client else {}
+    def __init__(self, context: PlacementContext) -> None:
+        self.context = context
+        self.project = Project(context, ())
+        self.results = confinement.collect_results(context.client) if context.flow_client else {}
         self.on_failure: list[Callable[[Exception], None]] = []
         self.unfinished: Callable[[], None] | None = None
-        self.address: str = address_of(scope.client)
+        self.address: str = address_of(context.client)
         self._all_there_will_be: tuple[Run, list[WorkerInfo]] | None = None
         self._failure: Exception | None = None
 
@@ -89,7 +90,7 @@ class Connection:
 
     def is_lost(self) -> bool:
         """Say whether the cluster is beyond use. All pending tasks have a state if it is."""
-        if self._failure is None and self.scope.client.status != "running":
+        if self._failure is None and self.context.client.status != "running":
             self._failure = SchedulerLost(
                 f"The connection to the Dask scheduler at {self.address} was lost. "
                 "Check that it is running, then run the flow again."
@@ -111,39 +112,39 @@ def connect(target: Target, settings: ClusterSettings) -> Iterator[Connection]:
     with ExitStack() as stack:
         client = open_client(target)
         stack.callback(_close, client)
-        scope = Scope(
-            Label(client.id),
+        context = PlacementContext(
+            PlacementAnnotation(client.id),
             os.getcwd(),
             settings.require_gpu,
             settings.tag_resources,
             flow_client=client,
         )
-        connection = Connection(scope)
+        connection = Connection(context)
         if not target.local:
             check_cluster(client)
-        _register(client, Coordinator(), "scheduler", settings.silence_seconds)
+        _register(client, PlacementPlugin(), "scheduler", settings.silence_seconds)
         _register(client, PoolMember(), "workers", settings.silence_seconds)
         is_early = bool(target.starting and target.expect.get("cpu"))
         first = {"cpu": target.expect["cpu"]} if is_early else target.expect
         if target.starting and not is_early:
             target.starting.result()
-        workers = _wait_for_workers(scope, first, settings.wait_seconds, target.starting)
+        workers = _wait_for_workers(context, first, settings.wait_seconds, target.starting)
         possible = [*workers, *target.on_demand]
         gpus_only = bool(possible) and all(worker.pool == "gpu" for worker in possible)
-        gpus_only = gpus_only and not growing_pools(scope).get("cpu")
+        gpus_only = gpus_only and not growing_pools(context).get("cpu")
         run = Run(settings.wait_seconds, settings.silence_seconds, gpus_only)
-        scope.ask(Coordinator.open_run, run)
+        context.ask(RunStore.open_run, run)
 
-        confinement.flow_labels[client] = scope.label
+        confinement.flow_annotations[client] = context.annotation
         shared.flow_clients[client.id] = client
         stack.callback(shared.forget_shared, client.id)
         stack.callback(shared.flow_clients.pop, client.id)
-        stack.callback(confinement.flow_labels.pop, client)
+        stack.callback(confinement.flow_annotations.pop, client)
         if not target.local:
-            stack.enter_context(lend_api(scope))
+            stack.enter_context(lend_api(context))
         stack.callback(_flush_workers, connection)
         if target.local:
-            connection.project = Project(scope, tuple(sys.path))
+            connection.project = Project(context, tuple(sys.path))
         if settings.rmm and dask_cuda_options(settings.rmm) and not target.rmm_applied:
             installer = RMMInstaller(client.id, settings.rmm)
             _register(client, installer, "workers", settings.silence_seconds)
@@ -151,7 +152,7 @@ def connect(target: Target, settings: ClusterSettings) -> Iterator[Connection]:
         def finish(workers: list[WorkerInfo] = workers) -> None:
             if target.starting and is_early:
                 target.starting.result()
-                workers = _wait_for_workers(scope, target.expect, settings.wait_seconds)
+                workers = _wait_for_workers(context, target.expect, settings.wait_seconds)
             if target.fixed:
                 connection._all_there_will_be = (run, [*workers, *target.on_demand])
             run_logger().info(
@@ -164,15 +165,15 @@ def connect(target: Target, settings: ClusterSettings) -> Iterator[Connection]:
         connection.unfinished = finish
         if not is_early:
             connection.wait_until_whole()
-        with scope.entered():
+        with context.entered():
             for warning in target.warnings:
                 warn(warning)
             if gpus_only:
-                tell(
+                log_notice(
                     "This cluster has only GPU workers, so they serve as both pools.",
                     logging.WARNING,
                 )
-        stack.enter_context(Monitor(scope, settings, connection.fail))
+        stack.enter_context(Monitor(context, settings, connection.fail))
         yield connection
 
 
@@ -229,7 +230,7 @@ def _register(client: Client, plugin: Any, where: str, seconds: float) -> None:
 
 
 def _wait_for_workers(
-    scope: Scope, expect: dict[str, int], seconds: float, starting: Future[None] | None = None
+    context: PlacementContext, expect: dict[str, int], seconds: float, starting: Future[None] | None = None
 ) -> list[WorkerInfo]:
     deadline = time.monotonic() + seconds
     while True:
@@ -239,7 +240,7 @@ def _wait_for_workers(
             # The start has a time limit of its own.
             deadline = time.monotonic() + max(seconds, _SET_UP_SECONDS)
         # A worker counts once it has its marker.
-        workers = scope.workers(CPU_POOL) + scope.workers(GPU_POOL)
+        workers = context.workers(CPU_POOL) + context.workers(GPU_POOL)
         found = Counter(worker.pool for worker in workers)
         short = next((pool for pool in ("cpu", "gpu") if found[pool] < expect.get(pool, 0)), None)
         if short is None and len(workers) >= expect.get("any", 0):
@@ -252,7 +253,7 @@ def _wait_for_workers(
                     f"The run, which waits for {expect[short]} of them,",
                     CPU_POOL if short == "cpu" else GPU_POOL,
                     workers,
-                    address_of(scope.client),
+                    address_of(context.client),
                     seconds,
                 )
             )
@@ -261,14 +262,14 @@ def _wait_for_workers(
 
 def _flush_workers(connection: Connection) -> None:
     """Have the workers send their last log lines, before a cluster of ours is closed."""
-    client = connection.scope.client
+    client = connection.context.client
     if not connection.is_lost():
         message = {"op": RUN_ENDED, "run": client.id}
         with suppress(OSError, HeteroError):
             client.sync(
                 cast(Any, client.scheduler).broadcast,
                 msg=message,
-                workers=connection.scope.ask(Coordinator.responsive),
+                workers=connection.context.ask(PlacementPlugin.responsive),
                 on_error="ignore",
                 callback_timeout=_FLUSH_SECONDS,
             )

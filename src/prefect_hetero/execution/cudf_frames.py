@@ -25,50 +25,50 @@ from prefect_hetero._compat.cudf_expressions import (
     is_cudf,
     new_collection,
 )
-from prefect_hetero.clusters.gpus import card
+from prefect_hetero.clusters.gpus import current_gpu
 from prefect_hetero.execution.provenance import bookkeeping_columns
 from prefect_hetero.execution import gpu_graphs
-from prefect_hetero.placement.annotation import Label
+from prefect_hetero.placement.annotation import PlacementAnnotation
 from prefect_hetero.placement.pinning import hand_over, is_repeatable, pin, unpin
 from prefect_hetero.placement.pools import GPU, GPU_POOL
-from prefect_hetero.placement.context import Scope, current_scope
+from prefect_hetero.placement.context import PlacementContext, current_context
 
 
 def as_cudf(frame: Any) -> Any:
     """Return a frame with cuDF partitions, in the form that this process can hold."""
     if is_cudf(frame._meta):
         return frame
-    is_native = _has_cudf() if current_scope() is None else _on_gpu_worker()
+    is_native = _has_cudf() if current_context() is None else _on_gpu_worker()
     return new_collection((ToCudf if is_native else ToPandas)(frame.expr))
 
 
-def portable(collection: Any, maker: Label) -> Any:
+def portable(collection: Any, maker: PlacementAnnotation) -> Any:
     """Return a collection in a form that every process can unpickle."""
     if not (isinstance(collection, FrameBase) and gpu_graphs.holds_gpu_objects(collection)):
         return collection
-    frame, label = unpin(collection)
+    frame, annotation = unpin(collection)
     # What the flow itself makes is otherwise computed on CPU workers.
-    label = label or (maker if maker.task else replace(maker, pool=GPU_POOL))
+    annotation = annotation or (maker if maker.task else replace(maker, pool=GPU_POOL))
     is_bare = isinstance(frame.expr, ToCudf) and not gpu_graphs.holds_gpu_objects(frame.expr.frame)
     inner = frame.expr.frame if is_bare else _detach(frame)
-    return pin(new_collection(ToPandas(inner) if is_cudf(frame._meta) else inner), label)
+    return pin(new_collection(ToPandas(inner) if is_cudf(frame._meta) else inner), annotation)
 
 
-def receive(collection: Any, maker: Label, scope: Scope) -> Any:
+def receive(collection: Any, maker: PlacementAnnotation, context: PlacementContext) -> Any:
     """Prepare a collection that was built under `maker` for use in `scope`."""
-    collection, label = unpin(collection)
-    maker = label or maker
+    collection, annotation = unpin(collection)
+    maker = annotation or maker
     if not _is_converted(collection):
-        return hand_over(collection, maker, scope)
+        return hand_over(collection, maker, context)
     inner = collection.expr.frame
-    is_its_pool = not scope.flow_client and maker.pool == scope.label.pool
+    is_its_pool = not context.flow_client and maker.pool == context.annotation.pool
     if _on_gpu_worker() or (is_its_pool and _has_cudf()):
         frame = _original(inner) if isinstance(inner, Detached) else new_collection(ToCudf(inner))
-        return hand_over(frame, maker, scope)
+        return hand_over(frame, maker, context)
     # If it has to be computed now, its partitions are to stay cuDF's.
-    frame, label = unpin(hand_over(new_collection(inner), maker, scope))
+    frame, annotation = unpin(hand_over(new_collection(inner), maker, context))
     frame = new_collection(ToPandas(frame.expr))
-    return pin(frame, label) if label else frame
+    return pin(frame, annotation) if annotation else frame
 
 
 def unconverted(frame: Any) -> Any:
@@ -86,7 +86,7 @@ class InPlace:
 
     frame: Any
     is_cudf: bool = False
-    maker: Label | None = None
+    maker: PlacementAnnotation | None = None
 
     @classmethod
     def of(cls, frame: Any) -> Self:
@@ -97,8 +97,8 @@ class InPlace:
 
     def computing(self) -> AbstractContextManager[object]:
         """Send the Dask work that is started in this context to the frame's pool."""
-        scope = current_scope()
-        return scope.as_label(self.maker).entered() if scope and self.maker else nullcontext()
+        context = current_context()
+        return context.on_behalf_of(self.maker).entered() if context and self.maker else nullcontext()
 
     def result(self, frame: Any) -> Any:
         """Return what those steps have made, in the form that the frame was given in."""
@@ -121,7 +121,7 @@ def _is_converted(collection: Any) -> bool:
 
 
 def _has_cudf() -> bool:
-    return card() is not None and find_spec("dask_cudf") is not None
+    return current_gpu() is not None and find_spec("dask_cudf") is not None
 
 
 def _on_gpu_worker() -> bool:

@@ -14,7 +14,7 @@ from prefect.states import Crashed
 from prefect_dask.task_runners import PrefectDaskFuture
 
 from prefect_hetero.execution.outcomes import Failure, Outcome
-from prefect_hetero.placement.context import Scope
+from prefect_hetero.placement.context import PlacementContext
 
 R = TypeVar("R")
 
@@ -26,9 +26,9 @@ class HeteroFuture(PrefectDaskFuture[R]):
         stand_in: The outcome made in this process, for a task that has none in the cluster.
     """
 
-    def __init__(self, task_run_id: UUID, wrapped_future: Future[Any], scope: Scope) -> None:
+    def __init__(self, task_run_id: UUID, wrapped_future: Future[Any], context: PlacementContext) -> None:
         super().__init__(task_run_id, wrapped_future)
-        self.scope = scope
+        self.context = context
         self.stand_in: Outcome | None = None
         self._copy: bytes | None = None
         self._cause: Failure | None = None
@@ -99,7 +99,7 @@ class HeteroFuture(PrefectDaskFuture[R]):
                 pickle.loads(copy) if copy else self._wrapped_future.result()
             )
             self._cause = outcome.failure
-            return outcome.open(self.scope)
+            return outcome.open(self.context)
         except Exception as error:
             state: State[Any] = Crashed(
                 message=f"The result could not be loaded: {error}", data=error

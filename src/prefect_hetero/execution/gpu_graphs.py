@@ -15,7 +15,7 @@ from typing import Any
 import cloudpickle
 
 from prefect_hetero._compat.cudf_expressions import PickledGraph, ToCudf
-from prefect_hetero.clusters.gpus import card
+from prefect_hetero.clusters.gpus import current_gpu
 from prefect_hetero.errors import HeteroError
 
 _GPU_PACKAGES = frozenset(["cudf", "cupy", "cupyx", "dask_cudf", "pylibcudf", "rmm"])
@@ -74,7 +74,7 @@ class _Sealer(cloudpickle.Pickler):
 
 
 def _unseal(data: bytes, is_code: bool) -> Any:
-    if in_worker and card():
+    if in_worker and current_gpu():
         return pickle.loads(data)
     if in_worker and is_code:
         # Work on a CPU may name CuPy too, as in `cupy.get_array_module(rows)`.

@@ -14,8 +14,8 @@ from tblib import pickling_support
 
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.execution.parcels import Parcel, pack
-from prefect_hetero.placement.annotation import Label
-from prefect_hetero.placement.context import Scope
+from prefect_hetero.placement.annotation import PlacementAnnotation
+from prefect_hetero.placement.context import PlacementContext
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class Outcome:
     def of(
         cls,
         state: State[Any],
-        maker: Label,
+        maker: PlacementAnnotation,
         packed: tuple[Any, Parcel] | None = None,
         cause: Failure | None = None,
     ) -> "Outcome":
@@ -80,10 +80,10 @@ class Outcome:
         state: State[Any] = pickle.loads(self.state)
         return state
 
-    def open(self, scope: Scope) -> State[Any]:
+    def open(self, context: PlacementContext) -> State[Any]:
         state = self.bare_state()
         if self.value:
-            return _with_data(state, self.value.open(scope))
+            return _with_data(state, self.value.open(context))
         if self.failure and state.is_final():
             return _with_data(state, self.failure.error())
         return state

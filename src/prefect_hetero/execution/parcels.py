@@ -27,8 +27,8 @@ from prefect_hetero.execution.buffers import LARGE, Buffer, Repeats
 from prefect_hetero.execution.shipping import Cargo, Pickler
 from prefect_hetero.placement import confinement
 from prefect_hetero.execution.cudf_frames import portable, receive, reduce_plain
-from prefect_hetero.placement.annotation import Label
-from prefect_hetero.placement.context import Scope
+from prefect_hetero.placement.annotation import PlacementAnnotation
+from prefect_hetero.placement.context import PlacementContext
 from prefect_hetero.run_store.shared import Shared
 
 Reduced = tuple[Callable[..., Any], tuple[Any, ...]]
@@ -50,7 +50,7 @@ class Parcel:
     body: bytes = field(repr=False)
     collections: bytes = field(repr=False)
     keys: tuple[Key, ...]
-    maker: Label
+    maker: PlacementAnnotation
     buffers: tuple[Buffer | Shared[Buffer], ...] = field(default=(), repr=False)
 
     @property
@@ -58,15 +58,15 @@ class Parcel:
         own = [buffer for buffer in self.buffers if isinstance(buffer, Buffer)]
         return len(self.body) + len(self.collections) + sum(map(len, own))
 
-    def open(self, scope: Scope, upstream: Callable[[int], Any] | None = None) -> Any:
+    def open(self, context: PlacementContext, upstream: Callable[[int], Any] | None = None) -> Any:
         """Unpickle the value for use in `scope`. `upstream` resolves its Prefect futures."""
-        parts = _Parts(confinement.adopt(scope.client, self.keys) if self.keys else {}, upstream)
-        scope.futures.update(parts.futures.values())
+        parts = _Parts(confinement.adopt(context.client, self.keys) if self.keys else {}, upstream)
+        context.futures.update(parts.futures.values())
         token = _parts.set(parts)
         try:
             if self.collections:
                 built = pickle.loads(self.collections)
-                parts.collections = [receive(each, self.maker, scope) for each in built]
+                parts.collections = [receive(each, self.maker, context) for each in built]
             buffers = (each.get() if isinstance(each, Shared) else each for each in self.buffers)
             return pickle.loads(self.body, buffers=[buffer.copy() for buffer in buffers])
         finally:
@@ -75,7 +75,7 @@ class Parcel:
 
 def pack(
     value: Any,
-    maker: Label,
+    maker: PlacementAnnotation,
     on_future: Callable[[PrefectFuture[Any]], Reduced] | None = None,
     cargo: Cargo | None = None,
     repeats: Repeats | None = None,

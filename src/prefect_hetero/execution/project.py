@@ -26,7 +26,7 @@ from prefect_hetero.execution.imports import Tree
 from prefect_hetero.execution.shipping import CachedFunction, Cargo, Pickler
 from prefect_hetero.placement import confinement
 from prefect_hetero.placement.pools import Resources
-from prefect_hetero.placement.context import Scope
+from prefect_hetero.placement.context import PlacementContext
 
 T = TypeVar("T")
 
@@ -58,9 +58,9 @@ class Project:
         shared_path: The folders from which workers can import what this process can.
     """
 
-    def __init__(self, scope: Scope, shared_path: tuple[str, ...]) -> None:
-        self._scope, self._shared_path = scope, shared_path
-        self._roots = {Path(scope.folder).resolve()}
+    def __init__(self, context: PlacementContext, shared_path: tuple[str, ...]) -> None:
+        self._context, self._shared_path = context, shared_path
+        self._roots = {Path(context.folder).resolve()}
         self._entries: set[str] = set()
         self._flows: set[str] = set()
         self._unfit: frozenset[str] = frozenset()
@@ -69,13 +69,13 @@ class Project:
         self._sent: set[str] = set()
         self._lacks: dict[tuple[str, ...], dict[str, list[str]]] = {}
         self._lock = threading.RLock()
-        if scope.flow_client:
-            _projects[scope.flow_client] = weakref.ref(self)
+        if context.flow_client:
+            _projects[context.flow_client] = weakref.ref(self)
             _watch_graphs()
 
     def cargo(self, function: Callable[..., Any] | None = None) -> Cargo | None:
         """Say how the code of the current flow and of this task is to be pickled."""
-        if self._scope.lineage:
+        if self._context.lineage:
             # Inside a task, all of the project's code has arrived in a form that can go on.
             return None
         run = FlowRunContext.get()
@@ -115,8 +115,8 @@ class Project:
             return None
         known = self._lacks.setdefault(tuple(sorted(pool)), {})
         if new := sorted(needs - known.keys()):
-            names = {worker.address: worker.name for worker in self._scope.workers(pool)}
-            found = run_on_workers(self._scope.client, sources.lacking, new, workers=list(names))
+            names = {worker.address: worker.name for worker in self._context.workers(pool)}
+            found = run_on_workers(self._context.client, sources.lacking, new, workers=list(names))
             for package in new:
                 known[package] = [names[at] for at, lacks in found.items() if package in lacks]
         if missing := sorted(package for package in needs if known[package]):
@@ -153,7 +153,7 @@ class Project:
 
     def _adopt(self, cargo: Cargo) -> None:
         if (bundle := cargo.bundle) and bundle.name not in self._sent:
-            self._scope.client.register_plugin(sources.Delivery(bundle, self._scope.label.run))
+            self._context.client.register_plugin(sources.Delivery(bundle, self._context.annotation.run))
             self._sent.add(bundle.name)
         self._cargo, self._planned_for = cargo, self._imports()
 
@@ -249,7 +249,7 @@ def _watch_graphs() -> None:
     def dumps(value: Any, *, buffer_callback: Any = None, **options: Any) -> Any:
         client = confinement.current_client.get()
         project = _projects[client]() if client and client in _projects else None
-        is_on_loop = project and project._scope.client.asynchronous
+        is_on_loop = project and project._context.client.asynchronous
         if not project or is_on_loop or not (cargo := project.cargo()) or not cargo.modules:
             return stock(value, buffer_callback=buffer_callback, **options)
         buffers: list[Any] = []

@@ -19,10 +19,11 @@ from prefect_hetero.execution.body import Body
 from prefect_hetero.execution.outcomes import Outcome
 from prefect_hetero.execution.parcels import Parcel
 from prefect_hetero.placement import confinement
-from prefect_hetero.placement.annotation import Label
+from prefect_hetero.placement.annotation import PlacementAnnotation
 from prefect_hetero.run_store.records import LARGEST_COPY, Attempts
-from prefect_hetero.placement.scheduler import Coordinator
-from prefect_hetero.placement.context import Scope
+from prefect_hetero.run_store.plugin import RunStore
+from prefect_hetero.placement.scheduler import PlacementPlugin
+from prefect_hetero.placement.context import PlacementContext
 from prefect_hetero.run_store.shared import Shared
 from prefect_hetero.placement.tags import TagResources
 from prefect_hetero.placement.worker import on_cancel
@@ -36,7 +37,7 @@ class Ticket:
     """All of a task that appears in Dask's graph."""
 
     task_run_id: UUID
-    label: Label
+    annotation: PlacementAnnotation
     lineage: tuple[str, ...]
     folder: str
     require_gpu: bool
@@ -62,26 +63,26 @@ def run_prefect_task(ticket: Ticket, *upstream: Outcome) -> Outcome:
 
 
 def _run_once(ticket: Ticket, upstream: tuple[Outcome, ...]) -> Outcome:
-    key = ticket.label.task
-    scope = Scope(
-        ticket.label, ticket.folder, ticket.require_gpu, ticket.tag_resources, ticket.lineage
+    key = ticket.annotation.task
+    context = PlacementContext(
+        ticket.annotation, ticket.folder, ticket.require_gpu, ticket.tag_resources, ticket.lineage
     )
-    attempts = scope.ask(Coordinator.begin, key)
+    attempts = context.ask(RunStore.begin, key)
     if attempts.finished:
         return _recall(ticket, attempts)
-    body = Body(scope, attempts.count)
-    confinement.running[key], on_cancel[key] = scope, body.cancel
+    body = Body(context, attempts.count)
+    confinement.running[key], on_cancel[key] = context, body.cancel
     try:
         run_context = ticket.run_context.get()
-        with scope.entered(), run_context.entered(run_context, scope):
+        with context.entered(), run_context.entered(run_context, context):
             job = pickle.loads(attempts.job)
-            state = _run(ticket, job, run_context.deployment, upstream, scope, body)
+            state = _run(ticket, job, run_context.deployment, upstream, context, body)
             cause = next((each.failure for each in upstream if each.failure), None)
-            outcome = Outcome.of(state, scope.label, body.packed, cause)
+            outcome = Outcome.of(state, context.annotation, body.packed, cause)
             # The next task may kill this worker, and with it the report of this one's state.
             prefect_internals.wait_for_events(_EVENT_SECONDS)
-        if not scope.cancelled.is_set():
-            _secure(outcome, scope)
+        if not context.cancelled.is_set():
+            _secure(outcome, context)
         return outcome
     finally:
         del on_cancel[key]
@@ -93,14 +94,14 @@ def _run(
     job: Job,
     deployment: dict[str, Any],
     upstream: tuple[Outcome, ...],
-    scope: Scope,
+    context: PlacementContext,
     body: Body,
 ) -> State[Any]:
     try:
         task, parameters, dependencies, own = job.call.open(
-            scope, lambda i: upstream[i].open(scope)
+            context, lambda i: upstream[i].open(context)
         )
-        wait_for = job.wait_for and job.wait_for.open(scope, lambda i: upstream[i].bare_state())
+        wait_for = job.wait_for and job.wait_for.open(context, lambda i: upstream[i].bare_state())
     except ImportError as error:
         raise HeteroError(
             f"The Dask worker {get_worker().name} cannot load this task: {error}. Install "
@@ -124,18 +125,18 @@ def _run(
     return state
 
 
-def _secure(outcome: Outcome, scope: Scope) -> None:
+def _secure(outcome: Outcome, context: PlacementContext) -> None:
     """Have the scheduler keep what the result points to, and remember that the task is done."""
-    key, unknown = scope.label.task, list(outcome.keys)
+    key, unknown = context.annotation.task, list(outcome.keys)
     # The graph that makes these keys travels apart from this call, and may still be on its way.
     deadline = time.monotonic() + _KEEP_SECONDS
-    while unknown and (unknown := scope.ask(Coordinator.keep, key, unknown)):
-        pending = {future.key for future in scope.futures if not future.done()}
+    while unknown and (unknown := context.ask(RunStore.keep, key, unknown)):
+        pending = {future.key for future in context.futures if not future.done()}
         if pending.isdisjoint(unknown) or time.monotonic() > deadline:
             break
         time.sleep(0.01)
     copy = pickle.dumps(outcome) if outcome.__sizeof__() <= LARGEST_COPY else None
-    scope.ask(Coordinator.finish, key, copy)
+    context.ask(RunStore.finish, key, copy)
 
 
 def _recall(ticket: Ticket, attempts: Attempts) -> Outcome:
@@ -144,10 +145,10 @@ def _recall(ticket: Ticket, attempts: Attempts) -> Outcome:
         outcome: Outcome = pickle.loads(attempts.copy)
         return outcome
     error = HeteroError(
-        f"The task {ticket.label.task.rpartition('-')[0]!r} finished, but its result was lost "
+        f"The task {ticket.annotation.task.rpartition('-')[0]!r} finished, but its result was lost "
         "with its worker and was too large to keep a copy of. Run the flow again; a task that "
         "returns a Dask collection instead survives this."
     )
     state: State[Any] = Crashed(message=str(error), data=error)
     state.state_details.task_run_id = ticket.task_run_id
-    return Outcome.of(state, ticket.label)
+    return Outcome.of(state, ticket.annotation)

@@ -7,10 +7,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from prefect_hetero.clusters.gpus import card
+from prefect_hetero.clusters.gpus import current_gpu
 from prefect_hetero.placement import confinement
 from prefect_hetero.run_store import shared
-from prefect_hetero.placement.context import current_scope
+from prefect_hetero.placement.context import current_context
 
 
 @dataclass
@@ -24,9 +24,9 @@ _slots: dict[tuple[str, str], _Slot] = {}
 
 def this_run() -> str:
     """Return the run that this thread works for, or "" if it is no task's or Dask step's."""
-    scope = current_scope()
-    label = scope.label if scope else confinement._label_of_dask_task()
-    return label.run if label else ""
+    context = current_context()
+    annotation = context.annotation if context else confinement._label_of_dask_task()
+    return annotation.run if annotation else ""
 
 
 def get(run: str, name: str, load: Callable[[], Any]) -> Any:
@@ -52,7 +52,7 @@ def drop(run: str, name: str | None = None) -> None:
 
 def free_cupy_pool() -> None:
     """Hand back what CuPy keeps of arrays that are gone. XGBoost and others cannot use it."""
-    if (cupy := sys.modules.get("cupy")) and hasattr(cupy, "get_default_memory_pool") and card():
+    if (cupy := sys.modules.get("cupy")) and hasattr(cupy, "get_default_memory_pool") and current_gpu():
         cupy.get_default_memory_pool().free_all_blocks()
 
 

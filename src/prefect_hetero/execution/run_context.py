@@ -18,7 +18,7 @@ from prefect_hetero.execution import prefect_internals
 from prefect_hetero.execution.api_route import find_api
 from prefect_hetero.execution.parcels import Parcel, pack
 from prefect_hetero.execution.shipping import Cargo
-from prefect_hetero.placement.context import Scope
+from prefect_hetero.placement.context import PlacementContext
 from prefect_hetero.placement.worker import on_run_end
 
 _DRAIN_SECONDS = 10
@@ -36,7 +36,7 @@ class RunContext:
     versions: versions.Versions = field(default_factory=versions.own_versions)
 
     @classmethod
-    def capture(cls, scope: Scope, runner: TaskRunner[Any], cargo: Cargo | None) -> "RunContext":
+    def capture(cls, context: PlacementContext, runner: TaskRunner[Any], cargo: Cargo | None) -> "RunContext":
         """Read the current context. `runner` is what a task's own `.submit` calls will use."""
         settings_context, run = SettingsContext.get(), FlowRunContext.get()
         assert settings_context is not None
@@ -49,19 +49,19 @@ class RunContext:
             flow = run.model_copy(update={"flow": None, "parameters": None}).serialize()
             # The real flow would drag along everything that its function refers to.
             flow["flow"] = run.flow and Flow(elsewhere, run.flow.name, version=run.flow.version)
-            parameters = {k: _portable(v, scope, cargo) for k, v in (run.parameters or {}).items()}
-        packed = pack(parameters, scope.label, cargo=cargo)
+            parameters = {k: _portable(v, context, cargo) for k, v in (run.parameters or {}).items()}
+        packed = pack(parameters, context.annotation, cargo=cargo)
         return cls(settings, flow, packed, prefect_internals.deployment_context(), runner)
 
 
 class _Rebuilt:
     """A run's context as live objects, with one API client for all of its tasks on this worker."""
 
-    def __init__(self, context: RunContext, scope: Scope) -> None:
+    def __init__(self, run_context: RunContext, context: PlacementContext) -> None:
         prefect_internals.prepare_worker()
-        versions.check_this_worker(get_worker().name, context.versions)
-        self._route, flow_run = ExitStack(), (context.flow.get("flow_run") or {}).get("id")
-        self.settings = find_api(_settings_from(context.settings), flow_run, scope, self._route)
+        versions.check_this_worker(get_worker().name, run_context.versions)
+        self._route, flow_run = ExitStack(), (run_context.flow.get("flow_run") or {}).get("id")
+        self.settings = find_api(_settings_from(run_context.settings), flow_run, context, self._route)
         self.url = self.settings.settings.api.url
         self.users, self.ended = 0, False
         with self.settings.model_copy():
@@ -69,12 +69,12 @@ class _Rebuilt:
             self.api = SyncClientContext()
             self.api.client.__enter__()
             self.flow = None
-            if context.flow:
-                parameters = context.parameters.open(scope)
+            if run_context.flow:
+                parameters = run_context.parameters.open(context)
                 self.flow = FlowRunContext(
-                    **context.flow | {"parameters": parameters},
+                    **run_context.flow | {"parameters": parameters},
                     client=self.api.client,
-                    task_runner=context.runner,
+                    task_runner=run_context.runner,
                     detached=True,
                 )
 
@@ -100,21 +100,21 @@ def _settings_from(fields: dict[str, Any]) -> SettingsContext:
 
 
 @contextmanager
-def entered(context: RunContext, scope: Scope) -> Iterator[None]:
+def entered(run_context: RunContext, context: PlacementContext) -> Iterator[None]:
     """Put this thread in the flow's context."""
-    run = scope.label.run
+    run = context.annotation.run
     with _lock:
-        if (run, id(context)) not in _rebuilt:
-            _rebuilt[run, id(context)] = _Rebuilt(context, scope)
+        if (run, id(run_context)) not in _rebuilt:
+            _rebuilt[run, id(run_context)] = _Rebuilt(run_context, context)
             on_run_end[run] = lambda: _end(run)
-        live = _rebuilt[run, id(context)]
+        live = _rebuilt[run, id(run_context)]
         live.users += 1
     try:
         with ExitStack() as stack:
             stack.enter_context(live.settings.model_copy())
             stack.enter_context(prefect_internals.using_api_client(live.api))
             if live.flow:
-                own = {"task_runner": context.runner.duplicate(), "run_results": {}}
+                own = {"task_runner": run_context.runner.duplicate(), "run_results": {}}
                 stack.enter_context(live.flow.model_copy(update=own)).task_runner.__enter__()
                 stack.push(own["task_runner"].__exit__)  # type: ignore[attr-defined]
             yield
@@ -134,10 +134,10 @@ def _end(run: str) -> None:
                 live.close(all(other.url != live.url for other in _rebuilt.values()))
 
 
-def _portable(value: Any, scope: Scope, cargo: Cargo | None) -> Any:
+def _portable(value: Any, context: PlacementContext, cargo: Cargo | None) -> Any:
     """A parameter that cannot be pickled matters only to a task that is given it."""
     try:
-        pack(value, scope.label, cargo=cargo)
+        pack(value, context.annotation, cargo=cargo)
     except Exception:
         return f"<{type(value).__name__}>"
     return value

@@ -12,10 +12,10 @@ from distributed import Future
 from prefect_hetero.execution.outcomes import Outcome
 from prefect_hetero.execution.remote import Ticket, run_prefect_task
 from prefect_hetero.placement import confinement
-from prefect_hetero.placement.annotation import SENT, Label
+from prefect_hetero.placement.annotation import SENT, PlacementAnnotation
 from prefect_hetero.placement.pools import Resources
 from prefect_hetero.placement.scheduler import DESCRIPTION
-from prefect_hetero.placement.context import Scope
+from prefect_hetero.placement.context import PlacementContext
 from prefect_hetero.placement.worker import EXECUTOR
 
 _LARGEST_LOT = 32
@@ -26,7 +26,7 @@ class Letter:
     """All that the scheduler gets of one task."""
 
     ticket: Ticket
-    label: Label
+    annotation: PlacementAnnotation
     description: tuple[Any, ...]
     job: bytes = field(repr=False)
 
@@ -39,9 +39,9 @@ class _Lot:
         self._waiting: list[tuple[Letter, Future[Outcome]]] = []
         self._size = 1
 
-    def add(self, letter: Letter, need: Resources | None, scope: Scope) -> Future[Outcome]:
-        self._need, self._scope = need, scope
-        future: Future[Outcome] = Future(letter.label.task, scope.client)
+    def add(self, letter: Letter, need: Resources | None, context: PlacementContext) -> Future[Outcome]:
+        self._need, self._context = need, context
+        future: Future[Outcome] = Future(letter.annotation.task, context.client)
         self._waiting.append((letter, future))
         if len(self._waiting) == self._size:
             self._size = min(2 * self._size, _LARGEST_LOT)
@@ -52,7 +52,7 @@ class _Lot:
         waiting, self._waiting = self._waiting, []
         try:
             if waiting:
-                _post([letter for letter, _ in waiting], (), self._need, self._scope)
+                _post([letter for letter, _ in waiting], (), self._need, self._context)
         except BaseException:
             # Or they would be waited for without end.
             confinement.release(future for _, future in waiting)
@@ -76,29 +76,29 @@ def in_lots(task: object) -> Iterator[None]:
 
 
 def send(
-    task: object, letter: Letter, inputs: Sequence[Any], need: Resources | None, scope: Scope
+    task: object, letter: Letter, inputs: Sequence[Any], need: Resources | None, context: PlacementContext
 ) -> Future[Outcome]:
     # A task with inputs goes alone, as Dask drops a whole graph if one of its inputs is gone.
     lot = _lot.get()
     lot = lot if lot and lot.task is task and not inputs else None
-    future = lot.add(letter, need, scope) if lot else _post([letter], inputs, need, scope)[0]
-    scope.futures.add(future)
+    future = lot.add(letter, need, context) if lot else _post([letter], inputs, need, context)[0]
+    context.futures.add(future)
     return future
 
 
 def _post(
-    letters: Sequence[Letter], inputs: Sequence[Any], need: Resources | None, scope: Scope
+    letters: Sequence[Letter], inputs: Sequence[Any], need: Resources | None, context: PlacementContext
 ) -> list[Future[Outcome]]:
     confinement.free_slot()
-    by_key = {letter.label.task: letter for letter in letters}
+    by_key = {letter.annotation.task: letter for letter in letters}
     for key, letter in by_key.items():
-        confinement.send_job(scope.client, letter.label.run, key, letter.job)
+        confinement.send_job(context.client, letter.annotation.run, key, letter.job)
     annotations = {
-        SENT: {key: letter.label.to_annotation() for key, letter in by_key.items()}.get,
+        SENT: {key: letter.annotation.to_dict() for key, letter in by_key.items()}.get,
         DESCRIPTION: {key: letter.description for key, letter in by_key.items()}.get,
     }
     with dask.annotate(**annotations, executor=EXECUTOR):
-        futures: list[Future[Outcome]] = scope.client.map(
+        futures: list[Future[Outcome]] = context.client.map(
             run_prefect_task,
             [letter.ticket for letter in letters],
             *([each] for each in inputs),

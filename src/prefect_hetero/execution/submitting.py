@@ -36,7 +36,7 @@ from prefect_hetero.execution.outcomes import Failure, Outcome
 from prefect_hetero.execution.parcels import Parcel, Reduced, as_upstream, as_value, pack
 from prefect_hetero.execution.remote import Job, Ticket
 from prefect_hetero.execution.sending import Letter, send
-from prefect_hetero.placement.annotation import Label
+from prefect_hetero.placement.annotation import PlacementAnnotation
 from prefect_hetero.placement.pools import CPU_POOL, Resources, pool_of
 from prefect_hetero.run_store.shared import Shared
 
@@ -48,7 +48,7 @@ class _Submission:
     Attributes:
         inputs: What stood for each upstream task when this one was sent to Dask.
         tolerant: Whether it may run although an upstream task has failed.
-        context: The context of the `.submit` call, in which we record a state if a worker cannot.
+        variables: The context of the `.submit` call, in which we record a state if a worker cannot.
     """
 
     task: Task[Any, Any]
@@ -58,7 +58,7 @@ class _Submission:
     run_context: Shared[RunContext]
     upstream: list[HeteroFuture[Any]]
     tolerant: bool
-    context: contextvars.Context
+    variables: contextvars.Context
     inputs: tuple[Any, ...] = ()
 
 
@@ -66,9 +66,9 @@ class Submitter:
     """The tasks of one flow run, or of one task that submits others."""
 
     def __init__(self, connection: Connection, nested_runner: TaskRunner[Any]) -> None:
-        self._connection, self._scope = connection, connection.scope
+        self._connection, self._context = connection, connection.context
         self._nested_runner = nested_runner
-        self._repeats = Repeats(self._scope)
+        self._repeats = Repeats(self._context)
         self._pending: dict[HeteroFuture[Any], _Submission] = {}
         self._run_context: tuple[object, Shared[RunContext]] | None = None
         connection.on_failure.append(self._crash_all)
@@ -82,7 +82,7 @@ class Submitter:
         dependencies: dict[str, set[Any]] | None,
     ) -> HeteroFuture[Any]:
         self._connection.check()
-        self._scope.check_cancelled()
+        self._context.check_cancelled()
         task_run_id = uuid4()
         upstream: list[HeteroFuture[Any]] = []
         needs: set[str] = set()
@@ -106,7 +106,7 @@ class Submitter:
         refusal = self._connection.refusal(what, need or CPU_POOL)
         refusal = refusal or project.refusal(what, needs, pool_of(need or CPU_POOL))
         sent = Future(uuid4().hex) if refusal else self._send(submission)
-        future: HeteroFuture[Any] = HeteroFuture(task_run_id, sent, self._scope)
+        future: HeteroFuture[Any] = HeteroFuture(task_run_id, sent, self._context)
         self._pending[future] = submission
         if refusal:
             self._end(future, _state_for(PlacementError(refusal)))
@@ -136,19 +136,19 @@ class Submitter:
         self, task: Task[Any, Any], value: Any, upstream: list[HeteroFuture[Any]], needs: set[str]
     ) -> Parcel:
         def on_future(future: PrefectFuture[Any]) -> Reduced:
-            if isinstance(future, HeteroFuture) and future.scope.client is self._scope.client:
+            if isinstance(future, HeteroFuture) and future.context.client is self._context.client:
                 upstream.append(future)
                 return as_upstream(len(upstream) - 1)
             future.wait()
             return as_value(future.state)
 
         try:
-            dump = partial(pack, value, self._scope.label, on_future, repeats=self._repeats)
+            dump = partial(pack, value, self._context.annotation, on_future, repeats=self._repeats)
             return self._connection.project.pack(task.fn, needs, dump)
         except Exception:
             # If the project's code cannot travel, the workers must have it.
             try:
-                return pack(value, self._scope.label, on_future)
+                return pack(value, self._context.annotation, on_future)
             except Exception as error:
                 raise HeteroError(
                     f"The task {task.name!r} or one of its arguments cannot be pickled to go to a "
@@ -160,28 +160,28 @@ class Submitter:
         settings = SettingsContext.get()
         if self._run_context is None or self._run_context[0] is not settings:
             cargo = self._connection.project.cargo(task.fn)
-            captured = RunContext.capture(self._scope, self._nested_runner, cargo)
-            with self._scope.entered():
+            captured = RunContext.capture(self._context, self._nested_runner, cargo)
+            with self._context.entered():
                 self._run_context = (settings, Shared(captured))
         return self._run_context[1]
 
     def _send(self, submission: _Submission) -> Future[Outcome]:
-        scope, task, need = self._scope, submission.task, submission.need
+        context, task, need = self._context, submission.task, submission.need
         key = f"{re.sub(r'[^A-Za-z0-9_]+', '_', task.name)}-{uuid4().hex}"
-        label = Label(scope.label.run, key, pool_of(need or CPU_POOL), scope.label.held)
-        held = (*label.held, *(name for name, amount in (need or {}).items() if amount))
+        annotation = PlacementAnnotation(context.annotation.run, key, pool_of(need or CPU_POOL), context.annotation.held)
+        held = (*annotation.held, *(name for name, amount in (need or {}).items() if amount))
         ticket = Ticket(
             submission.task_run_id,
-            replace(label, held=held),
-            (*scope.lineage, key),
-            scope.folder,
-            scope.require_gpu,
-            scope.tag_resources,
+            replace(annotation, held=held),
+            (*context.lineage, key),
+            context.folder,
+            context.require_gpu,
+            context.tag_resources,
             submission.run_context,
         )
         submission.inputs = tuple(up.stand_in or up.wrapped_future for up in submission.upstream)
-        letter = Letter(ticket, label, describe(task, submission.task_run_id), submission.job)
-        return send(task, letter, submission.inputs, need, scope)
+        letter = Letter(ticket, annotation, describe(task, submission.task_run_id), submission.job)
+        return send(task, letter, submission.inputs, need, context)
 
     def _on_done(self, future: HeteroFuture[Any]) -> None:
         """Dask is done with a task. If it has no outcome, find out whose fault that is."""
@@ -204,7 +204,7 @@ class Submitter:
             )
             state: State[Any] = states.Pending(name="NotReady", message=message)
             return self._end(future, state, blocker.stand_in.failure)
-        future.rewrap(submission.context.copy().run(self._send, submission))
+        future.rewrap(submission.variables.copy().run(self._send, submission))
         future.wrapped_future.add_done_callback(lambda _: self._on_done(future))
         return None
 
@@ -219,11 +219,11 @@ class Submitter:
             try:
                 if state is not None:
                     state.state_details.task_run_id = future.task_run_id
-                    stand_in = Outcome.of(state, self._scope.label, cause=cause)
+                    stand_in = Outcome.of(state, self._context.annotation, cause=cause)
                     if future.wrapped_future.status == "pending":
                         future.wrapped_future.release()
                     record = prefect_internals.record_state
-                    submission.context.copy().run(
+                    submission.variables.copy().run(
                         record, submission.task, future.task_run_id, state
                     )
             finally:

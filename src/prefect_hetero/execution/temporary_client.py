@@ -9,10 +9,10 @@ from distributed import Client, Security, get_worker
 
 from prefect_hetero.execution.project import share_project
 from prefect_hetero.placement import confinement
-from prefect_hetero.placement.context import Scope
+from prefect_hetero.placement.context import PlacementContext
 
 
-def open_temporary_client(scope: Scope, inherited: Mapping[str, Any], /, **given: Any) -> Any:
+def open_temporary_client(context: PlacementContext, inherited: Mapping[str, Any], /, **given: Any) -> Any:
     """Return a context manager for a second client of the run's cluster.
 
     It is not the default client. If it were, the run and the worker's other tasks would submit
@@ -20,47 +20,47 @@ def open_temporary_client(scope: Scope, inherited: Mapping[str, Any], /, **given
     """
     if given.get("address") or given.get("scheduler_file"):
         return Client(**{"set_as_default": False, **given})
-    own = scope.client
+    own = context.client
     options = {
         **inherited,
         "address": cast(Any, own.scheduler).address,
-        "security": own.security if scope.flow_client else _worker_identity(),
+        "security": own.security if context.flow_client else _worker_identity(),
         "set_as_default": False,
         # `distributed.wait` and `as_completed` watch futures on the default client's event loop.
         "loop": None if given["asynchronous"] else own.loop,
     }
     client = Client(**options | given)
-    return _open_async(client, scope) if given["asynchronous"] else _open(client, scope)
+    return _open_async(client, context) if given["asynchronous"] else _open(client, context)
 
 
 @contextmanager
-def _open(client: Client, scope: Scope) -> Iterator[Client]:
-    with client, _placed(client, scope):
+def _open(client: Client, context: PlacementContext) -> Iterator[Client]:
+    with client, _placed(client, context):
         yield client
 
 
 @asynccontextmanager
-async def _open_async(client: Client, scope: Scope) -> AsyncIterator[Client]:
+async def _open_async(client: Client, context: PlacementContext) -> AsyncIterator[Client]:
     async with client:
         # For this coroutine only, so that `await distributed.wait(...)` uses the caller's loop.
         token = confinement.current_client.set(client)
         try:
-            with _placed(client, scope):
+            with _placed(client, context):
                 yield client
         finally:
             confinement.current_client.reset(token)
 
 
 @contextmanager
-def _placed(client: Client, scope: Scope) -> Iterator[None]:
+def _placed(client: Client, context: PlacementContext) -> Iterator[None]:
     """Place a flow's work on the CPU pool. A task's work is placed whichever client sends it."""
-    if scope.flow_client:
-        confinement.flow_labels[client] = scope.label
-        share_project(scope.flow_client, client)
+    if context.flow_client:
+        confinement.flow_annotations[client] = context.annotation
+        share_project(context.flow_client, client)
     try:
         yield
     finally:
-        confinement.flow_labels.pop(client, None)
+        confinement.flow_annotations.pop(client, None)
 
 
 def _worker_identity() -> Security:

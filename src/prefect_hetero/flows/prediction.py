@@ -20,7 +20,7 @@ from prefect_hetero.models.files import Folder
 from prefect_hetero.models.model import Model
 from prefect_hetero.inference.prediction import predict
 from prefect_hetero.diagnostics.progress import warn
-from prefect_hetero.report.current import flow_scope, placement_report, reach
+from prefect_hetero.report.current import flow_context, placement_report, reach
 from prefect_hetero.storage.stores import is_local, redact
 
 
@@ -60,7 +60,7 @@ def predict_flow(
     rows = Rows(prepare, access, read_options)
     loaded = Model.load(model) if is_local(model) else reach(folder_at(model, access), load)
     if warning := mismatch(loaded.notes.get(NOTE, ""), rows.prepare):
-        with flow_scope("predict_flow").entered():
+        with flow_context("predict_flow").entered():
             warn(warning)
     scored = predict.submit(loaded, rows.submit(data), keep=keep or ())
     write_data.submit(scored, out, overwrite=overwrite, **access).result()

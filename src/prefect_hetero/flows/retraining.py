@@ -37,7 +37,7 @@ from prefect_hetero.inference.evaluation import evaluate
 from prefect_hetero.models.files import Folder
 from prefect_hetero.training.xgboost.matrix import make_dmatrix
 from prefect_hetero.models.model import Model
-from prefect_hetero.report.current import flow_scope, reach
+from prefect_hetero.report.current import flow_context, reach
 
 LATEST = "latest"
 _MARKER = "_SUCCESS"
@@ -170,7 +170,7 @@ def _listed(paths: str | list[str] | None) -> list[str]:
 
 def _wait_for_markers(paths: list[str], access: Mapping[str, Any], seconds: float) -> None:
     """Look from a CPU worker, as that is where the rows will be read."""
-    deadline, client = time.monotonic() + seconds, flow_scope("retrain_flow").client
+    deadline, client = time.monotonic() + seconds, flow_context("retrain_flow").client
     for url in dict.fromkeys(map(nightly.marker_folder, paths)):
         folder, pause = folder_at(url, access), 0.0
         while _MARKER not in client.submit(Folder.names, folder, pure=False).result():

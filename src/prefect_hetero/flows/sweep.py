@@ -23,9 +23,9 @@ from prefect_hetero.flows.settings import (
 )
 from prefect_hetero.flows.training import inside, output
 from prefect_hetero.models.files import Folder
-from prefect_hetero.placement.context import Scope
-from prefect_hetero.diagnostics.progress import Meter, tell
-from prefect_hetero.report.current import flow_scope, reach
+from prefect_hetero.placement.context import PlacementContext
+from prefect_hetero.diagnostics.progress import ProgressReporter, log_notice
+from prefect_hetero.report.current import flow_context, reach
 from prefect_hetero.sweep import plot, samples
 from prefect_hetero.sweep.generated import LABEL, generate_rows
 from prefect_hetero.sweep.samples import PHASES, Sample, paths_for, usual_counts
@@ -80,8 +80,8 @@ def sweep_flow(
     access, taken = access_to(storage, storage_options), list[Sample]()
     with output(out, access, performance_report=False) as target:
         reach(target, _append, [])
-        scope = flow_scope("A sweep")
-        counts = _counts(workers, most_workers(scope))
+        context = flow_context("A sweep")
+        counts = _counts(workers, most_workers(context))
         if data:
             paths = [data] if isinstance(data, str) else data
             source = ", ".join(paths[:3]) + ", ..." * (len(paths) > 3)
@@ -94,7 +94,7 @@ def sweep_flow(
         about: dict[str, Any] = {"data": source, "scaling": "growing" if grow else "fixed", **job}
         trial = {"reading": {"format": format, **access}, "label": label or LABEL, **job}
         try:
-            for found in _trials(scope, chosen, trial, warmups, repeats):
+            for found in _trials(context, chosen, trial, warmups, repeats):
                 now = datetime.now(UTC).isoformat(timespec="seconds")
                 taken.append(Sample(sweep=str(flow_run.id), time=now, **about, **found))
                 reach(target, _append, taken[-1:], plot.page(taken))
@@ -130,13 +130,13 @@ def _generate(
 
 
 def _trials(
-    scope: Scope, paths: dict[int, list[str]], trial: dict[str, Any], warmups: int, repeats: int
+    context: PlacementContext, paths: dict[int, list[str]], trial: dict[str, Any], warmups: int, repeats: int
 ) -> Iterator[dict[str, Any]]:
     """Run every trial, and yield what was found in those that are not warm-ups."""
     total, done = len(paths) * (warmups + repeats), 0
-    with Meter(scope, "Sweep", total) as meter:
+    with ProgressReporter(context, "Sweep", total) as meter:
         for count, chosen in paths.items():
-            pool, facts = take_workers(scope, count)
+            pool, facts = take_workers(context, count)
             for repeat in range(1 - warmups, repeats + 1):
                 found = time_trial.submit(chosen, pool=pool, workers=count, **trial).result()
                 if repeat > 0:
@@ -144,8 +144,8 @@ def _trials(
                 meter.update(done := done + 1)
                 times = ", ".join(f"{phase} {found[f'{phase}_seconds']:.2f} s" for phase in PHASES)
                 note = f"on {count} GPU worker{'s' * (count > 1)}{', warm-up' * (repeat < 1)}"
-                with scope.entered():
-                    tell(f"Trial {done} of {total} ({note}): {times}.")
+                with context.entered():
+                    log_notice(f"Trial {done} of {total} ({note}): {times}.")
 
 
 def _append(target: Folder, new: list[Sample], page: str = "") -> None:

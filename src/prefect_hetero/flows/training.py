@@ -30,11 +30,11 @@ from prefect_hetero.models.model import Model
 from prefect_hetero.training.xgboost.parameters import check_parameters
 from prefect_hetero.training.xgboost.train import train_xgboost
 from prefect_hetero.placement.pools import CPU_POOL
-from prefect_hetero.placement.context import Scope
+from prefect_hetero.placement.context import PlacementContext
 from prefect_hetero.diagnostics.progress import warn
 from prefect_hetero.report import performance
 from prefect_hetero.report.card import model_figures
-from prefect_hetero.report.current import flow_scope, publish_card, reach, write_figures
+from prefect_hetero.report.current import flow_context, publish_card, reach, write_figures
 from prefect_hetero.storage.stores import Store, is_local
 
 
@@ -116,7 +116,7 @@ def columns_of(label: str, features: Any, exclude: Any, weight: str | None) -> d
 
 
 def folder_at(url: str, access: Mapping[str, Any]) -> Folder:
-    with flow_scope("A ready flow").entered():
+    with flow_context("A ready flow").entered():
         return Folder(url, Store(**access))
 
 
@@ -183,11 +183,11 @@ def _workers_see(target: Folder, resume: bool) -> bool:
     """Say whether checkpoints can go to the folder. Otherwise they stay in the cluster."""
     if not is_local(target.url):
         return True
-    scope = flow_scope("A ready flow")
+    context = flow_context("A ready flow")
     # Another host may have a folder of its own under the same path.
     target.write({(token := f".seen-{uuid4().hex}"): b""})
     try:
-        blind = _hosts_without(inside(target, token).url, scope)
+        blind = _hosts_without(inside(target, token).url, context)
     finally:
         target.remove([token])
     if not blind:
@@ -198,7 +198,7 @@ def _workers_see(target: Folder, resume: bool) -> bool:
         raise HeteroError(
             f"Resuming needs the CPU workers to read checkpoints in {target}, but {found}. {remedy}"
         )
-    with scope.entered():
+    with context.entered():
         warn(
             f"No checkpoints are written to {target}, so an interrupted run cannot be resumed. "
             f"The CPU workers write them, but {found}. {remedy}"
@@ -206,13 +206,13 @@ def _workers_see(target: Folder, resume: bool) -> bool:
     return False
 
 
-def _hosts_without(path: str, scope: Scope) -> list[str]:
+def _hosts_without(path: str, context: PlacementContext) -> list[str]:
     """Return the hosts whose CPU workers are not known to be able to write to a file."""
-    workers = [worker.address for worker in scope.workers(CPU_POOL)]
-    answers = run_on_workers(scope.client, os.access, path, os.W_OK, workers=workers)
+    workers = [worker.address for worker in context.workers(CPU_POOL)]
+    answers = run_on_workers(context.client, os.access, path, os.W_OK, workers=workers)
     if not answers:
         # The pool is still empty, or busy. A Dask task waits for a worker, and makes the pool grow.
-        answers = dict([scope.client.submit(_can_write, path, pure=False).result()])
+        answers = dict([context.client.submit(_can_write, path, pure=False).result()])
     # A worker that is too busy to answer sees what the others on its host see.
     silent = {*map(get_address_host, workers)} - {*map(get_address_host, answers)}
     return sorted(silent | {get_address_host(at) for at, can in answers.items() if not can})

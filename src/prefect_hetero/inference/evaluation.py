@@ -123,7 +123,7 @@ class _Measure:
                 return engine.classify(scores("value"))
             if what == "probability" and engine.values_are_probabilities:
                 return scores("value")
-            return moved(engine.score(rows, what, margins), on_card=False)
+            return moved(engine.score(rows, what, margins), on_gpu=False)
 
         labels, weights = self._labels(partition, model), np.ones(len(partition))
         if self.weight is not None:
@@ -151,7 +151,7 @@ class _Measure:
                 )
             return moved(categories.translate(codes, found, classes), False).astype("float64")
         complete(pack_table(partition, [name], "label"), [name], "label")
-        labels = moved(column_values(column, "float64"), on_card=False)
+        labels = moved(column_values(column, "float64"), on_gpu=False)
         is_multi, most = model._engine.purpose == "multiclass", max(len(model.classes), 2) - 1
         wrong = (labels < 0) | (labels > most) | (is_multi & (labels % 1 > 0))
         if wrong.any() and set(self.metrics) - {"rmse", "mae"}:

@@ -15,7 +15,7 @@ from prefect.cache_policies import NO_CACHE
 
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.models.columns import dtypes_of, find, listed
-from prefect_hetero.models.devices import is_on_card, moved
+from prefect_hetero.models.devices import is_on_gpu, moved
 from prefect_hetero.models.engines import Score
 from prefect_hetero.models.frames import as_dask_frame
 from prefect_hetero.models.model import Model, as_model
@@ -101,8 +101,8 @@ def _result(
     output: Output | None,
     score: Callable[[Score], Any],
 ) -> Any:
-    on_card = is_on_card(partition)
-    library = import_module("cudf" if on_card else "pandas")
+    on_gpu = is_on_gpu(partition)
+    library = import_module("cudf" if on_gpu else "pandas")
     columns = _columns(model, output, score)
     names = Counter([*map(str, kept), *(name for name, _ in columns)])
     if repeated := [name for name, count in names.items() if count > 1]:
@@ -110,7 +110,7 @@ def _result(
             f"The result would have two columns named {listed(repeated)}. Rename the one in the "
             "data first."
         )
-    made = {name: moved(values, on_card) for name, values in columns}
+    made = {name: moved(values, on_gpu) for name, values in columns}
     if model._recipe.classes and output != "margin":
         made[_COLUMN] = library.Series(model.classes).take(made[_COLUMN]).reset_index(drop=True)
     copied = {name: partition[name].reset_index(drop=True) for name in kept}

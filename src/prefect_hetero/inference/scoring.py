@@ -17,13 +17,13 @@ from prefect_hetero.models.devices import moved
 from prefect_hetero.models.model import Model
 from prefect_hetero.dataset.packing import pack_margins, pack_table
 from prefect_hetero.dataset.partitions import Part
-from prefect_hetero.models.metadata import Recipe
+from prefect_hetero.models.metadata import ModelMetadata
 from prefect_hetero.execution.cudf_frames import InPlace
 from prefect_hetero.placement.pinning import pin, unpin
 from prefect_hetero.placement.pools import GPU_MARKER
-from prefect_hetero.placement.context import current_scope
+from prefect_hetero.placement.context import current_context
 from prefect_hetero.run_store.shared import Shared
-from prefect_hetero.diagnostics.progress import tell
+from prefect_hetero.diagnostics.progress import log_notice
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Scorer:
     """
 
     model: Shared[Model]
-    recipe: Shared[Recipe]
+    recipe: Shared[ModelMetadata]
     features: list[Hashable]
     base_margin: list[Hashable]
     use_card: bool
@@ -46,7 +46,7 @@ class Scorer:
         recipe, dtypes = model._recipe, dtypes_of(given.frame)
         features = match_features(recipe, dtypes, {*others, *bookkeeping_columns(given.frame)})
         if recipe.by_position:
-            tell(f"The model has no names for its features. It takes {listed(features)}, in order.")
+            log_notice(f"The model has no names for its features. It takes {listed(features)}, in order.")
         margins = find(recipe.base_margin, dtypes, "base margin")
         pairs = zip(features, recipe.features, strict=True)
         check_numeric(
@@ -55,8 +55,8 @@ class Scorer:
             "column that the model knows as numbers must hold numbers",
             "Prepare it as it was for training.",
         )
-        scope = current_scope()
-        use_card = given.is_cudf or bool(scope and GPU_MARKER in scope.label.pool)
+        context = current_context()
+        use_card = given.is_cudf or bool(context and GPU_MARKER in context.annotation.pool)
         return cls(Shared(model), Shared(recipe), features, margins, use_card)
 
     def packed(self, frame: dd.DataFrame, others: Sequence[Hashable]) -> Any:
@@ -76,9 +76,9 @@ class Scorer:
 
     def inputs(self, packed: Part) -> tuple[Any, Any]:
         """Return a packed partition's rows and base margins, on the device that scores them."""
-        on_card = self.use_card and usable_gpu() is not None
-        margins = moved(packed["base_margin"], on_card) if self.base_margin else None
-        return moved(packed["data"], on_card), margins
+        on_gpu = self.use_card and usable_gpu() is not None
+        margins = moved(packed["base_margin"], on_gpu) if self.base_margin else None
+        return moved(packed["data"], on_gpu), margins
 
     def _pack(self, partition: Any, others: list[Hashable]) -> Part:
         packed = {"others": partition[others]}
@@ -97,7 +97,7 @@ class Scorer:
 
 
 def match_features(
-    recipe: Recipe, dtypes: Mapping[Hashable, Any], others: Collection[Hashable]
+    recipe: ModelMetadata, dtypes: Mapping[Hashable, Any], others: Collection[Hashable]
 ) -> list[Hashable]:
     """Return the frame's column for each feature: by name, or in order if there are no names."""
     if not recipe.by_position or set(recipe.features) <= set(map(str, dtypes)):

@@ -10,9 +10,9 @@ from typing import Any, Self
 import xgboost
 
 from prefect_hetero.errors import HeteroError
-from prefect_hetero.models.devices import arrays_for, is_on_card
+from prefect_hetero.models.devices import arrays_for, is_on_gpu
 from prefect_hetero.models.engines import Engine, Purpose, Score
-from prefect_hetero.models.metadata import ENCODING, Recipe
+from prefect_hetero.models.metadata import ENCODING, ModelMetadata
 
 _ATTRIBUTE = "prefect_hetero"
 _FORMAT_VERSION = 1
@@ -64,9 +64,9 @@ class XGBoostEngine(Engine):
         booster.set_attr(best_iteration=None, best_score=None)
         return booster
 
-    def recipe(self) -> Recipe:
+    def recipe(self) -> ModelMetadata:
         booster = self.estimator
-        recipe = Recipe(parameters={"objective": self.objective})
+        recipe = ModelMetadata(parameters={"objective": self.objective})
         if self.purpose == "multiclass":
             recipe.parameters["num_class"] = self.width
         if self._booster_type != "gbtree":
@@ -74,7 +74,7 @@ class XGBoostEngine(Engine):
         if ours := json.loads(booster.attr(_ATTRIBUTE) or "{}"):
             if ours["format_version"] > _FORMAT_VERSION:
                 raise HeteroError("A later prefect-hetero trained this booster. Upgrade this one.")
-            return replace(Recipe.from_json(ours), parameters=recipe.parameters)
+            return replace(ModelMetadata.from_json(ours), parameters=recipe.parameters)
         names = list(booster.feature_names or (f"f{at}" for at in range(booster.num_features())))
         coded, by_position = self._own_categories(), not booster.feature_names
         coded_by_name = {names[at]: levels for at, levels in coded.items()}
@@ -97,7 +97,7 @@ class XGBoostEngine(Engine):
         return {at: array.to_pylist() for at, array in enumerate(arrays) if array is not None}
 
     def score(self, rows: Any, what: Score, base_margin: Any = None) -> Any:
-        xp = arrays_for(is_on_card(rows))
+        xp = arrays_for(is_on_gpu(rows))
         if what == "contributions":
             terms = self._predict(rows, what, base_margin)
             return terms.reshape(len(rows), self.width, rows.shape[1] + 1)
@@ -120,8 +120,8 @@ class XGBoostEngine(Engine):
         return 0 if best is None or self._booster_type == "gblinear" else int(best) + 1
 
     def _predict(self, rows: Any, what: Score, base_margin: Any) -> Any:
-        on_card = is_on_card(rows)
-        booster = self._on_card() if on_card else self.estimator
+        on_gpu = is_on_gpu(rows)
+        booster = self._on_card() if on_gpu else self.estimator
         options: dict[str, Any] = {
             "iteration_range": (0, self._rounds()),
             "validate_features": False,
@@ -135,7 +135,7 @@ class XGBoostEngine(Engine):
             options |= {"output_margin": what == "margin", "pred_contribs": what == "contributions"}
             # Only trees are safe to use from several threads.
             with self._lock if is_linear else nullcontext():
-                return arrays_for(on_card).asarray(booster.predict(matrix, **options))
+                return arrays_for(on_gpu).asarray(booster.predict(matrix, **options))
         kind = "margin" if what == "margin" else "value"
         return booster.inplace_predict(rows, predict_type=kind, base_margin=base_margin, **options)
 
@@ -155,7 +155,7 @@ def _writer_of(raw: bytes) -> tuple[int, int]:
     return (ord(found[1]), ord(found[2])) if found else (0, 0)
 
 
-def stamp(booster: xgboost.Booster, recipe: Recipe) -> None:
+def stamp(booster: xgboost.Booster, recipe: ModelMetadata) -> None:
     """Put the encoding into the booster, so that its file is read rightly even if it is alone."""
     ours = {"format_version": _FORMAT_VERSION, **{name: getattr(recipe, name) for name in ENCODING}}
     booster.set_attr(**{_ATTRIBUTE: json.dumps(ours)})

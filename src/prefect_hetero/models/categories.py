@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 from prefect_hetero.errors import HeteroError
-from prefect_hetero.models.devices import arrays_for, is_on_card
+from prefect_hetero.models.devices import arrays_for, is_on_gpu
 
 Level = str | int | float
 Levels = tuple[Level, ...]
@@ -41,7 +41,7 @@ def encode(column: Any, name: Hashable, levels: Sequence[Level]) -> Any:
 
 def translate(codes: Any, old: Sequence[Level] | None, new: Sequence[Level]) -> Any:
     """Turn codes among some levels into codes among others. With no `old`, they are the values."""
-    xp = arrays_for(is_on_card(codes))
+    xp = arrays_for(is_on_gpu(codes))
     if old is None:
         distinct, places = xp.unique(codes, return_inverse=True)
         # By way of its shortest text, the float32 nearest to 0.1 is 0.1 again.
@@ -84,7 +84,7 @@ def is_mostly_numbers(levels: Levels) -> bool:
 
 def hash_values(column: Any, name: Hashable, role: str) -> Any:
     """Return 64 bits for each row, on the host. Equal values get equal bits, whatever the dtype."""
-    places, distinct = pd.factorize(column.to_pandas() if is_on_card(column) else column)
+    places, distinct = pd.factorize(column.to_pandas() if is_on_gpu(column) else column)
     if missing := int((places < 0).sum()):
         raise incomplete(name, role, missing, len(column))
     values = np.asarray(distinct)
@@ -111,7 +111,7 @@ def _factorize(column: Any, name: Hashable) -> tuple[Any, Any]:
             f"The column {name!r} must hold single values, such as text, but: {error}. Leave it "
             "out with `exclude`, or make plain columns of it."
         ) from None
-    return places, (distinct.to_pandas() if is_on_card(distinct) else distinct).tolist()
+    return places, (distinct.to_pandas() if is_on_gpu(distinct) else distinct).tolist()
 
 
 def _as_level(value: Any) -> Level | None:
@@ -141,7 +141,7 @@ def _look_up(places: Any, found: Sequence[Level | None], levels: Sequence[Level]
             if value is not None and value not in codes and isinstance(value, str) == is_text:
                 table[index] = loose.get(_loosely(value), np.nan)
     # The place -1, which marks a missing value, finds the last entry.
-    return arrays_for(is_on_card(places)).asarray([*table, np.nan], "float32")[places]
+    return arrays_for(is_on_gpu(places)).asarray([*table, np.nan], "float32")[places]
 
 
 def _loosely(level: Level) -> Level:

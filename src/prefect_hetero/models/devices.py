@@ -7,13 +7,13 @@ import numpy as np
 from prefect_hetero.errors import HeteroError
 
 
-def is_on_card(data: Any) -> bool:
+def is_on_gpu(data: Any) -> bool:
     return type(data).__module__.partition(".")[0] in ("cudf", "cupy")
 
 
-def arrays_for(on_card: bool) -> Any:
+def arrays_for(on_gpu: bool) -> Any:
     """Return NumPy, or CuPy."""
-    if not on_card:
+    if not on_gpu:
         return np
     try:
         import cupy
@@ -25,16 +25,16 @@ def arrays_for(on_card: bool) -> Any:
     return cupy
 
 
-def moved(array: Any, on_card: bool) -> Any:
+def moved(array: Any, on_gpu: bool) -> Any:
     """Return the array on the card, or on the host. It is copied only if it is not there."""
-    if is_on_card(array) == on_card:
+    if is_on_gpu(array) == on_gpu:
         return array
-    return arrays_for(True).asarray(array) if on_card else array.get()
+    return arrays_for(True).asarray(array) if on_gpu else array.get()
 
 
 def column_values(column: Any, dtype: str) -> Any:
     """Return a pandas or cuDF column as floats, where it lies, with NaN for what is missing."""
-    if is_on_card(column):
+    if is_on_gpu(column):
         return column.astype(dtype).to_cupy(na_value=np.nan)
     with np.errstate(over="ignore"):
         if is_plain(column):
@@ -45,12 +45,12 @@ def column_values(column: Any, dtype: str) -> Any:
 def is_plain(column: Any) -> bool:
     """Say whether a column is a NumPy array of numbers, which can be read without a copy."""
     dtype = column.dtype
-    return not is_on_card(column) and isinstance(dtype, np.dtype) and dtype.kind in "biuf"
+    return not is_on_gpu(column) and isinstance(dtype, np.dtype) and dtype.kind in "biuf"
 
 
 def put(target: Any, rows: Any, array: Any) -> None:
     """Copy an array into some rows of another, with no second copy in between if they adjoin."""
-    if is_on_card(target) and not is_on_card(array) and isinstance(rows, slice):
+    if is_on_gpu(target) and not is_on_gpu(array) and isinstance(rows, slice):
         target[rows].set(np.ascontiguousarray(array))
     else:
-        target[rows] = moved(array, is_on_card(target))
+        target[rows] = moved(array, is_on_gpu(target))

@@ -5,7 +5,7 @@ from importlib import import_module
 from typing import Any, ClassVar, Literal, Self
 
 from prefect_hetero.errors import HeteroError
-from prefect_hetero.models.metadata import Recipe
+from prefect_hetero.models.metadata import ModelMetadata
 
 Purpose = Literal["regression", "binary", "multiclass", "ranking", "clustering"]
 Score = Literal["value", "probability", "margin", "contributions"]
@@ -14,8 +14,8 @@ Score = Literal["value", "probability", "margin", "contributions"]
 # a kind's libraries are needed only by those who have such a model.
 _KINDS = {
     "xgboost": ("boosters", "XGBoostEngine"),
-    "forest": ("estimators.trees", "ForestEngine"),
-    "kmeans": ("estimators.centres", "KMeansEngine"),
+    "forest": ("forest", "ForestEngine"),
+    "kmeans": ("kmeans", "KMeansEngine"),
 }
 
 
@@ -65,9 +65,9 @@ class Engine(ABC):
         """Return the code of each row's class, from the scores that "value" gives."""
         return values.argmax(axis=1) if self.purpose == "multiclass" else values[:, 0] > 0.5
 
-    def recipe(self) -> Recipe:
+    def recipe(self) -> ModelMetadata:
         """Return what the estimator itself knows of its input."""
-        return Recipe()
+        return ModelMetadata()
 
     def versions(self) -> dict[str, str]:
         """Return the versions of the libraries behind the file, for the manifest."""

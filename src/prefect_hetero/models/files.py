@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from prefect_hetero.errors import HeteroError
-from prefect_hetero.placement.context import current_scope
+from prefect_hetero.placement.context import current_context
 from prefect_hetero.storage.failures import tidy_after_failure
 from prefect_hetero.storage.stores import Store, explained, is_local, redact
 
@@ -19,8 +19,8 @@ class Folder:
     def __init__(self, url: str | os.PathLike[str], storage: Any = None) -> None:
         self.url = os.fspath(url)
         if is_local(self.url) and "://" not in self.url:
-            scope = current_scope()
-            self.url = os.path.join(scope.folder if scope else os.getcwd(), os.path.expanduser(url))
+            context = current_context()
+            self.url = os.path.join(context.folder if context else os.getcwd(), os.path.expanduser(url))
         self.store = storage if isinstance(storage, Store) else Store(storage)
 
     def __str__(self) -> str:

@@ -10,7 +10,7 @@ import numpy as np
 from distributed import get_worker
 
 from prefect_hetero.errors import HeteroError
-from prefect_hetero.models.devices import is_on_card, moved
+from prefect_hetero.models.devices import is_on_gpu, moved
 from prefect_hetero.models.engines import Engine, Score
 from prefect_hetero.storage.failures import on_this_worker
 
@@ -51,7 +51,7 @@ class ForestEngine(Engine):
         return {"treelite": library().__version__}
 
     def score(self, rows: Any, what: Score, base_margin: Any = None) -> Any:
-        if is_on_card(rows) and find_spec("nvforest"):
+        if is_on_gpu(rows) and find_spec("nvforest"):
             with self._lock:
                 if self._on_card is None:
                     load = import_module("nvforest").load_from_treelite_model
@@ -61,7 +61,7 @@ class ForestEngine(Engine):
             scores = library().gtil.predict(self.estimator, moved(rows, False), nthread=_threads())
         # Of two classes, the second one's probability stands for both.
         scores = scores.reshape(len(rows), -1)[:, -self.width :].astype("float32", copy=False)
-        return moved(scores, is_on_card(rows))
+        return moved(scores, is_on_gpu(rows))
 
 
 def library() -> Any:

@@ -6,7 +6,7 @@ from typing import Any, Self
 import numpy as np
 
 from prefect_hetero.errors import HeteroError
-from prefect_hetero.models.devices import arrays_for, is_on_card
+from prefect_hetero.models.devices import arrays_for, is_on_gpu
 from prefect_hetero.models.engines import Engine, Score
 
 _BLOCK_VALUES = 2**22
@@ -33,7 +33,7 @@ class KMeansEngine(Engine):
         return json.dumps(self.estimator.tolist()).encode()
 
     def score(self, rows: Any, what: Score, base_margin: Any = None) -> Any:
-        xp = arrays_for(is_on_card(rows))
+        xp = arrays_for(is_on_gpu(rows))
         if missing := int(xp.isnan(rows).any(axis=1).sum()):
             raise HeteroError(
                 f"A row needs a value for each feature to have a cluster, but {missing} of the "

@@ -11,7 +11,7 @@ ENCODING = ("features", "label", "categories", "classes", "base_margin", "by_pos
 
 
 @dataclass(frozen=True)
-class Recipe:
+class ModelMetadata:
     """How a model was made, as its manifest records it.
 
     Attributes:

@@ -15,9 +15,9 @@ from prefect_hetero.models.boosters import XGBoostEngine
 from prefect_hetero.models.engines import Engine, engine_class
 from prefect_hetero.models.files import Folder
 from prefect_hetero.models.history import History
-from prefect_hetero.models.metadata import Recipe, plain
+from prefect_hetero.models.metadata import ModelMetadata, plain
 from prefect_hetero.placement.pools import CPU_POOL, GPU_MARKER
-from prefect_hetero.placement.context import current_scope
+from prefect_hetero.placement.context import current_context
 from prefect_hetero.storage.failures import on_this_worker
 from prefect_hetero.storage.stores import is_local
 
@@ -42,7 +42,7 @@ class Model:
         self,
         estimator: xgboost.Booster | Engine,
         history: History | None = None,
-        _recipe: Recipe | None = None,
+        _recipe: ModelMetadata | None = None,
     ) -> None:
         if not isinstance(estimator, xgboost.Booster | Engine):
             raise HeteroError(
@@ -142,7 +142,7 @@ class Model:
                     f"{kind.file} at {where} is not the file that {MANIFEST_FILE} describes: it "
                     "is damaged or was replaced. Copy both files again, or save the model again."
                 )
-            history, recipe = histories.from_json(manifest["history"]), Recipe.from_json(manifest)
+            history, recipe = histories.from_json(manifest["history"]), ModelMetadata.from_json(manifest)
             notes = dict(manifest["notes"])
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise _not_a_manifest(where, error) from None
@@ -180,12 +180,12 @@ def as_model(model: Any, storage: Any, taker: str) -> Model:
             f"{taker} needs a Model, an xgboost.Booster, or the path or URL of either, but was "
             f"given a {type(model).__name__}."
         )
-    source, scope = Folder(model, storage), current_scope()
-    if scope is None or GPU_MARKER not in scope.label.pool or is_local(source.url):
+    source, context = Folder(model, storage), current_context()
+    if context is None or GPU_MARKER not in context.annotation.pool or is_local(source.url):
         return Model.load(source.url, source.store)
     # GPU workers need no credentials, and no route to the store.
-    with scope.using(CPU_POOL).entered():
-        loaded: Model = scope.client.submit(_load_from, source, pure=False).result()
+    with context.using(CPU_POOL).entered():
+        loaded: Model = context.client.submit(_load_from, source, pure=False).result()
     return loaded
 
 

@@ -15,7 +15,7 @@ NESTED_PRIORITY = 1_000_000
 
 
 @dataclass(frozen=True)
-class Label:
+class PlacementAnnotation:
     """Whose work this is, and where it may run.
 
     Attributes:
@@ -32,11 +32,11 @@ class Label:
     held: tuple[str, ...] = ()
     what: str = ""
 
-    def to_annotation(self) -> dict[str, Any]:
+    def to_dict(self) -> dict[str, Any]:
         return asdict(self)
 
     @classmethod
-    def from_annotation(cls, annotation: dict[str, Any]) -> Self:
+    def from_dict(cls, annotation: dict[str, Any]) -> Self:
         return cls(**annotation)
 
 

@@ -24,14 +24,14 @@ from distributed.worker import _worker_cvar
 from distributed.worker_state_machine import SecedeEvent
 
 from prefect_hetero.execution import gpu_graphs
-from prefect_hetero.placement.annotation import APPLIED, SENT, Label
+from prefect_hetero.placement.annotation import APPLIED, SENT, PlacementAnnotation
 from prefect_hetero.placement.scheduler import JOB, RESULT, WANT
-from prefect_hetero.placement.context import Scope, current_scope
+from prefect_hetero.placement.context import PlacementContext, current_context
 
 # The scopes of the Prefect tasks running in this process, by Dask key.
-running: dict[str, Scope] = {}
+running: dict[str, PlacementContext] = {}
 # The label for what a flow itself computes, by its client.
-flow_labels: weakref.WeakKeyDictionary[Client, Label] = weakref.WeakKeyDictionary()
+flow_annotations: weakref.WeakKeyDictionary[Client, PlacementAnnotation] = weakref.WeakKeyDictionary()
 current_client = _current_client
 
 # Work stealing fails on a kind of task whose duration is recorded as zero.
@@ -50,18 +50,18 @@ def install() -> None:
 
     @functools.wraps(submit_graph)
     def labelled(client: Client, expr: Expr, *args: Any, **kwargs: Any) -> Any:
-        scope = current_scope() or _scope_of_plain_thread()
-        label = scope.label if scope else _label_of_dask_task() or flow_labels.get(client)
-        if label is None or SENT in dask.get_annotations():
+        context = current_context() or _scope_of_plain_thread()
+        annotation = context.annotation if context else _label_of_dask_task() or flow_annotations.get(client)
+        if annotation is None or SENT in dask.get_annotations():
             return submit_graph(client, expr, *args, **kwargs)
-        if scope:
-            scope.check_cancelled()
+        if context:
+            context.check_cancelled()
             free_slot()
         expr = gpu_graphs.for_scheduler(expr)
-        with dask.annotate(**{SENT: label.to_annotation()}):
+        with dask.annotate(**{SENT: annotation.to_dict()}):
             futures = submit_graph(client, expr, *args, **kwargs)
-        if scope:
-            scope.futures.update(futures.values())
+        if context:
+            context.futures.update(futures.values())
         return futures
 
     @functools.wraps(wait_for_loop)
@@ -73,12 +73,12 @@ def install() -> None:
     def own_expression(cls: type[Expr], *args: Any, **kwargs: Any) -> Expr:
         # Dask hands out any live expression of the same name. One that another task or run made
         # would bring that one's futures along, which are released when it ends.
-        scope, client = current_scope(), current_client.get()
-        label = scope.label if scope else client and flow_labels.get(client)
-        if not label or cls.__init__ is not object.__init__:
+        context, client = current_context(), current_client.get()
+        annotation = context.annotation if context else client and flow_annotations.get(client)
+        if not annotation or cls.__init__ is not object.__init__:
             return shared_expression(cls, *args, **kwargs)  # type: ignore[no-any-return]
         made: Expr = Expr.__new__(cls, *args, **kwargs)
-        owner = scope.lineage[-1] if scope and scope.lineage else label.run
+        owner = context.lineage[-1] if context and context.lineage else annotation.run
         return _expressions.setdefault((owner, cls, made._name), made)
 
     SingletonExpr.__new__ = staticmethod(own_expression)  # type: ignore[method-assign]
@@ -88,10 +88,10 @@ def install() -> None:
 
 def free_slot() -> None:
     """Let the worker start other work while this task waits. Its resources stay held."""
-    scope = current_scope()
-    if scope is None or scope.flow_client or not scope.lineage:
+    context = current_context()
+    if context is None or context.flow_client or not context.lineage:
         return
-    key = scope.lineage[-1]
+    key = context.lineage[-1]
     if key in running and key not in _seceded:
         _seceded.add(key)
         worker = get_worker()
@@ -101,9 +101,9 @@ def free_slot() -> None:
 
 def clean_context() -> Context:
     """Return a context in which only `get_worker()` is known: nothing of another task's."""
-    context = Context()
-    context.run(_worker_cvar.set, get_worker())
-    return context
+    variables = Context()
+    variables.run(_worker_cvar.set, get_worker())
+    return variables
 
 
 @contextmanager
@@ -195,16 +195,16 @@ def this_task_is_cancelled() -> bool:
     return state is None or state.state == "cancelled"
 
 
-def _label_of_dask_task() -> Label | None:
+def _label_of_dask_task() -> PlacementAnnotation | None:
     """Return the label of the nested Dask task that this thread runs, so that its work inherits."""
     worker = _this_worker()
     state = worker.state.tasks.get(getattr(thread_state, "key", "")) if worker else None
     annotation = state.annotations.get(APPLIED) if state and state.annotations else None
-    return Label.from_annotation(annotation) if annotation else None
+    return PlacementAnnotation.from_dict(annotation) if annotation else None
 
 
-def _scope_of_plain_thread() -> Scope | None:
+def _scope_of_plain_thread() -> PlacementContext | None:
     """Guess the owner of a thread that a task started, which inherits no context."""
-    if _this_worker() or flow_labels or threading.current_thread() is threading.main_thread():
+    if _this_worker() or flow_annotations or threading.current_thread() is threading.main_thread():
         return None
     return next(reversed(running.copy().values()), None)

@@ -13,9 +13,9 @@ from distributed.utils import thread_state
 
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.placement.calls import call_scheduler
-from prefect_hetero.placement.annotation import Label
+from prefect_hetero.placement.annotation import PlacementAnnotation
 from prefect_hetero.placement.pools import Resources, WorkerInfo
-from prefect_hetero.placement.scheduler import Coordinator
+from prefect_hetero.placement.scheduler import PlacementPlugin
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -26,7 +26,7 @@ class Cancelled(BaseException):
 
 
 @dataclass(frozen=True)
-class Scope:
+class PlacementContext:
     """While a scope is entered, all Dask work submitted from this context carries its label.
 
     Attributes:
@@ -39,7 +39,7 @@ class Scope:
         futures: The Dask futures made in this scope, which are released when it ends.
     """
 
-    label: Label
+    annotation: PlacementAnnotation
     folder: str
     require_gpu: bool = False
     tag_resources: Mapping[str, Resources] = field(default_factory=dict)
@@ -54,55 +54,55 @@ class Scope:
 
     def ask(
         self,
-        method: Callable[Concatenate[Coordinator, str, P], T],
+        method: Callable[Concatenate[PlacementPlugin, str, P], T],
         *args: P.args,
         **kwargs: P.kwargs,
     ) -> T:
         """Call a method of the scheduler's plugin for this run."""
-        result: T = call_scheduler(self.flow_client, method.__name__, self.label.run, args, kwargs)
+        result: T = call_scheduler(self.flow_client, method.__name__, self.annotation.run, args, kwargs)
         return result
 
     def workers(self, pool: Resources | None = None) -> list[WorkerInfo]:
         """List the workers of a pool, or all of them, by name."""
-        return self.ask(Coordinator.workers, pool or {})
+        return self.ask(PlacementPlugin.workers, pool or {})
 
-    def using(self, pool: Resources) -> "Scope":
+    def using(self, pool: Resources) -> "PlacementContext":
         """Return this scope, with its work sent to another pool."""
-        return replace(self, label=replace(self.label, pool=pool))
+        return replace(self, annotation=replace(self.annotation, pool=pool))
 
-    def as_label(self, label: Label) -> "Scope":
+    def on_behalf_of(self, annotation: PlacementAnnotation) -> "PlacementContext":
         """Return this scope, working in another task's name and pool."""
-        return replace(self, label=replace(self.label, task=label.task, pool=label.pool))
+        return replace(self, annotation=replace(self.annotation, task=annotation.task, pool=annotation.pool))
 
     @contextmanager
-    def entered(self) -> Iterator["Scope"]:
-        token = _scope.set(self)
+    def entered(self) -> Iterator["PlacementContext"]:
+        token = _context.set(self)
         try:
             yield self
         finally:
-            _scope.reset(token)
+            _context.reset(token)
 
     def check_cancelled(self) -> None:
         if self.cancelled.is_set():
             raise Cancelled
 
 
-_scope: ContextVar[Scope | None] = ContextVar("hetero_scope", default=None)
+_context: ContextVar[PlacementContext | None] = ContextVar("hetero_context", default=None)
 
 
-def current_scope() -> Scope | None:
+def current_context() -> PlacementContext | None:
     """Return the running task's scope, or None outside a `HeteroTaskRunner`'s tasks."""
-    scope = _scope.get()
+    context = _context.get()
     # Dask lets a context leak into the tasks that a worker starts when another one secedes.
     key = getattr(thread_state, "key", None)
-    return None if scope and key and key not in scope.lineage[-1:] else scope
+    return None if context and key and key not in context.lineage[-1:] else context
 
 
-def require_scope(what: str) -> Scope:
+def require_context(what: str) -> PlacementContext:
     """Return the running task's scope, for work that cannot do without a cluster."""
-    if (scope := current_scope()) is None:
+    if (context := current_context()) is None:
         raise HeteroError(
             f"{what} needs a cluster, but it was not called in a flow that has one. "
             "Give the flow `task_runner=HeteroTaskRunner()`."
         )
-    return scope
+    return context

@@ -7,10 +7,10 @@ from distributed.scheduler import TaskState
 
 from prefect_hetero.placement import restrictions
 from prefect_hetero.placement.admission import Lease, admit, grant
-from prefect_hetero.placement.annotation import Label
+from prefect_hetero.placement.annotation import PlacementAnnotation
 from prefect_hetero.placement.pools import GPU, explain_no_worker, fits, show_need
 from prefect_hetero.run_store.records import Run
-from prefect_hetero.placement.restrictions import GATE, is_gated, label_of, members
+from prefect_hetero.placement.restrictions import GATE, is_gated, annotation_of, members
 
 
 class Dispatcher:
@@ -70,7 +70,7 @@ class Dispatcher:
         """Refuse work that has had no fitting worker for longer than its run allows."""
         now = time.monotonic()
         since, self._homeless_since = self._homeless_since, {}
-        for ts, label, run in self._unplaced():
+        for ts, annotation, run in self._unplaced():
             if ts.state != "no-worker":
                 continue
             if restrictions.unstick(self._scheduler, ts):
@@ -78,26 +78,26 @@ class Dispatcher:
             elif not self._has_home(ts):
                 self._homeless_since[ts] = since.get(ts, now)
                 if now - self._homeless_since[ts] >= run.patience:
-                    restrictions.refuse(self._scheduler, ts, self._explain(ts, label, run))
+                    restrictions.refuse(self._scheduler, ts, self._explain(ts, annotation, run))
 
     def waiting(self, run: Run) -> dict[str, str]:
         """Say what each of a run's Prefect tasks is held up by."""
         reasons = {}
-        for ts, label, owner in self._unplaced():
+        for ts, annotation, owner in self._unplaced():
             if owner is run and (ts in self._homeless_since or is_gated(ts)):
                 need = show_need(ts.resource_restrictions or {})
                 event = f"join, for up to {run.patience:g} s"
-                reasons[label.task] = (
+                reasons[annotation.task] = (
                     f"{need} to {event if ts in self._homeless_since else 'be free'}"
                 )
         return reasons
 
-    def _unplaced(self) -> list[tuple[TaskState, Label, Run]]:
-        labelled = ((ts, label_of(ts)) for ts in self._scheduler.unrunnable)
+    def _unplaced(self) -> list[tuple[TaskState, PlacementAnnotation, Run]]:
+        labelled = ((ts, annotation_of(ts)) for ts in self._scheduler.unrunnable)
         return [
-            (ts, label, self._runs[label.run])
-            for ts, label in labelled
-            if label and label.run in self._runs
+            (ts, annotation, self._runs[annotation.run])
+            for ts, annotation in labelled
+            if annotation and annotation.run in self._runs
         ]
 
     def _has_home(self, ts: TaskState) -> bool:
@@ -109,9 +109,9 @@ class Dispatcher:
             for address, ws in self._scheduler.workers.items()
         )
 
-    def _explain(self, ts: TaskState, label: Label, run: Run) -> str:
-        owner = f"task {run.usage[label.task].name!r}" if label.task in run.usage else "the flow"
-        what = label.what or (owner if ts.key == label.task else f"Dask work of {owner}")
+    def _explain(self, ts: TaskState, annotation: PlacementAnnotation, run: Run) -> str:
+        owner = f"task {run.usage[annotation.task].name!r}" if annotation.task in run.usage else "the flow"
+        what = annotation.what or (owner if ts.key == annotation.task else f"Dask work of {owner}")
         what = what[0].upper() + what[1:]
         if not is_gated(ts) and (named := ts.worker_restrictions or ts.host_restrictions):
             return (

@@ -5,7 +5,7 @@ from typing import TypeVar
 from dask.task_spec import Task, TaskRef
 from dask.typing import Key
 
-from prefect_hetero.placement.annotation import Label
+from prefect_hetero.placement.annotation import PlacementAnnotation
 
 T = TypeVar("T")
 
@@ -20,18 +20,18 @@ class Handover(Task):
         return True
 
 
-def handover(key: Key, source: Key, label: Label) -> Handover:
+def handover(key: Key, source: Key, annotation: PlacementAnnotation) -> Handover:
     """Return a task whose value is that of `source`, which is computed under `label`."""
-    return Handover(key, _pass_on, TaskRef(source), label)
+    return Handover(key, _pass_on, TaskRef(source), annotation)
 
 
-def label_handed_over(task: object) -> Label | None:
+def annotation_handed_over(task: object) -> PlacementAnnotation | None:
     """Return a handover's label. It is known by its function, as optimizing may rebuild it."""
     if isinstance(task, Task) and task.func is _pass_on:
-        label: Label = task.args[1]
-        return label
+        annotation: PlacementAnnotation = task.args[1]
+        return annotation
     return None
 
 
-def _pass_on(value: T, label: Label) -> T:
+def _pass_on(value: T, annotation: PlacementAnnotation) -> T:
     return value

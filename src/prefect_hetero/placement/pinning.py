@@ -27,8 +27,8 @@ from dask.utils import key_split
 
 from prefect_hetero._compat.cudf_expressions import Detached
 from prefect_hetero.placement.handover import Handover, handover
-from prefect_hetero.placement.annotation import Label
-from prefect_hetero.placement.context import Scope
+from prefect_hetero.placement.annotation import PlacementAnnotation
+from prefect_hetero.placement.context import PlacementContext
 
 C = TypeVar("C")
 
@@ -65,18 +65,18 @@ class Pinned(Expr):
         return self
 
 
-def pin(collection: C, label: Label) -> C:
+def pin(collection: C, annotation: PlacementAnnotation) -> C:
     """Return the same collection, still lazy, to be computed under `label` whoever asks."""
     given: Any = collection
     if isinstance(given, FrameBase):
-        result = new_collection(Pinned(given.expr, label))
+        result = new_collection(Pinned(given.expr, annotation))
     else:
-        token = tokenize(given, label)
+        token = tokenize(given, annotation)
         names = {
             name: f"{key_split(name)}-handover-{token}" for name in get_collection_names(given)
         }
         keys = {key: replace_name_in_key(key, names) for key in flatten(given.__dask_keys__())}
-        layer = {new: handover(new, old, label) for old, new in keys.items()}
+        layer = {new: handover(new, old, annotation) for old, new in keys.items()}
         graph = HighLevelGraph.from_collections(next(iter(names.values())), layer, [given])
         rebuild, args = given.__dask_postpersist__()
         result = rebuild(graph, *args, rename=names)
@@ -84,20 +84,20 @@ def pin(collection: C, label: Label) -> C:
     return pinned
 
 
-def unpin(collection: C) -> tuple[C, Label | None]:
+def unpin(collection: C) -> tuple[C, PlacementAnnotation | None]:
     """Undo `pin` on a frame, so that more steps can join it in its own pool."""
     if isinstance(collection, FrameBase) and isinstance(collection.expr, Pinned):
         return new_collection(collection.expr.frame), collection.expr.operand("label")
     return collection, None
 
 
-def hand_over(collection: C, maker: Label, scope: Scope) -> C:
+def hand_over(collection: C, maker: PlacementAnnotation, context: PlacementContext) -> C:
     """Return a collection that `scope` can use, and that is still computed under `maker`."""
-    if maker.pool == scope.label.pool:
+    if maker.pool == context.annotation.pool:
         return collection
     if isinstance(collection, FrameBase) and not is_repeatable(collection.expr):
-        with scope.as_label(maker).entered():
-            collection = scope.client.persist(collection.optimize())
+        with context.on_behalf_of(maker).entered():
+            collection = context.client.persist(collection.optimize())
     return pin(collection, maker)
 
 

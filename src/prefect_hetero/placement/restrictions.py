@@ -13,8 +13,8 @@ from distributed.core import Status
 from distributed.scheduler import TaskState
 
 from prefect_hetero.errors import PlacementError
-from prefect_hetero.placement.handover import label_handed_over
-from prefect_hetero.placement.annotation import APPLIED, NESTED_PRIORITY, SENT, Label, borrow
+from prefect_hetero.placement.handover import annotation_handed_over
+from prefect_hetero.placement.annotation import APPLIED, NESTED_PRIORITY, SENT, PlacementAnnotation, borrow
 from prefect_hetero.placement.pools import Resources, WorkerInfo, fits
 from prefect_hetero.run_store.records import Run
 
@@ -23,40 +23,40 @@ GATE = "waiting-for-resources"
 _MOVABLE = "hetero-movable"
 
 
-def label_of(ts: TaskState) -> Label | None:
+def annotation_of(ts: TaskState) -> PlacementAnnotation | None:
     annotation = ts.annotations.get(APPLIED) if ts.annotations else None
-    return Label.from_annotation(annotation) if annotation else None
+    return PlacementAnnotation.from_dict(annotation) if annotation else None
 
 
-def take_labels(tasks: Iterable[TaskState]) -> dict[TaskState, Label]:
+def take_annotations(tasks: Iterable[TaskState]) -> dict[TaskState, PlacementAnnotation]:
     """Return the label of each new task: the sender's, or that of a handover downstream of it."""
     labels = {
-        ts: Label.from_annotation(ts.annotations.pop(SENT))
+        ts: PlacementAnnotation.from_dict(ts.annotations.pop(SENT))
         for ts in tasks
         if ts.annotations and SENT in ts.annotations
     }
     handed_over: set[TaskState] = set()
-    ends = {ts: label for ts in labels if (label := label_handed_over(ts.run_spec))}
+    ends = {ts: annotation for ts in labels if (annotation := annotation_handed_over(ts.run_spec))}
     for end, maker in ends.items():
-        label = replace(maker, run=labels[end].run, held=labels[end].held)
+        annotation = replace(maker, run=labels[end].run, held=labels[end].held)
         upstream = list(end.dependencies)
         while upstream:
             ts = upstream.pop()
             if ts in labels and ts not in handed_over:
                 handed_over.add(ts)
-                labels[ts] = label
+                labels[ts] = annotation
                 if ts not in ends:
                     upstream.extend(ts.dependencies)
     return labels
 
 
-def confine(scheduler: Scheduler, ts: TaskState, label: Label, run: Run) -> None:
+def confine(scheduler: Scheduler, ts: TaskState, annotation: PlacementAnnotation, run: Run) -> None:
     """Restrict a new task to its label's pool, unless the user placed it by hand."""
     assert ts.annotations is not None
-    ts.annotations[APPLIED] = label.to_annotation()
-    pool = run.resolve(label.pool)
+    ts.annotations[APPLIED] = annotation.to_dict()
+    pool = run.resolve(annotation.pool)
     if ts.resource_restrictions:
-        ts.resource_restrictions = dict(run.resolve(borrow(ts.resource_restrictions, label.held)))
+        ts.resource_restrictions = dict(run.resolve(borrow(ts.resource_restrictions, annotation.held)))
     elif not ts.host_restrictions and all(
         address in scheduler.workers and fits(pool, scheduler.workers[address].resources)
         for address in ts.worker_restrictions or ()
@@ -66,7 +66,7 @@ def confine(scheduler: Scheduler, ts: TaskState, label: Label, run: Run) -> None
             # Dask would take "other workers" to mean those of any pool.
             ts.loose_restrictions, ts.annotations[_MOVABLE] = False, True
     if ts.priority and not holds_resources(ts):
-        boost = 1 if ts.key == label.task and not label.held else NESTED_PRIORITY
+        boost = 1 if ts.key == annotation.task and not annotation.held else NESTED_PRIORITY
         ts.priority = (ts.priority[0] - boost, *ts.priority[1:])
 
 

@@ -18,7 +18,7 @@ from prefect_hetero.placement import restrictions
 from prefect_hetero.placement.admission import Lease
 from prefect_hetero.placement.calls import HANDLER
 from prefect_hetero.placement.dispatch import Dispatcher
-from prefect_hetero.run_store.log_buffer import Line
+from prefect_hetero.run_store.log_buffer import LogLine
 from prefect_hetero.placement.pools import Resources, WorkerInfo
 from prefect_hetero.run_store.records import (
     Attempts,
@@ -30,7 +30,7 @@ from prefect_hetero.run_store.records import (
     WorkerLog,
 )
 from prefect_hetero.execution.relay import RELAY, Relay
-from prefect_hetero.placement.restrictions import label_of
+from prefect_hetero.placement.restrictions import annotation_of
 
 WANT = "prefect-hetero-want"
 JOB = "prefect-hetero-job"
@@ -48,7 +48,7 @@ _LARGEST_FORWARDED = 2**14
 class Coordinator(SchedulerPlugin):
     """Keeps work in its pool, hands out GPUs, and remembers each run until its client leaves.
 
-    Methods whose first argument is `run` are called from afar, through `Scope.ask`.
+    Methods whose first argument is `run` are called from afar, through `PlacementContext.ask`.
     """
 
     name = "prefect-hetero"
@@ -74,12 +74,12 @@ class Coordinator(SchedulerPlugin):
         self._reviews.stop()
 
     def update_graph(self, scheduler: Scheduler, *, tasks: list[Key], **_: Any) -> None:
-        for ts, label in restrictions.take_labels(scheduler.tasks[key] for key in tasks).items():
-            if (run := self._runs.get(label.run)) is None:
+        for ts, annotation in restrictions.take_annotations(scheduler.tasks[key] for key in tasks).items():
+            if (run := self._runs.get(annotation.run)) is None:
                 continue
-            restrictions.confine(scheduler, ts, label, run)
-            if ts.key == label.task and ts.annotations:
-                run.usage[label.task] = Usage(*ts.annotations.pop(DESCRIPTION))
+            restrictions.confine(scheduler, ts, annotation, run)
+            if ts.key == annotation.task and ts.annotations:
+                run.usage[annotation.task] = Usage(*ts.annotations.pop(DESCRIPTION))
                 if restrictions.holds_resources(ts) and not ts.worker_restrictions:
                     self._dispatcher.gate(ts)
             elif restrictions.is_shuffle_barrier(ts) and not ts.worker_restrictions:
@@ -88,18 +88,18 @@ class Coordinator(SchedulerPlugin):
 
     def transition(self, key: Key, start: str, finish: str, *_: Any, **details: Any) -> None:
         ts = self._scheduler.tasks.get(key)
-        if ts is None or (label := label_of(ts)) is None:
+        if ts is None or (annotation := annotation_of(ts)) is None:
             return
-        if run := self._runs.get(label.run):
+        if run := self._runs.get(annotation.run):
             if finish == "processing" and ts.processing_on:
-                accounting.note_start(run, label, ts)
+                accounting.note_start(run, annotation, ts)
             elif start == "processing" and (
                 ws := self._scheduler.workers.get(details.get("worker", ""))
             ):
-                accounting.note_finish(run, label, ts, ws, details.get("startstops") or [])
+                accounting.note_finish(run, annotation, ts, ws, details.get("startstops") or [])
         if finish == "forgotten":
             self._barriers.discard(ts)
-        if key == label.task:
+        if key == annotation.task:
             self._follow_prefect_task(ts, run, start, finish)
 
     def _follow_prefect_task(self, ts: TaskState, run: Run | None, start: str, finish: str) -> None:
@@ -252,7 +252,7 @@ class Coordinator(SchedulerPlugin):
             for ws in self._scheduler.workers.values()
             if time.time() - ws.last_seen > record.silence
             and any(
-                (label := label_of(ts)) and label.run == run
+                (annotation := annotation_of(ts)) and annotation.run == run
                 for ts in (*ws.processing, *ws.has_what)
             )
         ]
@@ -285,7 +285,7 @@ class Coordinator(SchedulerPlugin):
 
     def _take_line(self, run: str, line: tuple[Any, ...], worker: str) -> None:
         if run in self._runs:
-            self._runs[run].lines.put(Line(*line))
+            self._runs[run].lines.put(LogLine(*line))
 
     def _want(self, keys: Collection[Key], client: str) -> None:
         """Have a client want existing keys. It hears of those that are gone, and does not wait."""

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from distributed import Scheduler, Worker
 
 from prefect_hetero.placement.pools import MARKER_PREFIX, Resources
-from prefect_hetero.placement.context import Scope
+from prefect_hetero.placement.context import PlacementContext
 
 
-def subset(scope: Scope, addresses: Sequence[str]) -> Resources:
+def subset(context: PlacementContext, addresses: Sequence[str]) -> Resources:
     """Mark these workers, and return the pool that has just them.
 
     Dask cannot take a resource away, so the marker is named after its workers: it is never wrong
@@ -17,8 +17,8 @@ def subset(scope: Scope, addresses: Sequence[str]) -> Resources:
     """
     digest = hashlib.sha256(" ".join(sorted(addresses)).encode()).hexdigest()
     marker = f"{MARKER_PREFIX}subset-{digest[:12]}"
-    scope.client.run(_on_worker, marker, workers=list(addresses))
-    scope.client.run_on_scheduler(_on_scheduler, marker, list(addresses))
+    context.client.run(_on_worker, marker, workers=list(addresses))
+    context.client.run_on_scheduler(_on_scheduler, marker, list(addresses))
     return {marker: 0}
 
 

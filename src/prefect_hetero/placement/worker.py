@@ -22,7 +22,7 @@ from prefect_hetero.placement.calls import HANDLER
 from prefect_hetero.placement.interrupts import GRACE_SECONDS, stop_nested_work
 from prefect_hetero.placement.annotation import APPLIED
 from prefect_hetero.placement.pools import CPU_MARKER, GPU, GPU_MARKER, SITE_PREFIX
-from prefect_hetero.placement.scheduler import RUN_ENDED, Coordinator
+from prefect_hetero.placement.scheduler import RUN_ENDED, PlacementPlugin
 from prefect_hetero.run_store.shared import forget_shared
 
 EXECUTOR = "prefect-hetero"
@@ -63,7 +63,7 @@ class PoolMember(WorkerPlugin):
             markers[CPU_MARKER] = 1
         await worker.set_resources(**markers)
         # The scheduler does not look at waiting work again when resources change.
-        call = pickle.dumps((Coordinator.worker_ready.__name__, "", (worker.contact_address,), {}))
+        call = pickle.dumps((PlacementPlugin.worker_ready.__name__, "", (worker.contact_address,), {}))
         await getattr(worker.scheduler, HANDLER)(call=call)
 
     def transition(self, key: Key, start: str, finish: str, **kwargs: Any) -> None:
@@ -93,7 +93,7 @@ def _run_of(task: Any) -> str:
 async def _end_run(run: str) -> None:
     """Let the run's last tasks stop and report, as its cluster may be about to close."""
     deadline = time.monotonic() + _STOP_SECONDS
-    left = [key for key, scope in confinement.running.copy().items() if scope.label.run == run]
+    left = [key for key, context in confinement.running.copy().items() if context.annotation.run == run]
     for key in left:
         if stop := on_cancel.get(key):
             stop()

@@ -13,8 +13,9 @@ from prefect.runtime import flow_run
 
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.models.files import Folder
-from prefect_hetero.placement.scheduler import Coordinator
-from prefect_hetero.placement.context import Scope
+from prefect_hetero.run_store.plugin import RunStore
+from prefect_hetero.placement.scheduler import PlacementPlugin
+from prefect_hetero.placement.context import PlacementContext
 from prefect_hetero.report import card
 from prefect_hetero.report.page import render_page
 from prefect_hetero.report.placement import PlacementReport, build_report
@@ -31,7 +32,7 @@ FORMAT_VERSION = 1
 
 def placement_report() -> PlacementReport:
     """Inside a flow, return where its tasks and their Dask work have run so far."""
-    return build_report(*flow_scope("placement_report").ask(Coordinator.history))
+    return build_report(*flow_context("placement_report").ask(RunStore.history))
 
 
 def publish_model_card(model: "Model", key: str = "model-card") -> None:
@@ -49,7 +50,7 @@ def write_report(
         model: A model to describe, beside where the work ran.
         storage: The Block with the credentials for a URL.
     """
-    with flow_scope("write_report").entered():
+    with flow_context("write_report").entered():
         target = Folder(folder, storage)
     return write_figures(target, card.model_figures(model) if model else {})
 
@@ -75,18 +76,18 @@ def reach(folder: Folder, function: Callable[..., T], *args: Any) -> T:
     """Work on a local folder from here, and on a store from a CPU worker, which has access."""
     if is_local(folder.url):
         return function(folder, *args)
-    result: T = flow_scope("A report").client.submit(function, folder, *args, pure=False).result()
+    result: T = flow_context("A report").client.submit(function, folder, *args, pure=False).result()
     return result
 
 
-def flow_scope(what: str) -> Scope:
+def flow_context(what: str) -> PlacementContext:
     """Return the current flow's own view of its cluster."""
     flow = FlowRunContext.get()
     connection = getattr(flow and flow.task_runner, "_connection", None)
     if connection is None:
         raise HeteroError(f"{what} must be called inside a flow that has a HeteroTaskRunner.")
-    scope: Scope = connection().scope
-    return scope
+    context: PlacementContext = connection().context
+    return context
 
 
 def _storable(value: Any) -> Any:

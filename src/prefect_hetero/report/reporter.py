@@ -17,9 +17,10 @@ from prefect.context import FlowRunContext
 
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.execution.connection import Connection
-from prefect_hetero.run_store.log_buffer import Line
+from prefect_hetero.run_store.log_buffer import LogLine
 from prefect_hetero.run_store.records import Progress, Usage
-from prefect_hetero.placement.scheduler import Coordinator
+from prefect_hetero.run_store.plugin import RunStore
+from prefect_hetero.placement.scheduler import PlacementPlugin
 from prefect_hetero.diagnostics.progress import run_logger
 from prefect_hetero.report.placement import build_report
 from prefect_hetero.report.tables import overview, placement_rows
@@ -69,7 +70,7 @@ class Reporter:
             self._publish_placement()
 
     def _pass_on_news(self, last: bool) -> None:
-        news = self._connection.scope.ask(Coordinator.news)
+        news = self._connection.context.ask(RunStore.news)
         for line in news.lines:
             self._log(line, news.tasks.get(line.task))
         self._unsent |= {key: (news.tasks.get(key), at) for key, at in news.trainings.items()}
@@ -79,7 +80,7 @@ class Reporter:
                 self._publish_progress(key, task, progress)
             self._sent_at = time.monotonic()
 
-    def _log(self, line: Line, task: Usage | None) -> None:
+    def _log(self, line: LogLine, task: Usage | None) -> None:
         task = task if task and task.task_run_id else None
         logger = logging.getLogger("prefect.task_runs" if task else "prefect.flow_runs")
         wanted = line.logger or task is None or task.logs_prints
@@ -121,7 +122,7 @@ class Reporter:
             self._bars[key] = made.id
 
     def _publish_placement(self) -> None:
-        report = build_report(*self._connection.scope.ask(Coordinator.history))
+        report = build_report(*self._connection.context.ask(RunStore.history))
         if self._run and report.tasks:
             rows = [{k: as_cell(v) for k, v in row.items()} for row in placement_rows(report)]
             paragraphs = [overview(report), *report.warnings[:_MOST_WARNINGS]]

@@ -6,11 +6,11 @@ from typing import Any
 from distributed import Scheduler
 from distributed.scheduler import TaskState, WorkerState
 
-from prefect_hetero.placement.annotation import Label
-from prefect_hetero.run_store.log_buffer import Line
+from prefect_hetero.placement.annotation import PlacementAnnotation
+from prefect_hetero.run_store.log_buffer import LogLine
 from prefect_hetero.placement.pools import GPU
 from prefect_hetero.run_store.records import Progress, Run, Usage, WorkerLog
-from prefect_hetero.placement.restrictions import label_of
+from prefect_hetero.placement.restrictions import annotation_of
 
 
 @dataclass(frozen=True)
@@ -21,16 +21,16 @@ class News:
         tasks: The tasks that the lines and trainings are of, by Dask key.
     """
 
-    lines: list[Line]
+    lines: list[LogLine]
     trainings: dict[str, Progress]
     tasks: dict[str, Usage]
 
 
-def note_start(run: Run, label: Label, ts: TaskState) -> None:
+def note_start(run: Run, annotation: PlacementAnnotation, ts: TaskState) -> None:
     """Count the inputs that must cross from one pool to the other."""
     assert ts.processing_on is not None
     pool = _pool(ts.processing_on)
-    _usage(run, label).moved += sum(
+    _usage(run, annotation).moved += sum(
         source.get_nbytes()
         for source in ts.dependencies
         if all(_pool(ws) != pool for ws in source.who_has or ())
@@ -38,13 +38,13 @@ def note_start(run: Run, label: Label, ts: TaskState) -> None:
 
 
 def note_finish(
-    run: Run, label: Label, ts: TaskState, ws: WorkerState, startstops: list[dict[str, Any]]
+    run: Run, annotation: PlacementAnnotation, ts: TaskState, ws: WorkerState, startstops: list[dict[str, Any]]
 ) -> None:
-    usage, log = _usage(run, label), _log(run, ws)
+    usage, log = _usage(run, annotation), _log(run, ws)
     spans = [(span["start"], span["stop"]) for span in startstops if span["action"] == "compute"]
     start, stop = spans[-1] if spans else (0, 0)
     note_memory(usage, ws)
-    if ts.key == label.task:
+    if ts.key == annotation.task:
         if usage.worker:
             return
         usage.worker, usage.start, usage.stop = ws.address, start, stop
@@ -53,7 +53,7 @@ def note_finish(
         usage.work += stop - start
         usage.stages[str(ts.key[0]) if isinstance(ts.key, tuple) else ts.prefix.name] += 1
     # A task that started Dask work spent its own time waiting for it.
-    if spans and (ts.key != label.task or not usage.steps):
+    if spans and (ts.key != annotation.task or not usage.steps):
         log.add(start, stop)
 
 
@@ -69,8 +69,8 @@ def sample_memory(scheduler: Scheduler, run: Run) -> None:
     """Long work would otherwise be measured only when it ends, and has freed its memory."""
     for ws in scheduler.workers.values():
         for ts in ws.executing:
-            if (label := label_of(ts)) and label.task in run.usage:
-                note_memory(run.usage[label.task], ws)
+            if (annotation := annotation_of(ts)) and annotation.task in run.usage:
+                note_memory(run.usage[annotation.task], ws)
 
 
 def note_workers(scheduler: Scheduler, run: Run) -> None:
@@ -92,8 +92,8 @@ def take_news(run: Run) -> News:
     return News(lines, trainings, {key: run.usage[key] for key in keys if key in run.usage})
 
 
-def _usage(run: Run, label: Label) -> Usage:
-    return run.usage.get(label.task) or run.usage.setdefault("", Usage("(the flow)"))
+def _usage(run: Run, annotation: PlacementAnnotation) -> Usage:
+    return run.usage.get(annotation.task) or run.usage.setdefault("", Usage("(the flow)"))
 
 
 def _log(run: Run, ws: WorkerState) -> WorkerLog:

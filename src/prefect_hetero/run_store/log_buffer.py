@@ -15,7 +15,7 @@ _TOO_FAST = (
 
 
 @dataclass(frozen=True)
-class Line:
+class LogLine:
     """One printed line or log record.
 
     Attributes:
@@ -39,7 +39,7 @@ class Throttle:
     _last: float = 0
     _warned: bool = False
 
-    def admit(self, line: Line) -> Line | None:
+    def admit(self, line: LogLine) -> LogLine | None:
         """Return the line, a warning in place of the first one that is dropped, or None."""
         earned = max(line.time - self._last, 0) * LINES_PER_SECOND
         self._credit = min(self._credit + earned, LINES_AT_ONCE)
@@ -57,17 +57,17 @@ class Throttle:
 
 
 @dataclass
-class Outbox:
+class LogBuffer:
     """A run's lines from all workers, until its flow fetches them."""
 
-    _waiting: list[Line] = field(default_factory=list)
+    _waiting: list[LogLine] = field(default_factory=list)
     _throttles: dict[str, Throttle] = field(default_factory=dict)
 
-    def put(self, line: Line) -> None:
+    def put(self, line: LogLine) -> None:
         admitted = self._throttles.setdefault(line.task, Throttle()).admit(line)
         if admitted and len(self._waiting) < _MOST_WAITING:
             self._waiting.append(admitted)
 
-    def take(self) -> list[Line]:
+    def take(self) -> list[LogLine]:
         lines, self._waiting = self._waiting, []
         return lines

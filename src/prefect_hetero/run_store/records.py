@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from prefect_hetero.run_store.log_buffer import Outbox
+from prefect_hetero.run_store.log_buffer import LogBuffer
 from prefect_hetero.placement.pools import CPU_MARKER, GPU_MARKER, Resources
 
 # Results up to this size are copied to the scheduler, so that losing a worker does not lose them.
@@ -119,7 +119,7 @@ class Run:
     attempts: dict[str, Attempts] = field(default_factory=dict)
     progress: dict[str, Progress] = field(default_factory=dict)
     notices: list[Notice] = field(default_factory=list)
-    lines: Outbox = field(default_factory=Outbox)
+    lines: LogBuffer = field(default_factory=LogBuffer)
     trainings: dict[str, Progress] = field(default_factory=dict)
     copied: int = 0
 

@@ -11,8 +11,9 @@ from distributed import Client, get_worker
 
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.placement.calls import call_scheduler
-from prefect_hetero.placement.scheduler import Coordinator
-from prefect_hetero.placement.context import Scope, current_scope
+from prefect_hetero.run_store.plugin import RunStore
+from prefect_hetero.placement.scheduler import PlacementPlugin
+from prefect_hetero.placement.context import PlacementContext, current_context
 
 T = TypeVar("T")
 
@@ -33,21 +34,21 @@ class Shared(Generic[T]):
     """
 
     def __init__(self, value: T) -> None:
-        self._store(cloudpickle.dumps(value), current_scope())
+        self._store(cloudpickle.dumps(value), current_context())
 
     @classmethod
-    def from_pickle(cls, data: bytes, scope: Scope) -> "Shared[Any]":
+    def from_pickle(cls, data: bytes, context: PlacementContext) -> "Shared[Any]":
         shared = cls.__new__(cls)
-        shared._store(data, scope)
+        shared._store(data, context)
         return shared
 
-    def _store(self, data: bytes, scope: Scope | None) -> None:
-        self._run = scope.label.run if scope else ""
+    def _store(self, data: bytes, context: PlacementContext | None) -> None:
+        self._run = context.annotation.run if context else ""
         # Salted, so that the digest of a short password does not give it away.
         self._digest = hashlib.sha256(self._run.encode() + data).hexdigest()
-        self._inline = None if scope else data
-        if scope and self._digest not in (sent := _sent.setdefault(self._run, set())):
-            scope.ask(Coordinator.put_shared, self._digest, data)
+        self._inline = None if context else data
+        if context and self._digest not in (sent := _sent.setdefault(self._run, set())):
+            context.ask(RunStore.put_shared, self._digest, data)
             sent.add(self._digest)
 
     def get(self) -> T:
@@ -63,7 +64,7 @@ class Shared(Generic[T]):
         client = flow_clients.get(self._run)
         with suppress(ValueError):
             if client or get_worker():
-                method = Coordinator.get_shared.__name__
+                method = RunStore.get_shared.__name__
                 return bytes(call_scheduler(client, method, self._run, (self._digest,), {}))
         raise HeteroError(
             "This lazy result needs credentials or a model that were kept only while its flow "

@@ -11,7 +11,7 @@ from typing import Any
 from prefect import task
 from prefect.cache_policies import NO_CACHE
 
-from prefect_hetero.clusters.gpus import card
+from prefect_hetero.clusters.gpus import current_gpu
 from prefect_hetero.clusters.adaptive.requests import limits_of, set_size
 from prefect_hetero.data.reading import read_data
 from prefect_hetero.errors import HeteroError, PlacementError
@@ -22,31 +22,31 @@ from prefect_hetero.inference.prediction import predict
 from prefect_hetero.training.xgboost.train import train_xgboost
 from prefect_hetero.placement.pinning import pin
 from prefect_hetero.placement.pools import CPU_POOL, GPU_POOL, Resources
-from prefect_hetero.placement.context import Scope, require_scope
+from prefect_hetero.placement.context import PlacementContext, require_context
 from prefect_hetero.placement.subsets import subset
 
 
-def most_workers(scope: Scope) -> int:
+def most_workers(context: PlacementContext) -> int:
     """Return how many GPU workers the cluster has, or can have."""
-    if (limits := limits_of(scope, "gpu")) and limits.maximum:
-        return max(limits.maximum * limits.workers, len(scope.workers(GPU_POOL)))
-    return len(wait_for_pool(scope.using(GPU_POOL), "The sweep"))
+    if (limits := limits_of(context, "gpu")) and limits.maximum:
+        return max(limits.maximum * limits.workers, len(context.workers(GPU_POOL)))
+    return len(wait_for_pool(context.using(GPU_POOL), "The sweep"))
 
 
-def take_workers(scope: Scope, count: int) -> tuple[Resources, dict[str, Any]]:
+def take_workers(context: PlacementContext, count: int) -> tuple[Resources, dict[str, Any]]:
     """Scale the GPU pool or else choose among it. Return the pool, and what a sample says of it."""
-    limits = limits_of(scope, "gpu")
+    limits = limits_of(context, "gpu")
     if limits and limits.maximum:
-        set_size(scope, "gpu", min(-(-count // limits.workers), limits.maximum))
-    workers = wait_for_pool(scope.using(GPU_POOL), "The sweep", count)
+        set_size(context, "gpu", min(-(-count // limits.workers), limits.maximum))
+    workers = wait_for_pool(context.using(GPU_POOL), "The sweep", count)
     addresses = [worker.address for worker in workers[:count]]
-    kinds = set(scope.client.run(_hardware, workers=addresses).values())
+    kinds = set(context.client.run(_hardware, workers=addresses).values())
     facts = {
         "hardware": " and ".join(sorted(kinds)),
         "pool": "whole" if len(workers) == count else "subset",
         "gpu_workers": count,
     }
-    return {**GPU_POOL, **subset(scope, addresses)}, facts
+    return {**GPU_POOL, **subset(context, addresses)}, facts
 
 
 @task(tags=["gpu"], cache_policy=NO_CACHE, persist_result=False)
@@ -61,9 +61,9 @@ def time_trial(
     workers: int,
 ) -> dict[str, Any]:
     """Return each phase's seconds. One task does it all, so that Prefect's own time is left out."""
-    scope = require_scope("A sweep")
-    readers = scope.using(CPU_POOL)
-    with scope.using(pool).entered():
+    context = require_context("A sweep")
+    readers = context.using(CPU_POOL)
+    with context.using(pool).entered():
         started = time.perf_counter()
         with readers.entered():
             frame = read_data.fn(paths, **reading)
@@ -84,13 +84,13 @@ def time_trial(
         ready = time.perf_counter()
         rows = _count_rows(predict.fn(model, pin(held, readers.label)))
         predicted = time.perf_counter()
-    if len(scope.workers(pool)) < workers:
+    if len(context.workers(pool)) < workers:
         raise PlacementError("A GPU worker was lost during a trial, so its times are void.")
     if rows != model._recipe.rows:
         raise HeteroError("The data changed during a trial, so its times are void.")
     return {
         "device": model._recipe.device,
-        "cpu_workers": len(scope.workers(CPU_POOL)),
+        "cpu_workers": len(context.workers(CPU_POOL)),
         "rows": rows,
         "features": len(model.features),
         "load_seconds": round(loaded - started, 4),
@@ -109,7 +109,7 @@ def _rows_of(partition: Any) -> int:
 
 
 def _hardware() -> str:
-    if found := card():
+    if found := current_gpu():
         return found.name
     name = platform.processor() or platform.machine()
     with suppress(OSError):

@@ -10,51 +10,51 @@ from dataclasses import replace
 import psutil
 from distributed import Worker, get_worker
 
-from prefect_hetero.clusters.gpus import Card, card_now
+from prefect_hetero.clusters.gpus import GPUInfo, current_gpu_now
 from prefect_hetero.clusters.cuda import usable_gpu
 from prefect_hetero.clusters.adaptive.requests import fill_pool
-from prefect_hetero.clusters.stand_in import stand_in
+from prefect_hetero.clusters.stand_in import fall_back_to_cpu
 from prefect_hetero.clusters.versions import run_on_workers
 from prefect_hetero.errors import HeteroError, PlacementError
 from prefect_hetero.placement.admission import Lease
 from prefect_hetero.placement.pools import GPU_MARKER, WorkerInfo, explain_no_worker
-from prefect_hetero.placement.scheduler import Coordinator
-from prefect_hetero.placement.context import Scope
-from prefect_hetero.diagnostics.progress import tell
+from prefect_hetero.placement.scheduler import PlacementPlugin
+from prefect_hetero.placement.context import PlacementContext
+from prefect_hetero.diagnostics.progress import log_notice
 
-Crew = dict[str, tuple[WorkerInfo, Card | None]]
+Crew = dict[str, tuple[WorkerInfo, GPUInfo | None]]
 
 _POLL_SECONDS = 0.1
 
 
-def wait_for_pool(scope: Scope, what: str, least: int = 1) -> list[WorkerInfo]:
+def wait_for_pool(context: PlacementContext, what: str, least: int = 1) -> list[WorkerInfo]:
     """Return the workers of the task's pool, once there are enough."""
-    fill_pool(scope)
-    patience = scope.ask(Coordinator.patience)
+    fill_pool(context)
+    patience = context.ask(PlacementPlugin.patience)
     deadline = time.monotonic() + patience
-    while len(workers := scope.workers(scope.label.pool)) < least:
+    while len(workers := context.workers(context.annotation.pool)) < least:
         if time.monotonic() >= deadline:
             what += f", which runs on no fewer than {least} workers," * (least > 1)
-            address = scheduler_address(scope)
-            found = scope.workers()
+            address = scheduler_address(context)
+            found = context.workers()
             raise PlacementError(
-                explain_no_worker(what, scope.label.pool, found, address, patience)
+                explain_no_worker(what, context.annotation.pool, found, address, patience)
             )
-        pause(scope)
+        pause(context)
     return workers
 
 
-def muster(scope: Scope, workers: Sequence[WorkerInfo]) -> Crew:
+def muster(context: PlacementContext, workers: Sequence[WorkerInfo]) -> Crew:
     """Find the workers' cards. All must have one, or none."""
-    if GPU_MARKER not in scope.label.pool:
+    if GPU_MARKER not in context.annotation.pool:
         return {worker.address: (worker, None) for worker in workers}
-    cards = _ask_for_cards(scope, workers)
+    cards = _ask_for_cards(context, workers)
     # One that has just died is taken to be like the others. What follows will notice its loss.
     usual = next((card and replace(card, uuid="") for card in cards.values()), None)
     crew = {worker.address: (worker, cards.get(worker.address, usual)) for worker in workers}
     without = [crew[address][0].name for address, card in cards.items() if card is None]
     for name in without:
-        stand_in(scope, name)
+        fall_back_to_cpu(context, name)
     if 0 < len(without) < len(cards):
         raise HeteroError(
             f"The GPU worker {without[0]} has no card, but others have, and XGBoost cannot train "
@@ -63,16 +63,16 @@ def muster(scope: Scope, workers: Sequence[WorkerInfo]) -> Crew:
     return crew
 
 
-def _ask_for_cards(scope: Scope, workers: Sequence[WorkerInfo]) -> dict[str, Card | None]:
-    silence = scope.ask(Coordinator.silence)
+def _ask_for_cards(context: PlacementContext, workers: Sequence[WorkerInfo]) -> dict[str, GPUInfo | None]:
+    silence = context.ask(PlacementPlugin.silence)
     deadline, cards = time.monotonic() + silence, {}
     unheard = [worker.address for worker in workers]
     while True:
-        for address, found in run_on_workers(scope.client, _own_card, workers=unheard).items():
+        for address, found in run_on_workers(context.client, _own_card, workers=unheard).items():
             if isinstance(found, HeteroError):
                 raise found
             cards[address] = found
-        silent = [w for w in scope.workers() if w.address in unheard and w.address not in cards]
+        silent = [w for w in context.workers() if w.address in unheard and w.address not in cards]
         if not (unheard := [worker.address for worker in silent]):
             return cards
         if time.monotonic() > deadline:
@@ -80,10 +80,10 @@ def _ask_for_cards(scope: Scope, workers: Sequence[WorkerInfo]) -> dict[str, Car
                 f"The GPU worker {silent[0].name} has been silent for over {silence:g} s. "
                 "Restart it; if it is only busy in code that holds the GIL, raise silence_seconds."
             )
-        pause(scope)
+        pause(context)
 
 
-def _own_card(dask_worker: Worker) -> Card | HeteroError | None:
+def _own_card(dask_worker: Worker) -> GPUInfo | HeteroError | None:
     try:
         if not usable_gpu():
             return None
@@ -91,7 +91,7 @@ def _own_card(dask_worker: Worker) -> Card | HeteroError | None:
         for interface, addresses in psutil.net_if_addrs().items():
             if dask_worker.ip in [each.address for each in addresses]:
                 os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
-        return card_now()
+        return current_gpu_now()
     except HeteroError as error:
         return HeteroError(f"The GPU worker {dask_worker.name} cannot use its GPU. {error}")
 
@@ -110,34 +110,34 @@ def check_one_gpu_each(crew: Crew) -> None:
 
 @contextmanager
 def leased(
-    scope: Scope, most: int | None, least: int, prefer: Sequence[str]
+    context: PlacementContext, most: int | None, least: int, prefer: Sequence[str]
 ) -> Iterator[list[WorkerInfo]]:
     """Have workers of the task's pool to ourselves: all at once, in order of asking."""
     name = uuid.uuid4().hex
-    request = Lease(scope.label.run, scope.lineage, scope.label.pool, most, tuple(prefer))
+    request = Lease(context.annotation.run, context.lineage, context.annotation.pool, most, tuple(prefer))
     try:
-        wait_for_pool(scope, "Training", least)
-        if not (granted := scope.ask(Coordinator.lease, name, request)):
-            tell("Training is waiting for GPU workers that other tasks are using.")
+        wait_for_pool(context, "Training", least)
+        if not (granted := context.ask(PlacementPlugin.lease, name, request)):
+            log_notice("Training is waiting for GPU workers that other tasks are using.")
         while not granted:
-            pause(scope)
-            wait_for_pool(scope, "Training", least)
-            granted = scope.ask(Coordinator.lease, name, request)
-        yield [worker for worker in scope.workers(scope.label.pool) if worker.address in granted]
+            pause(context)
+            wait_for_pool(context, "Training", least)
+            granted = context.ask(PlacementPlugin.lease, name, request)
+        yield [worker for worker in context.workers(context.annotation.pool) if worker.address in granted]
     finally:
         with suppress(HeteroError):
-            scope.ask(Coordinator.end_lease, name)
+            context.ask(PlacementPlugin.end_lease, name)
 
 
-def own_worker(scope: Scope) -> list[str]:
+def own_worker(context: PlacementContext) -> list[str]:
     """Return the address of the worker that runs this task. In the flow's process there is none."""
-    return [] if scope.flow_client else [get_worker().contact_address or get_worker().address]
+    return [] if context.flow_client else [get_worker().contact_address or get_worker().address]
 
 
-def scheduler_address(scope: Scope) -> str:
-    return str(getattr(scope.client.scheduler, "address", ""))
+def scheduler_address(context: PlacementContext) -> str:
+    return str(getattr(context.client.scheduler, "address", ""))
 
 
-def pause(scope: Scope, seconds: float = _POLL_SECONDS) -> None:
-    scope.cancelled.wait(seconds)
-    scope.check_cancelled()
+def pause(context: PlacementContext, seconds: float = _POLL_SECONDS) -> None:
+    context.cancelled.wait(seconds)
+    context.check_cancelled()

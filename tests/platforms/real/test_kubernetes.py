@@ -94,9 +94,9 @@ def test_the_operator_makes_pods_that_join_their_pools_and_scale(fields, plane, 
         assert facts == ["tls", 2, "the key", "hunter2"]
         assert not pods("gpu")
 
-        on_card = task(describe, tags=["gpu"]).submit()
+        on_gpu = task(describe, tags=["gpu"]).submit()
         scale("gpu", 2)
-        name, *facts = on_card.result()
+        name, *facts = on_gpu.result()
         assert "-gpu-worker-" in name
         assert facts == ["tls", 1, None, "t"]
         kinds = ["daskclusters", "daskworkergroups", "deployments", "services", "pods", "secrets"]

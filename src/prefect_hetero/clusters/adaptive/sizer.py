@@ -17,8 +17,8 @@ from distributed.scheduler import TaskState, WorkerState
 from prefect_hetero.clusters.adaptive.policy import Limits, Unit, size_for, to_retire, unit_of
 from prefect_hetero.placement.pools import GPU, SITE_PREFIX, Resources, fits
 from prefect_hetero.run_store.records import Notice
-from prefect_hetero.placement.restrictions import is_gated, label_of
-from prefect_hetero.placement.scheduler import Coordinator
+from prefect_hetero.placement.restrictions import is_gated, annotation_of
+from prefect_hetero.placement.scheduler import PlacementPlugin
 
 # The name of the plugin, of its handler, and of the metadata that says which pools grow on demand.
 SCALING = "prefect_hetero_scaling"
@@ -95,7 +95,7 @@ class Sizer(SchedulerPlugin):
         if ts.processing_on:
             self._busy_at[ts.processing_on.address] = time.monotonic()
         need = ts.resource_restrictions or ()
-        if any(name.startswith(SITE_PREFIX) for name in need) and (label := label_of(ts)):
+        if any(name.startswith(SITE_PREFIX) for name in need) and (label := annotation_of(ts)):
             self._sites[label.run].add(tuple(need))
 
     def remove_worker(self, scheduler: Scheduler, worker: str, **_: Any) -> None:
@@ -226,9 +226,9 @@ class Sizer(SchedulerPlugin):
         left = self._scheduler.workers
         return [name for name, crew in crews.items() if not any(ws.address in left for ws in crew)]
 
-    def _coordinator(self) -> Coordinator | None:
-        plugin = self._scheduler.plugins.get(Coordinator.name)
-        return plugin if isinstance(plugin, Coordinator) else None
+    def _coordinator(self) -> PlacementPlugin | None:
+        plugin = self._scheduler.plugins.get(PlacementPlugin.name)
+        return plugin if isinstance(plugin, PlacementPlugin) else None
 
     def _tell(self, level: int, text: str) -> None:
         if coordinator := self._coordinator():
@@ -259,4 +259,4 @@ def _could_run(ts: TaskState, offer: Resources) -> bool:
 
 def _is_result(ts: TaskState) -> bool:
     """A Prefect task's result is kept as bytes, so Dask may move it to a worker of any pool."""
-    return (label := label_of(ts)) is not None and label.task == ts.key
+    return (label := annotation_of(ts)) is not None and label.task == ts.key

@@ -17,7 +17,7 @@ from prefect_hetero.clusters.base import Target
 from prefect_hetero.clusters.local import LocalMixedCluster
 from prefect_hetero.clusters.local_plan import Plan, plan_workers
 from prefect_hetero.clusters.local_start import (
-    cards_for,
+    gpus_for,
     prepare_protocol,
     start_workers,
 )
@@ -47,7 +47,7 @@ def without_stand_in(block: LocalMixedCluster) -> LocalMixedCluster:
 
     XGBoost cannot train on cards and stand-ins together, and the cards may be on other machines.
     """
-    if block.gpu_workers is None and not cards_for(block):
+    if block.gpu_workers is None and not gpus_for(block):
         return block.model_copy(update={"gpu_workers": 0, "require_gpu": False})
     return block
 
@@ -78,7 +78,7 @@ def join(
     # Given none, Dask would open a worker's port on every interface.
     host = host or get_ip(get_address_host(address))
     plan = plan_workers(
-        _reachable(block, host, security), CPU_COUNT, MEMORY_LIMIT, cards_for(block)
+        _reachable(block, host, security), CPU_COUNT, MEMORY_LIMIT, gpus_for(block)
     )
     if plan.devices:
         prepare_protocol(block)

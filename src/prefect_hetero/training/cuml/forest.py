@@ -21,8 +21,8 @@ from prefect_hetero.models.forest import MISSING, ForestEngine, library, missing
 from prefect_hetero.training.xgboost.matrix import make_dmatrix
 from prefect_hetero.models.model import Model
 from prefect_hetero.dataset.pieces import HeteroDMatrix
-from prefect_hetero.placement.context import require_scope
-from prefect_hetero.diagnostics.progress import tell
+from prefect_hetero.placement.context import require_context
+from prefect_hetero.diagnostics.progress import log_notice
 
 _NAMES = {"regressor": "RandomForestRegressor", "classifier": "RandomForestClassifier"}
 
@@ -49,7 +49,7 @@ def train_forest(
         params: cuML's parameters, such as n_estimators, max_depth and random_state.
         workers: The most GPU workers to take. By default all.
     """
-    scope, chosen = require_scope("train_forest"), settings.forest_parameters(params)
+    context, chosen = require_context("train_forest"), settings.forest_parameters(params)
     most = None if workers is None else settings.count("workers", workers)
     if kind not in (None, *_NAMES):
         raise HeteroError(f"`kind` must be 'regressor' or 'classifier', not {kind!r}.")
@@ -57,9 +57,9 @@ def train_forest(
     matrix = _as_matrix(data, label, features, exclude)
     made, classes = settings.forest_kind(kind, chosen, matrix._recipe, matrix._facts)
     if kind is None:
-        tell(f"No kind of forest was given. The label {matrix._recipe.label!r} suggests a {made}.")
+        log_notice(f"No kind of forest was given. The label {matrix._recipe.label!r} suggests a {made}.")
 
-    with team(scope, "train_forest", most) as leased:
+    with team(context, "train_forest", most) as leased:
         rows, labels = _deal(matrix, "int32" if made == "classifier" else "float32", leased)
         fit = _with_cuml if leased.has_cards else _with_scikit_learn
         forest = leased.watch(lambda: fit(_NAMES[made], chosen, rows, labels, leased))
@@ -95,28 +95,28 @@ def _deal(matrix: HeteroDMatrix, dtype: str, team: Team) -> tuple[list[Share], l
     return rows, labels
 
 
-def _rows(held: Sequence[partitions.Part], on_card: bool) -> Any:
+def _rows(held: Sequence[partitions.Part], on_gpu: bool) -> Any:
     if held[0].keys() & {"weight", "query", "base_margin"}:
         raise HeteroError(
             "A forest takes no `weight`, `group` or `base_margin`. Make the matrix without them."
         )
-    xp, blocks, start = arrays_for(on_card), [part["data"] for part in held], 0
+    xp, blocks, start = arrays_for(on_gpu), [part["data"] for part in held], 0
     rows = xp.empty((sum(map(len, blocks)), blocks[0].shape[1]), "float32")
     for block in blocks:
         put(rows, slice(start, start := start + len(block)), block[:])
     return xp.fmax(rows, MISSING, out=rows)
 
 
-def _labels(held: Sequence[partitions.Part], dtype: str, on_card: bool) -> Any:
-    labels = [moved(part["label"], on_card) for part in held]
-    return arrays_for(on_card).concatenate(labels).astype(dtype)
+def _labels(held: Sequence[partitions.Part], dtype: str, on_gpu: bool) -> Any:
+    labels = [moved(part["label"], on_gpu) for part in held]
+    return arrays_for(on_gpu).concatenate(labels).astype(dtype)
 
 
 def _with_cuml(
     name: str, params: dict[str, Any], rows: list[Share], labels: list[Share], team: Team
 ) -> Any:
     kind = getattr(import_module("cuml.dask.ensemble"), name)
-    forest = kind(client=team.scope.client, workers=[share.home for share in rows], **params)
+    forest = kind(client=team.context.client, workers=[share.home for share in rows], **params)
     forest.fit(team.stacked(rows), team.stacked(labels))
     return forest.get_combined_model().as_treelite()
 
@@ -135,7 +135,7 @@ def _with_scikit_learn(
         for share, n, s in zip(rows, counts, seeds, strict=False)
     ]
     model = library().Model
-    return model.concatenate([model.deserialize_bytes(g) for g in team.scope.client.gather(groves)])
+    return model.concatenate([model.deserialize_bytes(g) for g in team.context.client.gather(groves)])
 
 
 def _grow(name: str, params: dict[str, Any], rows: list[Any], labels: list[Any]) -> bytes:

@@ -17,8 +17,8 @@ from prefect_hetero.training.cuml.points import Points, choose_features
 from prefect_hetero.training.cuml.team import Share, Team, team
 from prefect_hetero.models.frames import as_dask_frame
 from prefect_hetero.models.model import Model
-from prefect_hetero.models.metadata import Recipe
-from prefect_hetero.placement.context import require_scope
+from prefect_hetero.models.metadata import ModelMetadata
+from prefect_hetero.placement.context import require_context
 
 
 @task(tags=["gpu"], cache_policy=NO_CACHE)
@@ -43,21 +43,21 @@ def train_kmeans(
         params: Any of max_iter, tol, n_init and random_state.
         workers: The most GPU workers to take. By default all.
     """
-    scope, frame = require_scope("train_kmeans"), as_dask_frame(frame, "train_kmeans")
+    context, frame = require_context("train_kmeans"), as_dask_frame(frame, "train_kmeans")
     chosen = settings.kmeans_parameters(clusters, params)
     most = None if workers is None else settings.count("workers", workers)
     columns, dtypes = choose_features(frame, features, exclude), dtypes_of(frame)
-    points = Points.of(frame, columns, [], scope)
+    points = Points.of(frame, columns, [], context)
     if (rows := sum(points.sizes)) < clusters:
         raise HeteroError(
             f"{clusters:,} clusters need as many rows, but the data has {rows:,}. Ask for fewer, "
             "or check any filter before this step."
         )
-    with team(scope, "train_kmeans", most) as leased:
+    with team(context, "train_kmeans", most) as leased:
         shares = points.deal(leased, points.mean, least=clusters)
         fit = _with_cuml if leased.has_cards else _with_scikit_learn
         centres, inertia = leased.watch(lambda: fit(chosen, shares, leased))
-    recipe = Recipe(
+    recipe = ModelMetadata(
         features=[str(name) for name in columns],
         types={str(name): str(dtypes[name]) for name in columns},
         parameters=chosen,
@@ -69,7 +69,7 @@ def train_kmeans(
 
 
 def _with_cuml(params: dict[str, Any], shares: list[Share], team: Team) -> tuple[Any, Any]:
-    kmeans = import_module("cuml.dask.cluster").KMeans(client=team.scope.client, **params)
+    kmeans = import_module("cuml.dask.cluster").KMeans(client=team.context.client, **params)
     kmeans.fit(team.stacked(shares))
     return moved(kmeans.get_combined_model().cluster_centers_, False), kmeans.inertia_
 

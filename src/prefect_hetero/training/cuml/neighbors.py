@@ -19,7 +19,7 @@ from prefect_hetero.training.cuml import settings
 from prefect_hetero.training.cuml.points import Points, choose_features, on_host, recut
 from prefect_hetero.training.cuml.team import Share, Team, team
 from prefect_hetero.models.frames import as_dask_frame
-from prefect_hetero.placement.context import require_scope
+from prefect_hetero.placement.context import require_context
 
 # cuML merges no more from each worker.
 _MOST_NEIGHBORS = 1024
@@ -55,7 +55,7 @@ def find_neighbors(
         keep: Columns of the queries to copy into the result.
         workers: The most GPU workers to take. By default all.
     """
-    scope, frame = require_scope("find_neighbors"), as_dask_frame(frame, "find_neighbors")
+    context, frame = require_context("find_neighbors"), as_dask_frame(frame, "find_neighbors")
     asked = frame if queries is None else as_dask_frame(queries, "find_neighbors")
     k = settings.count("k", k, _MOST_NEIGHBORS)
     most = None if workers is None else settings.count("workers", workers)
@@ -66,14 +66,14 @@ def find_neighbors(
     no_ids = on_host(frame._meta[named[0]]) if named else None
     meta = _table([], on_host(asked._meta[kept]), no_ids, k)
 
-    known = Points.of(frame, columns, list(dict.fromkeys(named + kept * (asked is frame))), scope)
+    known = Points.of(frame, columns, list(dict.fromkeys(named + kept * (asked is frame))), context)
     if (rows := sum(known.sizes)) < k:
         raise HeteroError(
             f"k is {k:,}, but there are only {rows:,} rows to search among. Lower it, or check "
             "any filter before this step."
         )
-    wanted = known if asked is frame else Points.of(asked, asked_columns, kept, scope)
-    with team(scope, "find_neighbors", most) as leased:
+    wanted = known if asked is frame else Points.of(asked, asked_columns, kept, context)
+    with team(context, "find_neighbors", most) as leased:
         index = known.deal(leased, known.mean, least=k)
         shares = index if wanted is known else wanted.deal(leased, known.mean)
         search = _with_cuml if leased.has_cards else _with_scikit_learn
@@ -87,7 +87,7 @@ def find_neighbors(
 
 
 def _with_cuml(index: list[Share], queries: list[Share], k: int, team: Team) -> list[Future[Found]]:
-    client = team.scope.client
+    client = team.context.client
     search = import_module("cuml.dask.neighbors").NearestNeighbors(client=client)
     answers = search.fit(team.stacked(index)).kneighbors(team.stacked(queries), n_neighbors=k)
     distances, places = (client.compute(list(each.to_delayed().ravel())) for each in answers)

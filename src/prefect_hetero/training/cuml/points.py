@@ -14,12 +14,12 @@ from distributed import Future, futures_of
 from prefect_hetero.execution.provenance import bookkeeping_columns
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.models.columns import check_numeric, dtypes_of, find, listed
-from prefect_hetero.models.devices import arrays_for, is_on_card, moved, put
+from prefect_hetero.models.devices import arrays_for, is_on_gpu, moved, put
 from prefect_hetero.training.cuml.team import Share, Team
 from prefect_hetero.dataset.packing import complete, pack_table
 from prefect_hetero.execution.cudf_frames import unconverted
 from prefect_hetero.placement.pinning import unpin
-from prefect_hetero.placement.context import Scope
+from prefect_hetero.placement.context import PlacementContext
 from prefect_hetero.diagnostics.progress import warn
 
 # A block's number, and the start and stop of some rows in it.
@@ -38,20 +38,20 @@ class Points:
     parts: list[Future[dict[str, Any]]]
     sizes: list[int]
     mean: Any
-    packer: Scope
+    packer: PlacementContext
 
     @classmethod
     def of(
-        cls, frame: dd.DataFrame, features: list[Hashable], keep: list[Hashable], scope: Scope
+        cls, frame: dd.DataFrame, features: list[Hashable], keep: list[Hashable], context: PlacementContext
     ) -> "Points":
         frame, maker = unpin(frame)
-        packer = scope.as_label(maker) if maker else scope
+        packer = context.on_behalf_of(maker) if maker else context
         packed = unconverted(frame)[list(dict.fromkeys([*features, *keep]))].map_partitions(
             _Pack(features, keep), meta=(None, object), enforce_metadata=False, token="pack"
         )
         with packer.entered():
-            parts = sorted(futures_of(scope.client.persist(packed.optimize())), key=_number)
-            outlines = scope.client.gather(scope.client.map(_outline, parts, pure=False))
+            parts = sorted(futures_of(context.client.persist(packed.optimize())), key=_number)
+            outlines = context.client.gather(context.client.map(_outline, parts, pure=False))
         sizes, sums, blurred = zip(*outlines, strict=True)
         if names := sorted(set().union(*blurred)):
             warn(
@@ -67,7 +67,7 @@ class Points:
         Both libraries square float32 coordinates, which loses the distances between points that
         lie far from zero, such as places in one city.
         """
-        total, client = sum(self.sizes), team.scope.client
+        total, client = sum(self.sizes), team.context.client
         sizes, shares = even(total, min(len(team.crew), total // least)), []
         for address, size, spans in zip(team.crew, sizes, recut(self.sizes, sizes), strict=False):
             with self.packer.entered():
@@ -128,7 +128,7 @@ class _Pack:
 
 
 def on_host(frame: Any) -> Any:
-    return frame.to_pandas() if is_on_card(frame) else frame
+    return frame.to_pandas() if is_on_gpu(frame) else frame
 
 
 def _number(future: Future[Any]) -> Any:
@@ -144,9 +144,9 @@ def _cut(part: dict[str, Any], start: int, stop: int) -> Any:
     return part["rows"][start:stop]
 
 
-def _land(cuts: list[Any], origin: Any, on_card: bool) -> Any:
-    rows, start = arrays_for(on_card).empty((sum(map(len, cuts)), len(origin)), "float32"), 0
+def _land(cuts: list[Any], origin: Any, on_gpu: bool) -> Any:
+    rows, start = arrays_for(on_gpu).empty((sum(map(len, cuts)), len(origin)), "float32"), 0
     for cut in cuts:
         put(rows, slice(start, start := start + len(cut)), cut)
-    rows -= moved(origin, on_card)
+    rows -= moved(origin, on_gpu)
     return rows

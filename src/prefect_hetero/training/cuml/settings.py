@@ -10,7 +10,7 @@ from prefect_hetero.models.columns import listed
 from prefect_hetero.dataset.packing import MOST_CLASSES
 from prefect_hetero.training.xgboost.parameters import with_objective
 from prefect_hetero.dataset.partitions import Facts
-from prefect_hetero.models.metadata import Recipe
+from prefect_hetero.models.metadata import ModelMetadata
 
 # What a value must be, in words and as a test.
 Rule = tuple[str, Callable[[Any], bool]]
@@ -70,7 +70,7 @@ def count(name: str, value: Any, most: int = 2**31 - 1) -> int:
 
 
 def forest_kind(
-    given: str | None, params: Mapping[str, Any], recipe: Recipe, facts: Facts
+    given: str | None, params: Mapping[str, Any], recipe: ModelMetadata, facts: Facts
 ) -> tuple[str, list[Any]]:
     """Return the kind of forest, and a classifier's classes unless they are 0, 1, 2 and so on."""
     criterion, label = params.get("split_criterion"), repr(recipe.label)

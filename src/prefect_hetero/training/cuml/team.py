@@ -20,7 +20,7 @@ from prefect_hetero.dataset import capacity
 from prefect_hetero.training.worker_group import Crew, check_one_gpu_each, leased, muster, own_worker
 from prefect_hetero.models.devices import arrays_for
 from prefect_hetero.dataset.memory import memory_of
-from prefect_hetero.placement.context import Scope
+from prefect_hetero.placement.context import PlacementContext
 from prefect_hetero.diagnostics.progress import warn
 
 T = TypeVar("T")
@@ -44,7 +44,7 @@ class Share:
 class Team:
     """Leased workers, which all have a card or all have none."""
 
-    scope: Scope
+    context: PlacementContext
     crew: Crew
     what: str
 
@@ -58,11 +58,11 @@ class Team:
 
     def submit(self, address: str, function: Callable[..., T], *args: Any) -> Future[T]:
         key = f"{function.__name__.strip('_')}-{uuid.uuid4().hex}"
-        future: Future[T] = self.scope.client.submit(function, *args, key=key, workers=[address])
+        future: Future[T] = self.context.client.submit(function, *args, key=key, workers=[address])
         return future
 
     def gather(self, pending: Any) -> Any:
-        return self.watch(lambda: self.scope.client.gather(pending))
+        return self.watch(lambda: self.context.client.gather(pending))
 
     def stacked(self, shares: Sequence[Share]) -> da.Array:
         """Return the shares as one array, with a chunk on each worker."""
@@ -73,7 +73,7 @@ class Team:
 
     def check_room(self, sizes: Mapping[str, int]) -> None:
         """Raise unless each GPU has room for its bytes of rows, or each CPU fallback for all."""
-        for address, memory in memory_of(self.crew, self.scope).items():
+        for address, memory in memory_of(self.crew, self.context).items():
             if gpu := self.crew[address][1]:
                 # cuML allocates through RMM, so what its pool holds is not lost to it.
                 size, room = sizes.get(address, 0), min(gpu.memory or math.inf, memory.rmm_cap)
@@ -95,7 +95,7 @@ class Team:
 
         def run() -> None:
             try:
-                with self.scope.client.as_current():
+                with self.context.client.as_current():
                     outcome.set_result(work())
             except BaseException as error:
                 outcome.set_exception(error)
@@ -113,8 +113,8 @@ class Team:
         return outcome.result()
 
     def _check(self) -> None:
-        self.scope.check_cancelled()
-        alive = {worker.address for worker in self.scope.workers()}
+        self.context.check_cancelled()
+        alive = {worker.address for worker in self.context.workers()}
         if lost := [worker.name for at, (worker, _) in self.crew.items() if at not in alive]:
             raise HeteroError(
                 f"The worker {lost[0]} was lost during {self.what}, which cannot go on without "
@@ -124,10 +124,10 @@ class Team:
 
 
 @contextmanager
-def team(scope: Scope, what: str, most: int | None) -> Iterator[Team]:
+def team(context: PlacementContext, what: str, most: int | None) -> Iterator[Team]:
     """Lease up to `most` workers, once it is known that they have the libraries."""
-    with leased(scope, most, 1, own_worker(scope)) as workers:
-        found = Team(scope, muster(scope, workers), what)
+    with leased(context, most, 1, own_worker(context)) as workers:
+        found = Team(context, muster(context, workers), what)
         check_one_gpu_each(found.crew)
         found.watch(lambda: _check_libraries(found))
         if not found.has_cards:
@@ -140,7 +140,7 @@ def team(scope: Scope, what: str, most: int | None) -> Iterator[Team]:
 
 
 def _check_libraries(team: Team) -> None:
-    client, needed = team.scope.client, _WITH_CARDS if team.has_cards else _WITHOUT
+    client, needed = team.context.client, _WITH_CARDS if team.has_cards else _WITHOUT
     answers = client.run(_absent, needed, workers=list(team.crew))
     absent = {f"the worker {team.crew[at][0].name}": names for at, names in answers.items()}
     if team.has_cards:

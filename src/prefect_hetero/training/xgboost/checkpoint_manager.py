@@ -10,15 +10,16 @@ from prefect_hetero.training.xgboost.checkpoints import Checkpoint
 from prefect_hetero.training.xgboost.config import Course
 from prefect_hetero.models.files import Folder
 from prefect_hetero.placement.pools import CPU_POOL
-from prefect_hetero.placement.scheduler import Coordinator
-from prefect_hetero.placement.context import Scope
+from prefect_hetero.run_store.plugin import RunStore
+from prefect_hetero.placement.scheduler import PlacementPlugin
+from prefect_hetero.placement.context import PlacementContext
 
 
 class Keeper:
     """The folder is reached through a CPU worker, so GPU workers need no credentials."""
 
-    def __init__(self, course: Course, folder: Folder | None, scope: Scope) -> None:
-        self._course, self._folder, self._scope = course, folder, scope
+    def __init__(self, course: Course, folder: Folder | None, context: PlacementContext) -> None:
+        self._course, self._folder, self._context = course, folder, context
         self._writing: Future[None] | None = None
         self._written = 0
 
@@ -51,7 +52,7 @@ class Keeper:
             self._write(raw)
             self._wait()
         for note in (self._course.note, self._course.progress_note):
-            self._scope.ask(Coordinator.put_note, self._scope.label.task, note, b"")
+            self._context.ask(RunStore.put_note, self._context.label.task, note, b"")
 
     def _write(self, raw: bytes | None) -> None:
         self._wait()
@@ -64,8 +65,8 @@ class Keeper:
             self._writing.result()
 
     def _in_cluster(self) -> bytes | None:
-        return self._scope.ask(Coordinator.get_note, self._scope.label.task, self._course.note)
+        return self._context.ask(RunStore.get_note, self._context.label.task, self._course.note)
 
     def _on_cpu(self, function: Callable[..., Any], *args: Any) -> Future[Any]:
-        with self._scope.using(CPU_POOL).entered():
-            return self._scope.client.submit(function, self._folder, *args, pure=False)
+        with self._context.using(CPU_POOL).entered():
+            return self._context.client.submit(function, self._folder, *args, pure=False)

@@ -26,9 +26,10 @@ from prefect_hetero.training.xgboost.parameters import outputs_of
 from prefect_hetero.dataset.partitions import Part
 from prefect_hetero.dataset.pieces import HeteroDMatrix, Piece
 from prefect_hetero.placement import confinement
-from prefect_hetero.placement.scheduler import Coordinator
-from prefect_hetero.placement.context import Scope
-from prefect_hetero.diagnostics.progress import tell, warn
+from prefect_hetero.run_store.plugin import RunStore
+from prefect_hetero.placement.scheduler import PlacementPlugin
+from prefect_hetero.placement.context import PlacementContext
+from prefect_hetero.diagnostics.progress import log_notice, warn
 
 # NCCL does not notice a lost peer. It gives up after this share of `silence_seconds`.
 _NCCL_TIMEOUT_SHARE = 2 / 3
@@ -46,7 +47,7 @@ def train_together(
     course: Course,
     matrices: Sequence[HeteroDMatrix],
     crew: Crew,
-    scope: Scope,
+    context: PlacementContext,
     on_progress: Callable[[int, str, int], None],
 ) -> bytes:
     """Return the last checkpoint. `on_progress` gets the round, its scores and the round saved."""
@@ -56,18 +57,18 @@ def train_together(
     crew = {at: crew[at] for at, share in assign(matrices[0]._pieces, list(crew)).items() if share}
     shares = [assign(matrix._pieces, list(crew)) for matrix in matrices]
     loads = {at: _load(course, [share[at] for share in shares]) for at in crew}
-    inputs = {at: [[_fetch(p, at, scope) for p in s[at]] for s in shares] for at in crew}
+    inputs = {at: [[_fetch(p, at, context) for p in s[at]] for s in shares] for at in crew}
     on_gpus, memory = course.params["device"] == "cuda", host_memory(crew)
-    timeout = max(round(_NCCL_TIMEOUT_SHARE * scope.ask(Coordinator.silence)), 1)
+    timeout = max(round(_NCCL_TIMEOUT_SHARE * context.ask(PlacementPlugin.silence)), 1)
     if on_gpus:
         check_one_gpu_each(crew)
-        supervision.await_earlier_ranks(crew, scope)
+        supervision.await_earlier_ranks(crew, context)
         # This also brings the rows, so that no rank times out while another waits for its own.
-        memory = _measure(inputs, crew, scope)
+        memory = _measure(inputs, crew, context)
     tier = _choose_tier(course, matrices, [(loads[at], memory[at]) for at in crew])
 
     hosts, note = Counter(map(get_address_host, crew)), uuid.uuid4().hex
-    with _tracker(len(crew), scope) as tracker:
+    with _tracker(len(crew), context) as tracker:
         communicator = tracker and tracker | ({"dmlc_timeout": timeout} if on_gpus else {})
         futures: dict[str, Future[Any]] = {}
         try:
@@ -83,7 +84,7 @@ def train_together(
                     page_bytes=capacity.page_bytes(loads[at], memory[at]),
                     note=note,
                 )
-                futures[at] = scope.client.submit(
+                futures[at] = context.client.submit(
                     rank.train_rank,
                     course,
                     settings,
@@ -91,14 +92,14 @@ def train_together(
                     key=f"train_xgboost_rank-{uuid.uuid4().hex}",
                     workers=[at],
                 )
-            for pending in supervision.until_finished(futures, crew, scope):
-                failure = scope.ask(Coordinator.get_note, scope.label.task, note)
+            for pending in supervision.until_finished(futures, crew, context):
+                failure = context.ask(RunStore.get_note, context.annotation.task, note)
                 if failure or any(map(supervision.has_failed, pending)):
-                    error, address = supervision.blame(futures, note, crew, scope)
+                    error, address = supervision.blame(futures, note, crew, context)
                     if capacity.is_out_of_memory(error):
                         raise capacity.out_of_memory(loads[address], memory[address]) from error
                     raise supervision.explain(error, timeout if on_gpus else None)
-                if news := scope.ask(Coordinator.get_note, scope.label.task, course.progress_note):
+                if news := context.ask(RunStore.get_note, context.annotation.task, course.progress_note):
                     on_progress(*pickle.loads(news))
             return cast(bytes, futures[next(iter(crew))].result())
         finally:
@@ -113,26 +114,26 @@ def _load(course: Course, shares: Sequence[Sequence[Piece]]) -> Load:
     return Load(train + sum(others), features, outputs_of(course.params), max_bin, unbinned)
 
 
-def _fetch(piece: Piece, address: str, scope: Scope) -> Future[Part]:
+def _fetch(piece: Piece, address: str, context: PlacementContext) -> Future[Part]:
     """Dask would put rows from another GPU straight onto this one, which may lack the room."""
     if piece.home == address or piece.tier is not Tier.GPU:
         return piece.future
     where = {"workers": [piece.home], "allow_other_workers": True}
-    future: Future[Part] = scope.client.submit(partitions.on_host, piece.future, pure=False, **where)
+    future: Future[Part] = context.client.submit(partitions.on_host, piece.future, pure=False, **where)
     return future
 
 
 def _measure(
-    inputs: Mapping[str, list[list[Future[Part]]]], crew: Crew, scope: Scope
+    inputs: Mapping[str, list[list[Future[Part]]]], crew: Crew, context: PlacementContext
 ) -> dict[str, Memory]:
     futures = {
-        at: scope.client.submit(
+        at: context.client.submit(
             measure, [part for share in shares for part in share], pure=False, workers=[at]
         )
         for at, shares in inputs.items()
     }
-    for pending in supervision.until_finished(futures, crew, scope):
-        scope.client.gather(list(filter(supervision.has_failed, pending)))
+    for pending in supervision.until_finished(futures, crew, context):
+        context.client.gather(list(filter(supervision.has_failed, pending)))
     return {at: future.result() for at, future in futures.items()}
 
 
@@ -142,25 +143,25 @@ def _choose_tier(
     external = any(matrix._external for matrix in matrices) or matrices[0]._external
     choice = capacity.choose_for_all(shares, external if rank.is_binned(course.params) else False)
     if choice.tier is Tier.EXTERNAL:
-        say = tell if external else warn
+        say = log_notice if external else warn
         say(f"Training uses external memory, which is slower: {choice.reason}.")
     elif choice.tier is Tier.GPU:
-        tell(f"Training keeps the rows in GPU memory: {choice.reason}.")
+        log_notice(f"Training keeps the rows in GPU memory: {choice.reason}.")
     elif choice.tier is Tier.STREAMED:
-        tell(f"Training streams the rows from the host, and bins them on the GPU: {choice.reason}.")
+        log_notice(f"Training streams the rows from the host, and bins them on the GPU: {choice.reason}.")
     else:
-        tell(f"Training keeps the rows in host memory: {choice.reason}.")
+        log_notice(f"Training keeps the rows in host memory: {choice.reason}.")
     return choice.tier
 
 
 @contextmanager
-def _tracker(ranks: int, scope: Scope) -> Iterator[dict[str, Any] | None]:
+def _tracker(ranks: int, context: PlacementContext) -> Iterator[dict[str, Any] | None]:
     """Run the meeting point of XGBoost's ranks, on the address by which Dask reaches us."""
     if ranks == 1:
         yield None
         return
     host = (
-        get_ip(get_address_host(scheduler_address(scope))) if scope.flow_client else get_worker().ip
+        get_ip(get_address_host(scheduler_address(context))) if context.flow_client else get_worker().ip
     )
     tracker = RabitTracker(n_workers=ranks, host_ip=host, sortby="task")
     tracker.start()

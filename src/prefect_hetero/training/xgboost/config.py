@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from prefect_hetero.placement.annotation import Label
+from prefect_hetero.placement.annotation import PlacementAnnotation
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Course:
     checkpoint_seconds: float
     checkpoint_rounds: int | None
     origin: dict[str, Any]
-    label: Label
+    label: PlacementAnnotation
     note: str
     hooks: bytes = field(repr=False)
     start: bytes | None = field(default=None, repr=False)

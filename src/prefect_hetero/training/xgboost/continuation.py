@@ -5,13 +5,13 @@ from dataclasses import replace
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.models import categories
 from prefect_hetero.models.columns import listed
-from prefect_hetero.models.metadata import Recipe
+from prefect_hetero.models.metadata import ModelMetadata
 
 
-def continued(model: Recipe, data: Recipe) -> Recipe:
+def continued(model: ModelMetadata, data: ModelMetadata) -> ModelMetadata:
     """Return the encoding for more rounds: the model's, with new categories after its own.
 
-    >>> old, new = (Recipe(["c"], categories={"c": list(text)}) for text in ("bd", "ab"))
+    >>> old, new = (ModelMetadata(["c"], categories={"c": list(text)}) for text in ("bd", "ab"))
     >>> continued(old, new).categories
     {'c': ['b', 'd', 'a']}
     """

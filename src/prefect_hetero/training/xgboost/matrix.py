@@ -23,11 +23,11 @@ from prefect_hetero.models.frames import as_dask_frame
 from prefect_hetero.dataset.memory import memory_of
 from prefect_hetero.dataset.partitions import LABEL, Facts
 from prefect_hetero.dataset.pieces import HeteroDMatrix, Piece, bind, conformed
-from prefect_hetero.models.metadata import Recipe
+from prefect_hetero.models.metadata import ModelMetadata
 from prefect_hetero.execution.cudf_frames import unconverted
 from prefect_hetero.placement.pinning import unpin
-from prefect_hetero.placement.context import require_scope
-from prefect_hetero.diagnostics.progress import Meter, tell, warn
+from prefect_hetero.placement.context import require_context
+from prefect_hetero.diagnostics.progress import ProgressReporter, log_notice, warn
 
 # A text feature with this many values, most of them in one row alone, names rows.
 _MANY_CATEGORIES = 100
@@ -62,7 +62,7 @@ def make_dmatrix(
         external_memory: Whether training keeps even the binned rows off the GPUs, which is
             slower. By default it does if they would not fit there. Ranking cannot.
     """
-    scope = require_scope("make_dmatrix")
+    context = require_context("make_dmatrix")
     frame, maker = unpin(as_dask_frame(frame, "make_dmatrix"))
     dtypes, bookkeeping = dtypes_of(frame), bookkeeping_columns(frame)
     columns = choose_columns(
@@ -74,31 +74,31 @@ def make_dmatrix(
         if external_memory:
             raise HeteroError("Ranking needs a worker's queries in memory. Drop external_memory.")
         external_memory = False
-    crew = muster(scope, wait_for_pool(scope, "make_dmatrix"))
-    packer = scope.as_label(maker) if maker else scope
-    memory = list(memory_of(crew, scope).values())
+    crew = muster(context, wait_for_pool(context, "make_dmatrix"))
+    packer = context.on_behalf_of(maker) if maker else context
+    memory = list(memory_of(crew, context).values())
 
-    with Meter(scope, "Reading and packing", frame.npartitions) as meter, _explaining_memory():
+    with ProgressReporter(context, "Reading and packing", frame.npartitions) as meter, _explaining_memory():
         feed = Feed(unconverted(frame), columns, packer, whole=len(crew) == 1)
-        size = assignment.foresee(feed, memory, external_memory, scope, meter)
+        size = assignment.foresee(feed, memory, external_memory, context, meter)
         choice = assignment.place(size, feed, memory, external_memory)
         # A query's rows may be in any partition, so each worker must join all of its own.
         count = assignment.part_count(size, memory, choice.on_disk) if group is None else 1
-        landed = assignment.deal(feed, math.ceil(feed.total / count), crew, choice, scope, meter)
-        seen = scope.client.gather(scope.client.map(partitions.facts_of, landed, pure=False))
+        landed = assignment.deal(feed, math.ceil(feed.total / count), crew, choice, context, meter)
+        seen = context.client.gather(context.client.map(partitions.facts_of, landed, pure=False))
 
     facts = Facts.of_all(seen)
     recipe = _recipe(columns, dtypes, facts)
-    homes, pieces = scope.client.who_has(landed), []
+    homes, pieces = context.client.who_has(landed), []
     for part, each in zip(landed, seen, strict=True):
         home = min(homes[part.key], default="", key=lambda at: at not in crew)
         piece = Piece(part, home, each.rows, choice.tier)
         if each.rows and each.levels != facts.levels:
-            piece = conformed(piece, list(range(len(recipe.features))), dict(facts.levels), scope)
+            piece = conformed(piece, list(range(len(recipe.features))), dict(facts.levels), context)
         pieces += [piece] * bool(each.rows)
     matrix = HeteroDMatrix(pieces, recipe, facts, external_memory)
     if ref is not None:
-        matrix = bind(matrix, ref._recipe, scope, "this frame", "`ref`")
+        matrix = bind(matrix, ref._recipe, context, "this frame", "`ref`")
     _describe(matrix, crew)
     return matrix
 
@@ -117,7 +117,7 @@ def _explaining_memory() -> Iterator[None]:
         ) from error
 
 
-def _recipe(columns: Columns, dtypes: Mapping[Hashable, Any], facts: Facts) -> Recipe:
+def _recipe(columns: Columns, dtypes: Mapping[Hashable, Any], facts: Facts) -> ModelMetadata:
     if not facts.rows:
         raise HeteroError(
             "The data has no rows, so there is nothing to train on. Check the path, and any "
@@ -134,7 +134,7 @@ def _recipe(columns: Columns, dtypes: Mapping[Hashable, Any], facts: Facts) -> R
             f"{columns.label!r} has {len(classes):,}: {listed(classes)}. If those are meant as "
             "numbers, convert the column first."
         )
-    return Recipe(
+    return ModelMetadata(
         features=names,
         label=str(columns.label),
         types={str(name): str(dtypes[name]) for name in columns.features},
@@ -165,10 +165,10 @@ def _describe(matrix: HeteroDMatrix, crew: Crew) -> None:
                 f"{matrix.num_row():,} rows. If it is an id, leave it out with `exclude`."
             )
     if recipe.categories:
-        tell(f"The categorical features are {listed(recipe.categories)}.", once=True)
+        log_notice(f"The categorical features are {listed(recipe.categories)}.", once=True)
     rows = {
         worker.name: sum(piece.rows for piece in matrix._pieces if piece.home == address)
         for address, (worker, _) in crew.items()
     }
     spread = ", ".join(f"{count:,} on {name}" for name, count in rows.items())
-    tell(f"The matrix has {matrix.num_row():,} rows by {matrix.num_col()} features: {spread}.")
+    log_notice(f"The matrix has {matrix.num_row():,} rows by {matrix.num_col()} features: {spread}.")

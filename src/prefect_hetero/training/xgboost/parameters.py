@@ -12,7 +12,7 @@ import xgboost
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.models.columns import listed
 from prefect_hetero.dataset.partitions import Facts
-from prefect_hetero.models.metadata import Recipe
+from prefect_hetero.models.metadata import ModelMetadata
 
 _INSTEAD = {
     "n_estimators": "rounds",
@@ -81,13 +81,13 @@ def outputs_of(params: Mapping[str, Any]) -> int:
 
 
 def with_objective(
-    params: Mapping[str, Any], recipe: Recipe, facts: Facts, custom: bool = False
+    params: Mapping[str, Any], recipe: ModelMetadata, facts: Facts, custom: bool = False
 ) -> tuple[dict[str, Any], str | None]:
     """Complete the parameters from the label's values. Also say what was inferred, and why.
 
     With a `custom` objective, numbers are not taken for classes: predictions stay raw scores.
 
-    >>> with_objective({}, Recipe(classes=["a", "b", "c"]), Facts())[0]
+    >>> with_objective({}, ModelMetadata(classes=["a", "b", "c"]), Facts())[0]
     {'objective': 'multi:softprob', 'num_class': 3}
     """
     params, note = dict(params), None
@@ -106,7 +106,7 @@ def with_objective(
     return params, note
 
 
-def check_fit(params: Mapping[str, Any], recipe: Recipe, facts: Facts, which: str) -> None:
+def check_fit(params: Mapping[str, Any], recipe: ModelMetadata, facts: Facts, which: str) -> None:
     """Raise if a set's label, group or base margin does not suit the objective."""
     objective, label = str(params.get("objective")), f"the label {recipe.label!r} of {which}"
     is_multi, is_binary = objective.startswith("multi:"), objective.startswith("binary:")
@@ -140,7 +140,7 @@ def check_fit(params: Mapping[str, Any], recipe: Recipe, facts: Facts, which: st
 
 
 def _infer(
-    params: Mapping[str, Any], recipe: Recipe, labels: frozenset[int] | None
+    params: Mapping[str, Any], recipe: ModelMetadata, labels: frozenset[int] | None
 ) -> tuple[str, str]:
     if "num_class" in params:
         return "multi:softprob", "num_class is given"

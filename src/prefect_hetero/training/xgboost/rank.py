@@ -18,21 +18,22 @@ from xgboost import collective
 from xgboost.core import XGBoostError
 
 from prefect_hetero.clusters.async_pools import default_pool_keeping_memory
-from prefect_hetero.clusters.gpus import card
+from prefect_hetero.clusters.gpus import current_gpu
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.dataset import disk
 from prefect_hetero.dataset import partitions
 from prefect_hetero.dataset.capacity import Tier, is_out_of_memory
 from prefect_hetero.training.xgboost.checkpoints import Checkpoint
 from prefect_hetero.training.xgboost.config import Course
-from prefect_hetero.models.devices import is_on_card, moved
+from prefect_hetero.models.devices import is_on_gpu, moved
 from prefect_hetero.training.xgboost.hooks import Hooks
 from prefect_hetero.dataset.memory import release_unused, xgboost_uses_rmm
 from prefect_hetero.dataset.partitions import Part
 from prefect_hetero.training.xgboost.callback import Watcher
 from prefect_hetero.placement.confinement import this_task_is_cancelled
-from prefect_hetero.placement.scheduler import Coordinator
-from prefect_hetero.placement.context import Scope
+from prefect_hetero.run_store.plugin import RunStore
+from prefect_hetero.placement.scheduler import PlacementPlugin
+from prefect_hetero.placement.context import PlacementContext
 
 # XGBoost holds two batches at once. But for each that it has seen, it keeps some memory too.
 CPU_BATCH_BYTES, GPU_BATCH_BYTES = 2**26, 2**28
@@ -87,7 +88,7 @@ def train_rank(course: Course, rank: Rank, shares: list[list[Part]]) -> bytes | 
     # This thread may wait for its peers for long, and must not keep other work from the worker.
     secede()
     on_gpu, threads = course.params["device"] == "cuda", get_worker().state.nthreads
-    if card() and not on_gpu:
+    if current_gpu() and not on_gpu:
         # A worker that is meant for a GPU has one thread.
         threads = max(CPU_COUNT // rank.on_host, threads)
     params = {"nthread": course.params.get("n_jobs") or threads, **course.params}
@@ -144,10 +145,10 @@ def train_rank(course: Course, rank: Rank, shares: list[list[Part]]) -> bytes | 
 
 def _await_peers(course: Course, rank: Rank) -> None:
     """Other work may delay a rank's start, and the communicator's timeout runs from the first."""
-    scope, task = Scope(course.label, folder=""), course.label.task
-    scope.ask(Coordinator.put_note, task, f"{rank.note}-{rank.number}", b"here")
+    context, task = PlacementContext(course.label, folder=""), course.label.task
+    context.ask(RunStore.put_note, task, f"{rank.note}-{rank.number}", b"here")
     for peer in range(rank.count):
-        while not scope.ask(Coordinator.get_note, task, f"{rank.note}-{peer}"):
+        while not context.ask(RunStore.get_note, task, f"{rank.note}-{peer}"):
             if this_task_is_cancelled():
                 raise HeteroError("The attempt was given up before all its ranks had started.")
             time.sleep(0.02)
@@ -170,8 +171,8 @@ def _reporting_failure(course: Course, rank: Rank) -> Iterator[None]:
         if not is_peers_fault(error):
             note = pickle.dumps((rank.number, f"{type(error).__name__}: {error}"))
             with suppress(HeteroError):
-                scope = Scope(course.label, folder="")
-                scope.ask(Coordinator.put_note, course.label.task, rank.note, note)
+                context = PlacementContext(course.label, folder="")
+                context.ask(RunStore.put_note, course.label.task, rank.note, note)
         raise
 
 
@@ -182,19 +183,19 @@ class _Batches(xgboost.DataIter):
         self,
         share: list[Part],
         named: dict[str, Any],
-        on_card: bool,
+        on_gpu: bool,
         pages: str | None,
         batch_bytes: int = CPU_BATCH_BYTES,
         page_bytes: int | None = None,
     ) -> None:
-        self._named, self._on_card, self._next = named, on_card, 0
+        self._named, self._on_card, self._next = named, on_gpu, 0
         self._batches: list[tuple[Part, slice]] = []
         for part in share:
-            is_copied = disk.is_stored(part) or is_on_card(part["data"]) != on_card
+            is_copied = disk.is_stored(part) or is_on_gpu(part["data"]) != on_gpu
             rows, features = part["data"].shape
             most = batch_bytes // (4 * features) if is_copied else rows
             self._batches += [(part, each) for each in partitions.batch_bounds(part, max(most, 1))]
-        super().__init__(cache_prefix=pages, on_host=on_card, min_cache_page_bytes=page_bytes)
+        super().__init__(cache_prefix=pages, on_host=on_gpu, min_cache_page_bytes=page_bytes)
 
     def reset(self) -> None:
         self._next = 0
@@ -220,19 +221,19 @@ def _matrix(
     pages: str | None,
     ref: Any = None,
 ) -> xgboost.DMatrix:
-    on_card = params["device"] == "cuda"
+    on_gpu = params["device"] == "cuda"
     if not binned or (len(share) > 1 and "query" in share[0]):
         share = [partitions.join([disk.loaded(part) for part in share], rank.tier is Tier.GPU)]
     named = {"feature_names": course.feature_names, "feature_types": course.feature_types}
     options = {"nthread": params["nthread"], "enable_categorical": True}
     if not binned:
         return xgboost.DMatrix(**partitions.for_xgboost(share[0]), **named, **options)
-    if pages and on_card:
+    if pages and on_gpu:
         # XGBoost would keep pages in up to half of the GPU's memory, free or not.
         options["cache_host_ratio"] = 1.0
     kind = xgboost.ExtMemQuantileDMatrix if pages else xgboost.QuantileDMatrix
-    page_bytes = rank.page_bytes if pages and on_card else None
-    batches = _Batches(share, named, on_card, pages, rank.batch_bytes, page_bytes)
+    page_bytes = rank.page_bytes if pages and on_gpu else None
+    batches = _Batches(share, named, on_gpu, pages, rank.batch_bytes, page_bytes)
     return kind(batches, ref=ref, max_bin=int(params.get("max_bin", 256)), **options)
 
 

@@ -38,8 +38,8 @@ from prefect_hetero.dataset.pieces import HeteroDMatrix, bind
 from prefect_hetero.training.xgboost.rank import is_binned
 from prefect_hetero.models.metadata import ENCODING
 from prefect_hetero.training.xgboost.supervision import WorkerLost
-from prefect_hetero.placement.context import Scope, require_scope
-from prefect_hetero.diagnostics.progress import Meter, tell, warn
+from prefect_hetero.placement.context import PlacementContext, require_context
+from prefect_hetero.diagnostics.progress import ProgressReporter, log_notice, warn
 
 _ATTEMPTS = 4
 # These say how a model is computed, not what it is, so a checkpoint may go on without them.
@@ -90,7 +90,7 @@ def train_xgboost(
         callbacks: XGBoost callbacks. Each worker runs a copy.
         model: A model to add rounds to, or its path or URL. Its parameters are the defaults.
     """
-    scope = require_scope("train_xgboost")
+    context = require_context("train_xgboost")
     _check_counts(
         rounds=rounds,
         early_stopping_rounds=early_stopping_rounds,
@@ -110,23 +110,23 @@ def train_xgboost(
     matrices, sets = _gather_matrices(matrix, evals or {"train": matrix})
     base, inherited = None, {}
     if model is not None:
-        base, inherited, matrices[0] = _inherit(model, storage, matrices[0], scope)
+        base, inherited, matrices[0] = _inherit(model, storage, matrices[0], context)
     train = matrices[0]
     chosen, inferred = with_objective(
         inherited | dict(params or {}), train._recipe, train._facts, custom=objective is not None
     )
     check_parameters(chosen)
-    matrices = _line_up(matrices, sets, chosen, scope)
+    matrices = _line_up(matrices, sets, chosen, context)
     if not is_binned(chosen):
         for each in matrices:
             each.check_in_memory("This booster or tree method")
     if inferred:
-        tell(inferred)
+        log_notice(inferred)
 
     folder = None if checkpoint is None else Folder(checkpoint, storage)
     encoding = repr([getattr(train._recipe, name) for name in ENCODING if name != "label"])
     origin = {
-        "data": [sets, [_fingerprint(each, scope) for each in matrices] if folder else None],
+        "data": [sets, [_fingerprint(each, context) for each in matrices] if folder else None],
         "features": _digest(encoding.encode()),
         "parameters": {k: v for k, v in chosen.items() if k not in _MACHINE_PARAMETERS},
         "code": hooks.fingerprint(),
@@ -144,7 +144,7 @@ def train_xgboost(
         checkpoint_seconds=checkpoint_seconds,
         checkpoint_rounds=checkpoint_rounds,
         origin=origin,
-        label=scope.label,
+        label=context.annotation,
         # The given matrix's keys: those of a recoded one are new in each attempt.
         note=tokenize(
             sorted(f.key for fs in matrix.worker_map.values() for f in fs), origin, rounds
@@ -154,10 +154,10 @@ def train_xgboost(
         # Inherited trees split between this matrix's bins, so binned rows would blur their scores.
         bins_validation=is_binned(chosen) and not (first and first.inherited),
     )
-    keeper = Keeper(course, folder, scope)
+    keeper = Keeper(course, folder, context)
     if not resume:
         keeper.discard_earlier()
-    final = _train(course, matrices, keeper, workers, min_workers, scope)
+    final = _train(course, matrices, keeper, workers, min_workers, context)
 
     if early_stopping_rounds:
         best, score = histories.best_round(final.history, maximize)
@@ -168,14 +168,14 @@ def train_xgboost(
 
 
 def _inherit(
-    given: Any, storage: Any, train: HeteroDMatrix, scope: Scope
+    given: Any, storage: Any, train: HeteroDMatrix, context: PlacementContext
 ) -> tuple[xgboost.Booster, dict[str, Any], HeteroDMatrix]:
     """Return the booster to go on from, its parameters, and the matrix in its encoding."""
     model = as_model(given, storage, "train_xgboost")
     if not isinstance(model._engine, boosters.XGBoostEngine):
         raise HeteroError(f"XGBoost cannot add rounds to a {model._engine.kind} model.")
     recipe = continued(model._recipe, train._recipe)
-    train = bind(train, recipe, scope, "the training set", "the model")
+    train = bind(train, recipe, context, "the training set", "the model")
     booster = boosters.without_categories(model._engine.best())
     booster.feature_names = train.feature_names
     params = {k: v for k, v in model._recipe.parameters.items() if k not in _MACHINE_PARAMETERS}
@@ -185,7 +185,7 @@ def _inherit(
 
 
 def _line_up(
-    matrices: list[HeteroDMatrix], sets: dict[str, int], params: dict[str, Any], scope: Scope
+    matrices: list[HeteroDMatrix], sets: dict[str, int], params: dict[str, Any], context: PlacementContext
 ) -> list[HeteroDMatrix]:
     """Check that each matrix suits the objective, and code the others as the training one is."""
     train, recipe = matrices[0], matrices[0]._recipe
@@ -204,7 +204,7 @@ def _line_up(
                     f"Only one of the training set and {which} was made with `{argument}`. "
                     "Give it to both."
                 )
-        lined_up.append(other := bind(other, recipe, scope, which, "the training set"))
+        lined_up.append(other := bind(other, recipe, context, which, "the training set"))
         check_fit(params, other._recipe, other._facts, which)
     return lined_up
 
@@ -215,14 +215,14 @@ def _train(
     keeper: Keeper,
     most: int | None,
     least: int,
-    scope: Scope,
+    context: PlacementContext,
 ) -> Checkpoint:
     """Return the finished training."""
     attempt = 0
     while True:
         attempt += 1
         if start := keeper.latest():
-            tell(f"Training resumes from the checkpoint at round {start.rounds}.")
+            log_notice(f"Training resumes from the checkpoint at round {start.rounds}.")
             patience = course.early_stopping_rounds
             stalled = histories.has_stalled(start.history, patience, course.maximize)
             if stalled or start.ended or start.rounds == course.rounds:
@@ -230,13 +230,13 @@ def _train(
                 return start
         try:
             with (
-                leased(scope, most, least, own_worker(scope)) as workers,
-                Meter(scope, "Training", course.rounds) as meter,
+                leased(context, most, least, own_worker(context)) as workers,
+                ProgressReporter(context, "Training", course.rounds) as meter,
             ):
-                crew = muster(scope, workers)
+                crew = muster(context, workers)
                 device = choose_device(course.params, any(card for _, card in crew.values()))
 
-                def on_progress(done: int, scores: str, saved: int, meter: Meter = meter) -> None:
+                def on_progress(done: int, scores: str, saved: int, meter: ProgressReporter = meter) -> None:
                     meter.update(done, scores)
                     keeper.store(saved)
 
@@ -245,7 +245,7 @@ def _train(
                     params=course.params | {"device": device},
                     start=start.to_bytes() if start else course.start,
                 )
-                raw = train_together(this, matrices, crew, scope, on_progress)
+                raw = train_together(this, matrices, crew, context, on_progress)
         except WorkerLost as lost:
             if attempt == _ATTEMPTS:
                 raise HeteroError(
@@ -286,9 +286,9 @@ def _digest(raw: bytes | bytearray) -> str:
     return hashlib.sha256(raw).hexdigest()[:16]
 
 
-def _fingerprint(matrix: HeteroDMatrix, scope: Scope) -> str:
-    sums = scope.client.map(_fingerprint_part, [p.future for p in matrix._pieces], pure=False)
-    return f"{matrix.num_row()}:{sum(scope.client.gather(sums)) % 2**64:016x}"
+def _fingerprint(matrix: HeteroDMatrix, context: PlacementContext) -> str:
+    sums = context.client.map(_fingerprint_part, [p.future for p in matrix._pieces], pure=False)
+    return f"{matrix.num_row()}:{sum(context.client.gather(sums)) % 2**64:016x}"
 
 
 def _fingerprint_part(part: partitions.Part) -> int:
