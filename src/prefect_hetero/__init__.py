@@ -14,21 +14,21 @@ if TYPE_CHECKING:
     from prefect_hetero.clusters.rmm import RMMConfig
     from prefect_hetero.data.backends import to_cpu, to_gpu
     from prefect_hetero.data.reading import read_data
+    from prefect_hetero.data.splitting import split_data
     from prefect_hetero.data.writing import write_data
     from prefect_hetero.hosts import run_on_hosts
-    from prefect_hetero.training.cuml.forest import train_forest
-    from prefect_hetero.training.cuml.kmeans import train_kmeans
-    from prefect_hetero.training.cuml.neighbors import find_neighbors
     from prefect_hetero.inference.evaluation import evaluate
-    from prefect_hetero.training.xgboost.matrix import make_dmatrix
-    from prefect_hetero.models.model import Model
     from prefect_hetero.inference.prediction import predict
-    from prefect_hetero.data.splitting import split_data
-    from prefect_hetero.training.xgboost.train import train_xgboost
+    from prefect_hetero.models.model import Model
     from prefect_hetero.report.current import placement_report, publish_model_card, write_report
     from prefect_hetero.runner import HeteroTaskRunner
     from prefect_hetero.scaling import scale
     from prefect_hetero.storage.hdfs import HDFS
+    from prefect_hetero.training.cuml.forest import train_forest
+    from prefect_hetero.training.cuml.kmeans import train_kmeans
+    from prefect_hetero.training.cuml.neighbors import find_neighbors
+    from prefect_hetero.training.xgboost.matrix import make_dmatrix
+    from prefect_hetero.training.xgboost.train import train_xgboost
     from prefect_hetero.workers import (
         gpu_memory,
         in_batches,

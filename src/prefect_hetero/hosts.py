@@ -7,10 +7,10 @@ from typing import Any
 from prefect import Flow
 
 from prefect_hetero.clusters.base import load_cluster
-from prefect_hetero.clusters.sagemaker import channels
 from prefect_hetero.clusters.hosts.job import find_job
 from prefect_hetero.clusters.hosts.sagemaker import SageMakerCluster
 from prefect_hetero.clusters.hosts.together import follow, lead_hosts
+from prefect_hetero.clusters.sagemaker import channels
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.models.model import Model
 from prefect_hetero.runner import HeteroTaskRunner

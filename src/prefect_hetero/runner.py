@@ -20,16 +20,16 @@ from prefect_hetero.clusters.base import ClusterBlock, ClusterSettings
 from prefect_hetero.clusters.choice import choose_cluster, cluster_parameter
 from prefect_hetero.clusters.local import LocalMixedCluster
 from prefect_hetero.clusters.stock import open_as_dask_would
+from prefect_hetero.diagnostics.progress import run_logger
 from prefect_hetero.execution import buffers, prefect_internals, sending
 from prefect_hetero.execution.connection import Connection, connect
+from prefect_hetero.execution.cudf_frames import receive
 from prefect_hetero.execution.submitting import Submitter
 from prefect_hetero.execution.temporary_client import open_temporary_client
 from prefect_hetero.placement import confinement
-from prefect_hetero.execution.cudf_frames import receive
-from prefect_hetero.placement.pools import CPU_POOL, Resources, pool_of
 from prefect_hetero.placement.context import current_context
+from prefect_hetero.placement.pools import CPU_POOL, Resources, pool_of
 from prefect_hetero.placement.tags import need_of
-from prefect_hetero.diagnostics.progress import run_logger
 from prefect_hetero.report import performance
 from prefect_hetero.report.reporter import Reporter
 

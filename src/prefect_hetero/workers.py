@@ -18,11 +18,11 @@ from prefect.context import FlowRunContext
 
 from prefect_hetero.clusters.gpus import current_gpu, current_gpu_now
 from prefect_hetero.errors import HeteroError
-from prefect_hetero.models.devices import is_on_gpu, moved
 from prefect_hetero.execution import resident
+from prefect_hetero.models.devices import is_on_gpu, moved
+from prefect_hetero.placement.context import PlacementContext, current_context
 from prefect_hetero.placement.pools import CPU_POOL, GPU_POOL
 from prefect_hetero.placement.scheduler import PlacementPlugin
-from prefect_hetero.placement.context import PlacementContext, current_context
 from prefect_hetero.report.current import flow_context
 from prefect_hetero.runner import HeteroTaskRunner
 
@@ -128,7 +128,11 @@ def _flow_has_cluster() -> bool:
 
 
 def _on_workers(
-    context: PlacementContext, what: str, among: list[str] | None, function: Callable[..., T], *args: Any
+    context: PlacementContext,
+    what: str,
+    among: list[str] | None,
+    function: Callable[..., T],
+    *args: Any,
 ) -> dict[str, T]:
     awake = [at for at in context.ask(PlacementPlugin.responsive) if among is None or at in among]
     client = context.client

@@ -21,15 +21,12 @@ from prefect import flow, task
 
 from prefect_hetero import HeteroError, make_dmatrix, read_data, train_xgboost
 from prefect_hetero.data.expressions import without_pandas
-from prefect_hetero.dataset import transfer
-from prefect_hetero.dataset import disk
-from prefect_hetero.dataset import packing
-from prefect_hetero.dataset import partitions
-from prefect_hetero.training.xgboost import rank
-from prefect_hetero.models.columns import choose_columns, dtypes_of
+from prefect_hetero.dataset import disk, packing, partitions, transfer
 from prefect_hetero.dataset.scatter import separate
+from prefect_hetero.models.columns import choose_columns, dtypes_of
 from prefect_hetero.placement.annotation import PlacementAnnotation
 from prefect_hetero.placement.pinning import pin
+from prefect_hetero.training.xgboost import rank
 from tests.support import wait_until
 
 VALUES = {

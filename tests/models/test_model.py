@@ -9,10 +9,10 @@ import pytest
 import xgboost
 
 from prefect_hetero import HeteroError, Model, evaluate, predict
-from prefect_hetero.training.xgboost.hooks import Hooks
-from prefect_hetero.training.xgboost.parameters import check_fit, check_parameters, with_objective
 from prefect_hetero.dataset.partitions import Facts
 from prefect_hetero.models.metadata import ModelMetadata
+from prefect_hetero.training.xgboost.hooks import Hooks
+from prefect_hetero.training.xgboost.parameters import check_fit, check_parameters, with_objective
 from tests.models.cases import TRAIN, VALID, spread
 
 
@@ -155,7 +155,12 @@ def test_the_objective_follows_from_the_label(params, recipe, seen, expected):
     [
         ("rank:ndcg", ModelMetadata(), facts(0, 1), "each row's query"),
         ("reg:squarederror", ModelMetadata(classes=[10, 20]), facts(0, 1), "has 2 classes"),
-        ("binary:logistic", ModelMetadata(classes=["a", "b", "c"]), facts(0, 2), "Use multi:softprob"),
+        (
+            "binary:logistic",
+            ModelMetadata(classes=["a", "b", "c"]),
+            facts(0, 2),
+            "Use multi:softprob",
+        ),
         ("binary:logistic", ModelMetadata(), facts(-1, 1), "runs from -1 to 1"),
         ("multi:softprob", ModelMetadata(), facts(0, 1.5), "whole labels"),
         ("multi:softprob", ModelMetadata(base_margin=["m"]), facts(0, 2), "each of its 3 classes"),

@@ -11,13 +11,12 @@ from hypothesis import strategies as st
 from sklearn.metrics import roc_auc_score
 
 from prefect_hetero import HeteroError, split_data
-from prefect_hetero.models import categories
-from prefect_hetero.inference import evaluation
-from prefect_hetero.dataset import packing
-from prefect_hetero.dataset import partitions
-from prefect_hetero.models.columns import choose_columns, dtypes_of
-from prefect_hetero.inference.metrics import Curve
 from prefect_hetero.data.splitting import shuffled
+from prefect_hetero.dataset import packing
+from prefect_hetero.inference import evaluation
+from prefect_hetero.inference.metrics import Curve
+from prefect_hetero.models import categories
+from prefect_hetero.models.columns import choose_columns, dtypes_of
 from tests.models.cases import TRAIN, spread
 
 NAN = np.nan
@@ -117,7 +116,9 @@ def test_dealing_keeps_every_row_and_gives_all_one_encoding(partitions, shares, 
         packed(frame[e - len(p) : e], **options) for p, e in zip(partitions, stops, strict=True)
     ]
     dealt = [
-        partitions.join([partitions.cut(part, at, share, shares) for at, part in enumerate(each)], False)
+        partitions.join(
+            [partitions.cut(part, at, share, shares) for at, part in enumerate(each)], False
+        )
         for share in range(shares)
     ]
     whole = packed(frame, **options)

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from prefect_hetero import HeteroError, PlacementError
 from prefect_hetero.placement.admission import Lease, admit, grant
 from prefect_hetero.placement.pools import CPU_POOL, WorkerInfo, explain_no_worker
-from prefect_hetero.run_store.records import COPIES_PER_RUN, Run, WorkerLog
 from prefect_hetero.placement.tags import need_of
+from prefect_hetero.run_store.records import COPIES_PER_RUN, Run, WorkerLog
 
 MAPPED = {"big": {"MEMORY": 64e9}, "pair": {"GPU": 2}}
 

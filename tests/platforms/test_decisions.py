@@ -18,15 +18,15 @@ from prefect_hetero import (
 )
 from prefect_hetero.cli.arguments import build_parser
 from prefect_hetero.cli.hosting import settings_of
+from prefect_hetero.clusters.adaptive.local import parts_of
+from prefect_hetero.clusters.adaptive.policy import Limits, Unit, size_for, to_retire
 from prefect_hetero.clusters.base import load_cluster
+from prefect_hetero.clusters.ephemeral import worker_arguments
 from prefect_hetero.clusters.gpus import GPUInfo
-from prefect_hetero.clusters.sagemaker import channels
 from prefect_hetero.clusters.hosts.serving import named
 from prefect_hetero.clusters.kubernetes.diagnosis import explain_pod
 from prefect_hetero.clusters.local_plan import plan_workers
-from prefect_hetero.clusters.ephemeral import worker_arguments
-from prefect_hetero.clusters.adaptive.local import parts_of
-from prefect_hetero.clusters.adaptive.policy import Limits, Unit, size_for, to_retire
+from prefect_hetero.clusters.sagemaker import channels
 
 EC2 = {"image": "hetero:1", "ami": "ami-1", "instance_profile": "dask"}
 CARDS = [GPUInfo(f"GPU-{letter}", "card", 80 * 2**30, 0) for letter in "abc"]

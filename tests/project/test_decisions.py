@@ -15,13 +15,13 @@ from markdown_it import MarkdownIt
 from prefect_hetero import HeteroError
 from prefect_hetero.clusters.versions import mismatches
 from prefect_hetero.flows import nightly
-from prefect_hetero.run_store.log_buffer import LINES_AT_ONCE, LINES_PER_SECOND, LogLine, LogBuffer
-from prefect_hetero.run_store.records import Usage, WorkerLog
 from prefect_hetero.report import charts
 from prefect_hetero.report.page import render_page
 from prefect_hetero.report.placement import build_report
 from prefect_hetero.report.tables import overview, placement_rows
 from prefect_hetero.report.text import as_cell, markdown_table, plain
+from prefect_hetero.run_store.log_buffer import LINES_AT_ONCE, LINES_PER_SECOND, LogBuffer, LogLine
+from prefect_hetero.run_store.records import Usage, WorkerLog
 
 NOW = datetime(2026, 11, 5, 12, tzinfo=UTC)
 MARKUP = st.lists(st.sampled_from([*"<>&|\\`*_[]()!#~:/@.;\"' \n\x00a1", "www", "<b>"])).map(

@@ -19,12 +19,12 @@ from prefect_hetero.clusters.gpus import GPUInfo
 from prefect_hetero.clusters.local_plan import plan_workers
 from prefect_hetero.clusters.rmm import dask_cuda_options
 from prefect_hetero.clusters.rmm_setup import reason_to_leave
-from prefect_hetero.training.cuml import settings
-from prefect_hetero.training.cuml.points import even, recut
 from prefect_hetero.dataset.partitions import Facts
 from prefect_hetero.models.metadata import ModelMetadata
 from prefect_hetero.sweep import plot
 from prefect_hetero.sweep.samples import Interval, Sample, appended, paths_for
+from prefect_hetero.training.cuml import settings
+from prefect_hetero.training.cuml.points import even, recut
 
 SAMPLE = replace(Sample(*(field.type(1) for field in fields(Sample))), estimator="forest")
 

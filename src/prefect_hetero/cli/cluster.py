@@ -13,10 +13,10 @@ from distributed import Scheduler
 from distributed.core import Status
 
 from prefect_hetero.cli import hosting
+from prefect_hetero.clusters.adaptive.sizer import install
 from prefect_hetero.clusters.hosts import network
 from prefect_hetero.clusters.hosts.attendance import Attendance
 from prefect_hetero.clusters.hosts.serving import lead, without_stand_in
-from prefect_hetero.clusters.adaptive.sizer import install
 from prefect_hetero.errors import HeteroError
 
 _POLL_SECONDS = 0.5

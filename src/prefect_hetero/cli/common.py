@@ -11,8 +11,8 @@ from prefect.blocks.fields import SecretDict
 from prefect_hetero.cli.arguments import typed
 from prefect_hetero.clusters.base import ClusterBlock, is_block_name
 from prefect_hetero.clusters.existing import ExistingCluster
-from prefect_hetero.errors import HeteroError
 from prefect_hetero.diagnostics.monitor import news
+from prefect_hetero.errors import HeteroError
 from prefect_hetero.report.placement import PlacementReport, TaskRow
 from prefect_hetero.storage.stores import is_local
 

@@ -8,9 +8,9 @@ from distributed import Client
 
 from prefect_hetero.cli.common import cluster_of, listen
 from prefect_hetero.clusters.base import ClusterBlock, ClusterSettings, Target, load_cluster
-from prefect_hetero.clusters.gpus import GPUInfo
 from prefect_hetero.clusters.cuda import incompatibility
 from prefect_hetero.clusters.existing import ExistingCluster
+from prefect_hetero.clusters.gpus import GPUInfo
 from prefect_hetero.clusters.local import LocalMixedCluster
 from prefect_hetero.clusters.versions import Mismatch, ask_all, mismatches
 from prefect_hetero.execution.connection import address_of, open_client

@@ -10,12 +10,12 @@ from prefect import flow, task
 
 from prefect_hetero.clusters.gpus import current_gpu
 from prefect_hetero.errors import HeteroError
+from prefect_hetero.placement.context import require_context
+from prefect_hetero.runner import HeteroTaskRunner
 from prefect_hetero.training.worker_group import muster, wait_for_pool
 from prefect_hetero.training.xgboost.matrix import make_dmatrix
 from prefect_hetero.training.xgboost.parameters import first_line
 from prefect_hetero.training.xgboost.train import train_xgboost
-from prefect_hetero.placement.context import require_context
-from prefect_hetero.runner import HeteroTaskRunner
 
 _SECONDS = 60
 _ROWS, _ROUNDS = 20_000, 10

@@ -6,8 +6,8 @@ from prefect_hetero.cli.common import cluster_of, listen
 from prefect_hetero.clusters.local import LocalMixedCluster
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.flows.sweep import sweep_flow
-from prefect_hetero.utils.urls import redact
 from prefect_hetero.sweep import plot, samples
+from prefect_hetero.utils.urls import redact
 
 _SETTINGS = (
     *("data", "label", "estimator", "grow", "repeats", "warmups", "trees", "max_depth"),

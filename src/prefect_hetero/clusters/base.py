@@ -11,10 +11,10 @@ from prefect.utilities.dispatch import get_registry_for_type
 from pydantic import Field, field_validator
 
 from prefect_hetero.clusters.rmm import RMMConfig
-from prefect_hetero.utils.blocks import StrictBlock
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.placement.pools import WorkerInfo
 from prefect_hetero.placement.tags import check_resources
+from prefect_hetero.utils.blocks import StrictBlock
 
 
 @dataclass(frozen=True)

@@ -28,8 +28,8 @@ from prefect_hetero._compat.dumped_blocks import (
 from prefect_hetero.clusters.base import ClusterBlock, is_block_name, load_cluster, shown_address
 from prefect_hetero.clusters.existing import ExistingCluster
 from prefect_hetero.clusters.local import LocalMixedCluster
-from prefect_hetero.errors import HeteroError
 from prefect_hetero.diagnostics.progress import run_logger
+from prefect_hetero.errors import HeteroError
 from prefect_hetero.storage.credentials import KINDS
 from prefect_hetero.utils.urls import protocol_of
 

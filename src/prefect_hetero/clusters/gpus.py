@@ -4,6 +4,7 @@ import functools
 import glob
 import os
 import socket
+import sys
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -128,7 +129,9 @@ def _read(id: str) -> GPUInfo:
         major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(whole)
         capability = major + minor / 10
     name, uuid = pynvml.nvmlDeviceGetName(handle), pynvml.nvmlDeviceGetUUID(handle)
-    return GPUInfo(id, name, total, free, uuid, pynvml.nvmlSystemGetDriverVersion(), cuda, capability)
+    return GPUInfo(
+        id, name, total, free, uuid, pynvml.nvmlSystemGetDriverVersion(), cuda, capability
+    )
 
 
 def _mig_instance(handle: Any) -> Any:
@@ -139,3 +142,13 @@ def _mig_instance(handle: Any) -> Any:
                 with suppress(pynvml.NVMLError_NotFound, pynvml.NVMLError_NoPermission):
                     return pynvml.nvmlDeviceGetMigDeviceHandleByIndex(handle, slot)
     return None
+
+
+def free_cupy_pool() -> None:
+    """Hand back what CuPy keeps of arrays that are gone. XGBoost and others cannot use it."""
+    if (
+        (cupy := sys.modules.get("cupy"))
+        and hasattr(cupy, "get_default_memory_pool")
+        and current_gpu()
+    ):
+        cupy.get_default_memory_pool().free_all_blocks()

@@ -10,15 +10,15 @@ from typing import Protocol
 from distributed import Security
 from prefect.context import FlowRunContext
 
-from prefect_hetero.clusters.base import Target
-from prefect_hetero.clusters.rpc import Line
-from prefect_hetero.clusters.quiet import quiet_dask
-from prefect_hetero.clusters.ephemeral import FLOW_RUN, RentedCluster
-from prefect_hetero.clusters.rmm import starvation_warning
 from prefect_hetero.clusters.adaptive.policy import Limits, prospects
 from prefect_hetero.clusters.adaptive.scaler import Platform, Scaler, Trouble
-from prefect_hetero.errors import HeteroError
+from prefect_hetero.clusters.base import Target
+from prefect_hetero.clusters.ephemeral import FLOW_RUN, RentedCluster
+from prefect_hetero.clusters.quiet import quiet_dask
+from prefect_hetero.clusters.rmm import starvation_warning
+from prefect_hetero.clusters.rpc import Line
 from prefect_hetero.diagnostics.progress import run_logger
+from prefect_hetero.errors import HeteroError
 
 _POLL_SECONDS = 0.5
 

@@ -25,15 +25,15 @@ from distributed import LocalCluster
 from distributed.system import MEMORY_LIMIT
 
 from prefect_hetero.clusters import PRELOAD, SCRATCH
-from prefect_hetero.clusters.base import Target
-from prefect_hetero.clusters.gpus import GPUInfo, visible_gpus
-from prefect_hetero.clusters.cuda import RAPIDS, check_builds
-from prefect_hetero.clusters.local import LocalMixedCluster
-from prefect_hetero.clusters.local_plan import Plan, plan_workers
-from prefect_hetero.clusters.quiet import dask_log_level, quiet_dask
 from prefect_hetero.clusters.adaptive.local import at_maximum, local_pools, pool_limits
 from prefect_hetero.clusters.adaptive.policy import prospects
 from prefect_hetero.clusters.adaptive.sizer import install
+from prefect_hetero.clusters.base import Target
+from prefect_hetero.clusters.cuda import RAPIDS, check_builds
+from prefect_hetero.clusters.gpus import GPUInfo, visible_gpus
+from prefect_hetero.clusters.local import LocalMixedCluster
+from prefect_hetero.clusters.local_plan import Plan, plan_workers
+from prefect_hetero.clusters.quiet import dask_log_level, quiet_dask
 from prefect_hetero.errors import HeteroError
 
 # wait_seconds may be set very low, to refuse tasks quickly. Processes still need time to start.

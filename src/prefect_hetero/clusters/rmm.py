@@ -5,8 +5,8 @@ from typing import Any, Self
 from pydantic import Field, model_validator
 
 from prefect_hetero.clusters.sizes import Size, in_bytes, parse_size
-from prefect_hetero.utils.blocks import StrictBlock
 from prefect_hetero.errors import HeteroError
+from prefect_hetero.utils.blocks import StrictBlock
 
 LIBRARIES = "rmm_allocator_external_lib_list"
 # XGBoost's wheels do not use RMM, so they get only what the pool leaves.

@@ -1,7 +1,6 @@
 """Applies an RMMConfig to the GPU workers of a cluster that we did not start."""
 
 import logging
-import pickle
 import sys
 import weakref
 from collections.abc import Iterable
@@ -20,12 +19,11 @@ from prefect_hetero.clusters.rmm import (
 )
 from prefect_hetero.clusters.sizes import in_bytes, with_bytes
 from prefect_hetero.errors import HeteroError
-from prefect_hetero.placement.calls import HANDLER
+from prefect_hetero.placement.calls import call_async
 from prefect_hetero.placement.pools import GPU
-from prefect_hetero.run_store.records import Notice
-from prefect_hetero.run_store.plugin import RunStore
-from prefect_hetero.placement.scheduler import PlacementPlugin
 from prefect_hetero.placement.worker import dask_cuda_setup
+from prefect_hetero.run_store.plugin import RunStore
+from prefect_hetero.run_store.records import Notice
 
 Options = dict[str, Any]
 
@@ -73,8 +71,7 @@ class RMMInstaller(WorkerPlugin):
             await self._send(worker, notice)
 
     async def _send(self, worker: Worker, notice: Notice) -> None:
-        call = pickle.dumps((RunStore.put_notice.__name__, self._run, (notice,), {}))
-        await getattr(worker.scheduler, HANDLER)(call=call)
+        await call_async(worker.scheduler, RunStore.put_notice, self._run, notice)
 
     def _apply(self, worker: Worker) -> list[str | None]:
         gpu, wanted = current_gpu(), dask_cuda_options(self._rmm)

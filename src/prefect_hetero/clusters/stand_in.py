@@ -1,8 +1,8 @@
 """What happens when a GPU worker has no card."""
 
+from prefect_hetero.diagnostics.progress import warn
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.placement.context import PlacementContext
-from prefect_hetero.diagnostics.progress import warn
 
 
 def fall_back_to_cpu(context: PlacementContext, worker: str) -> None:

@@ -11,12 +11,12 @@ from prefect.cache_policies import NO_CACHE
 
 from prefect_hetero._compat.cudf_expressions import ToPandas, is_cudf, new_collection
 from prefect_hetero.clusters.cuda import usable_gpu
+from prefect_hetero.diagnostics.progress import warn
 from prefect_hetero.errors import HeteroError, PlacementError
 from prefect_hetero.execution.cudf_frames import as_cudf
+from prefect_hetero.placement.context import current_context
 from prefect_hetero.placement.pinning import pin, unpin
 from prefect_hetero.placement.pools import CPU_POOL, GPU_MARKER, GPU_POOL
-from prefect_hetero.placement.context import current_context
-from prefect_hetero.diagnostics.progress import warn
 from prefect_hetero.storage.failures import on_this_worker
 
 
@@ -47,7 +47,7 @@ def to_cpu(frame: dd.DataFrame) -> dd.DataFrame:
         return moved
     moved = pin(inner, label or context.annotation)
     moved = moved.map_partitions(_same, meta=moved._meta, enforce_metadata=False)
-    return pin(moved, context.using(CPU_POOL).label)
+    return pin(moved, context.using(CPU_POOL).annotation)
 
 
 def as_dask(frame: Any, what: str) -> Any:

@@ -21,12 +21,11 @@ from dask.dataframe.dask_expr.io import IO, BlockwiseIO
 from dask.task_spec import Task
 from dask.typing import Key
 
-from prefect_hetero.execution import provenance
 from prefect_hetero.data.conversion import empty_frame
 from prefect_hetero.data.loading import Recipe, load
 from prefect_hetero.data.partitions import Partition
-from prefect_hetero.placement.handover import Handover, handover
 from prefect_hetero.placement.annotation import PlacementAnnotation
+from prefect_hetero.placement.handover import Handover, handover
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -198,7 +198,10 @@ def _check_columns(recipe: Recipe, request: Request) -> list[str]:
 
 
 def _divide(
-    files: Sequence[Surveyed], request: Request, options: Options, places: dict[Source, PlacementAnnotation]
+    files: Sequence[Surveyed],
+    request: Request,
+    options: Options,
+    places: dict[Source, PlacementAnnotation],
 ) -> tuple[list[Partition], list[PlacementAnnotation]]:
     """Return the partitions, and for node-local files their labels. None spans two hosts."""
     context = current_context()

@@ -18,12 +18,12 @@ from prefect_hetero.data.expressions import Plan, frame_of
 from prefect_hetero.data.filters import parse_filters
 from prefect_hetero.data.formats.detection import is_json_lines, parse_format
 from prefect_hetero.data.planning import Request, plan_read
+from prefect_hetero.diagnostics.progress import log_notice, warn
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.execution.cudf_frames import as_cudf
+from prefect_hetero.placement.context import current_context
 from prefect_hetero.placement.pinning import pin
 from prefect_hetero.placement.pools import GPU_POOL
-from prefect_hetero.placement.context import current_context
-from prefect_hetero.diagnostics.progress import log_notice, warn
 from prefect_hetero.storage.stores import Store, is_local, redact
 
 _Path = str | os.PathLike[str]
@@ -124,7 +124,7 @@ def read_data(
     plan = replace(plan, recipe=replace(plan.recipe, on_gpu=on_gpu and not plan.labels))
     frame: dd.DataFrame = as_cudf(frame_of(plan)) if on_gpu else frame_of(plan)
     if backend == "cudf" and (context := current_context()):
-        return pin(frame, context.using(GPU_POOL).label)
+        return pin(frame, context.using(GPU_POOL).annotation)
     return frame
 
 

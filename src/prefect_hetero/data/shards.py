@@ -19,8 +19,8 @@ from prefect_hetero.data.survey import show_some
 from prefect_hetero.data.surveying import run_jobs
 from prefect_hetero.errors import HeteroError, PlacementError
 from prefect_hetero.placement.annotation import PlacementAnnotation
-from prefect_hetero.placement.pools import CPU_POOL, GPU_POOL, WorkerInfo
 from prefect_hetero.placement.context import PlacementContext
+from prefect_hetero.placement.pools import CPU_POOL, GPU_POOL, WorkerInfo
 from prefect_hetero.storage.stores import Store
 
 _NETWORK_FILE_SYSTEMS = ("nfs", "nfs4", "lustre", "gpfs", "beegfs", "ceph", "cifs", "smb3")
@@ -71,7 +71,7 @@ def find_shards(
         # Containers can share an address, and still have different files under one name.
         while shard in places:
             shard = replace(shard, host=f"{shard.host}'")
-        places[shard] = label_for(site.label, [shard])
+        places[shard] = label_for(site.annotation, [shard])
     notes = list(dict.fromkeys(note for _, _, notes in answers for note in notes))
     return Listing(list(places), notes), places
 

@@ -12,13 +12,13 @@ import pandas as pd
 from prefect import task
 from prefect.cache_policies import NO_CACHE
 
+from prefect_hetero.dataset.partitions import mix
 from prefect_hetero.errors import HeteroError
+from prefect_hetero.execution.cudf_frames import InPlace
 from prefect_hetero.models import categories
 from prefect_hetero.models.columns import dtypes_of, find
 from prefect_hetero.models.devices import is_on_gpu, moved
 from prefect_hetero.models.frames import as_dask_frame
-from prefect_hetero.dataset.partitions import mix
-from prefect_hetero.execution.cudf_frames import InPlace
 from prefect_hetero.placement.pinning import is_repeatable
 
 _FEISTEL_ROUNDS = 6

@@ -38,7 +38,10 @@ class Surveyed:
 
 
 def survey_files(
-    sources: Sequence[Source], store: Store, options: Options, places: dict[Source, PlacementAnnotation]
+    sources: Sequence[Source],
+    store: Store,
+    options: Options,
+    places: dict[Source, PlacementAnnotation],
 ) -> list[Surveyed]:
     """Survey each file, in order. Those in `places` can be opened only under that label."""
     context = current_context()
@@ -64,7 +67,11 @@ def count_threads(context: PlacementContext, label: PlacementAnnotation) -> int:
     return sum(worker.threads for worker in workers) or 1
 
 
-def run_jobs(context: PlacementContext, name: str, jobs: Sequence[tuple[PlacementAnnotation, Callable[[], T]]]) -> list[T]:
+def run_jobs(
+    context: PlacementContext,
+    name: str,
+    jobs: Sequence[tuple[PlacementAnnotation, Callable[[], T]]],
+) -> list[T]:
     """Run each function on a worker of its label's pool."""
     futures = []
     try:

@@ -30,9 +30,9 @@ from prefect_hetero.data.listing import absolute
 from prefect_hetero.data.options import parse_filename_column, parse_names, refusal
 from prefect_hetero.data.publishing import Publication, Stage
 from prefect_hetero.data.schema import check_known
+from prefect_hetero.diagnostics.progress import run_logger
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.placement.context import current_context
-from prefect_hetero.diagnostics.progress import run_logger
 from prefect_hetero.storage.failures import on_this_worker
 from prefect_hetero.storage.stores import Store, is_local, redact
 

@@ -8,18 +8,16 @@ from typing import Any
 
 from distributed import Future, get_worker, wait
 
-from prefect_hetero.errors import HeteroError
-from prefect_hetero.dataset import capacity
-from prefect_hetero.dataset import disk
-from prefect_hetero.dataset import partitions
-from prefect_hetero.dataset.transfer import as_block
+from prefect_hetero.dataset import capacity, disk, partitions
 from prefect_hetero.dataset.capacity import Choice, Load, Memory, Tier
-from prefect_hetero.training.worker_group import Crew
-from prefect_hetero.models.devices import is_on_gpu
-from prefect_hetero.dataset.scatter import Feed
 from prefect_hetero.dataset.partitions import Part
-from prefect_hetero.placement.context import PlacementContext
+from prefect_hetero.dataset.scatter import Feed
+from prefect_hetero.dataset.transfer import as_block
 from prefect_hetero.diagnostics.progress import ProgressReporter, log_notice, warn
+from prefect_hetero.errors import HeteroError
+from prefect_hetero.models.devices import is_on_gpu
+from prefect_hetero.placement.context import PlacementContext
+from prefect_hetero.training.worker_group import Crew
 
 # Many small parts slow XGBoost down; one large one could not arrive while reading goes on.
 _FEWEST_PARTS, _MOST_PARTS = 4, 16
@@ -29,7 +27,11 @@ _PARTS_IN_LIMIT = 32
 
 
 def foresee(
-    feed: Feed, memory: Sequence[Memory], external: bool | None, context: PlacementContext, meter: ProgressReporter
+    feed: Feed,
+    memory: Sequence[Memory],
+    external: bool | None,
+    context: PlacementContext,
+    meter: ProgressReporter,
 ) -> float:
     """Estimate each worker's share in bytes. If a decision hangs on it, wait and measure it."""
     if feed.size is not None:
@@ -83,7 +85,12 @@ def part_count(size: float, memory: Sequence[Memory], on_disk: bool) -> float:
 
 
 def deal(
-    feed: Feed, step: int, crew: Crew, choice: Choice, context: PlacementContext, meter: ProgressReporter
+    feed: Feed,
+    step: int,
+    crew: Crew,
+    choice: Choice,
+    context: PlacementContext,
+    meter: ProgressReporter,
 ) -> list[Future[Part]]:
     """Give every worker an equal cut of every partition, joined `step` at a time as they come."""
 
@@ -141,7 +148,10 @@ def _land(cuts: Sequence[Part], gpu_of: str | None, on_disk: bool, share: int, s
 
 
 def follow(
-    futures: list[Future[Any]], context: PlacementContext, show: Callable[[int], None], leaving: int = 0
+    futures: list[Future[Any]],
+    context: PlacementContext,
+    show: Callable[[int], None],
+    leaving: int = 0,
 ) -> None:
     """Wait for all but `leaving` futures, showing how many have finished. A failure is raised."""
     while True:

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from prefect_hetero.data.arrow_rows import ArrowRows
+from prefect_hetero.dataset.partitions import LABEL, Facts, Part
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.models import categories
 from prefect_hetero.models.columns import Columns
 from prefect_hetero.models.devices import arrays_for, column_values, is_on_gpu, is_plain
-from prefect_hetero.dataset.partitions import LABEL, Facts, Part
 
 MOST_CLASSES = 1024
 # Up to here, float32 holds every whole number.

@@ -8,15 +8,14 @@ import numpy as np
 from distributed import Future
 from xgboost.dask import DaskDMatrix
 
+from prefect_hetero.dataset import disk, partitions
+from prefect_hetero.dataset.capacity import Tier
+from prefect_hetero.dataset.partitions import LABEL, Facts, Part
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.models import categories
-from prefect_hetero.dataset import disk
-from prefect_hetero.dataset import partitions
-from prefect_hetero.dataset.capacity import Tier
 from prefect_hetero.models.categories import Levels
 from prefect_hetero.models.columns import booster_names, listed
 from prefect_hetero.models.devices import moved
-from prefect_hetero.dataset.partitions import LABEL, Facts, Part
 from prefect_hetero.models.metadata import ModelMetadata
 from prefect_hetero.placement.context import PlacementContext
 
@@ -84,7 +83,9 @@ class HeteroDMatrix(DaskDMatrix):
         return f"<DaskDMatrix of {size}, on {len(self.worker_map)} worker(s)>"
 
 
-def bind(matrix: HeteroDMatrix, to: ModelMetadata, context: PlacementContext, which: str, other: str) -> HeteroDMatrix:
+def bind(
+    matrix: HeteroDMatrix, to: ModelMetadata, context: PlacementContext, which: str, other: str
+) -> HeteroDMatrix:
     """Return the matrix with another's features, matched by name, and with its codes."""
     own = matrix._recipe
     check_match(own, to, which, other)
@@ -127,7 +128,9 @@ def levels_of(recipe: ModelMetadata) -> dict[int, Levels]:
     return {at: tuple(levels) for at, levels in coded.items() if levels is not None}
 
 
-def conformed(piece: Piece, order: list[int], levels: dict[int, Levels], context: PlacementContext) -> Piece:
+def conformed(
+    piece: Piece, order: list[int], levels: dict[int, Levels], context: PlacementContext
+) -> Piece:
     """Recode a piece where it lies."""
     where = {"workers": [piece.home], "allow_other_workers": True}
     future = context.client.submit(

@@ -14,13 +14,13 @@ from distributed import Future, futures_of
 from prefect_hetero.clusters.adaptive.requests import limits_of
 from prefect_hetero.data.expressions import without_pandas
 from prefect_hetero.dataset import packing
+from prefect_hetero.dataset.partitions import Part
 from prefect_hetero.dataset.transfer import as_block
 from prefect_hetero.models.columns import Columns
-from prefect_hetero.dataset.partitions import Part
+from prefect_hetero.placement.context import PlacementContext
 from prefect_hetero.placement.handover import annotation_handed_over
 from prefect_hetero.placement.pinning import is_repeatable
 from prefect_hetero.placement.pools import CPU_MARKER
-from prefect_hetero.placement.context import PlacementContext
 
 Graph = dict[Key, Any]
 
@@ -39,7 +39,9 @@ class Feed:
         size: The bytes that all will have when packed, if that is known beforehand.
     """
 
-    def __init__(self, frame: dd.DataFrame, columns: Columns, packer: PlacementContext, whole: bool) -> None:
+    def __init__(
+        self, frame: dd.DataFrame, columns: Columns, packer: PlacementContext, whole: bool
+    ) -> None:
         self.packer, self.columns = packer, columns
         source, rows = without_pandas(frame, columns.all) or (frame[columns.all], None)
         self.size = None if rows is None else 4 * rows * len(columns.all)
@@ -53,7 +55,7 @@ class Feed:
                 futures = {each.key: each for each in futures_of(packer.client.persist(packed))}
                 self.started = [futures[key] for key in sorted(futures)]
         self.total = len(self)
-        limits = limits_of(packer, "cpu") if CPU_MARKER in packer.label.pool else None
+        limits = limits_of(packer, "cpu") if CPU_MARKER in packer.annotation.pool else None
         self._threads_on_demand = limits.maximum * limits.workers * limits.slots if limits else 0
         self.start(self.ahead())
 
@@ -64,7 +66,7 @@ class Feed:
         """Return how many partitions keep the pool busy, or make it grow to its maximum."""
         if not self._unstarted:
             return self.total
-        workers = self.packer.workers(self.packer.label.pool)
+        workers = self.packer.workers(self.packer.annotation.pool)
         return _AHEAD_PER_THREAD * max(sum(w.threads for w in workers), self._threads_on_demand, 1)
 
     def start(self, count: int) -> None:

@@ -20,7 +20,7 @@ from prefect.logging.handlers import APILogHandler
 
 from prefect_hetero.placement.annotation import APPLIED, PlacementAnnotation
 from prefect_hetero.run_store.log_buffer import LogLine, Throttle
-from prefect_hetero.placement.scheduler import LINE
+from prefect_hetero.run_store.plugin import LINE
 
 _RUN_LOGGERS = ("prefect.task_runs", "prefect.flow_runs")
 _MACHINERY = ("prefect", "distributed", "asyncio", "httpx", "httpcore", "websockets")
@@ -42,7 +42,9 @@ def _writer() -> tuple[PlacementAnnotation, bool] | None:
     """Return the label of the work in this thread, and whether that is a Prefect task itself."""
     if key := getattr(thread_state, "key", None):
         with suppress(ValueError, KeyError, TypeError):
-            annotation = PlacementAnnotation.from_dict(get_worker().state.tasks[key].annotations[APPLIED])  # type: ignore[index]
+            annotation = PlacementAnnotation.from_dict(
+                get_worker().state.tasks[key].annotations[APPLIED]
+            )  # type: ignore[index]
             return annotation, key == annotation.task
     return None
 

@@ -14,12 +14,11 @@ from rich.progress import BarColumn, MofNCompleteColumn, TaskID, TextColumn, Tim
 from rich.progress import Progress as Bars
 
 from prefect_hetero.clusters.base import ClusterSettings
-from prefect_hetero.errors import HeteroError
-from prefect_hetero.run_store.records import Notice, Progress, Status
-from prefect_hetero.run_store.plugin import RunStore
-from prefect_hetero.placement.scheduler import PlacementPlugin
-from prefect_hetero.placement.context import PlacementContext
 from prefect_hetero.diagnostics.progress import run_logger
+from prefect_hetero.errors import HeteroError
+from prefect_hetero.placement.context import PlacementContext
+from prefect_hetero.run_store.plugin import RunStore
+from prefect_hetero.run_store.records import Notice, Progress, Status
 
 # Everything that a run tells its user, from whatever process. The command line listens here.
 news = logging.getLogger("prefect_hetero.news")

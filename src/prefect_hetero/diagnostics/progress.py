@@ -10,10 +10,9 @@ from prefect import get_run_logger
 from prefect.exceptions import MissingContextError
 
 from prefect_hetero.errors import HeteroError
-from prefect_hetero.run_store.records import Notice, Progress
-from prefect_hetero.run_store.plugin import RunStore
-from prefect_hetero.placement.scheduler import PlacementPlugin
 from prefect_hetero.placement.context import PlacementContext, current_context
+from prefect_hetero.run_store.plugin import RunStore
+from prefect_hetero.run_store.records import Notice, Progress
 
 _SHOW_SECONDS = 0.2
 _LOG_SECONDS = 10

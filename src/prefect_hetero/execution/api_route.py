@@ -23,11 +23,10 @@ from prefect.context import FlowRunContext, SettingsContext
 from prefect.settings import PREFECT_API_URL
 
 from prefect_hetero.errors import HeteroError
-from prefect_hetero.run_store.records import Notice
-from prefect_hetero.execution.relay import RELAY, End, splice
-from prefect_hetero.run_store.plugin import RunStore
-from prefect_hetero.placement.scheduler import PlacementPlugin
 from prefect_hetero.placement.context import PlacementContext
+from prefect_hetero.run_store.plugin import RunStore
+from prefect_hetero.run_store.records import Notice
+from prefect_hetero.run_store.relay import RELAY, End, splice
 from prefect_hetero.utils.urls import redact
 
 _CONNECT_SECONDS = 4

@@ -15,13 +15,13 @@ from prefect.transactions import get_transaction
 
 from prefect_hetero.clusters.gpus import current_gpu
 from prefect_hetero.clusters.stand_in import fall_back_to_cpu
+from prefect_hetero.diagnostics.progress import run_logger
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.execution.parcels import Parcel, pack
 from prefect_hetero.placement import confinement
+from prefect_hetero.placement.context import Cancelled, PlacementContext
 from prefect_hetero.placement.interrupts import GRACE_SECONDS, raise_in
 from prefect_hetero.placement.pools import GPU_MARKER
-from prefect_hetero.placement.context import Cancelled, PlacementContext
-from prefect_hetero.diagnostics.progress import run_logger
 
 
 class Body:

@@ -9,24 +9,27 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from typing import Any, cast
 
 from distributed import Client
 from prefect_dask.client import PrefectDaskClient
 
+from prefect_hetero.clusters.adaptive.requests import growing_pools
 from prefect_hetero.clusters.base import ClusterSettings, Target, shown_address
 from prefect_hetero.clusters.rmm import dask_cuda_options
 from prefect_hetero.clusters.rmm_setup import RMMInstaller
-from prefect_hetero.clusters.adaptive.requests import growing_pools
 from prefect_hetero.clusters.versions import check_cluster
+from prefect_hetero.diagnostics.monitor import Monitor
+from prefect_hetero.diagnostics.progress import log_notice, run_logger, warn
 from prefect_hetero.errors import HeteroError, PlacementError
 from prefect_hetero.execution.api_route import lend_api
-from prefect_hetero.diagnostics.monitor import Monitor
 from prefect_hetero.execution.project import Project
 from prefect_hetero.placement import confinement
-from prefect_hetero.run_store import shared
-from prefect_hetero.placement.calls import SchedulerLost
 from prefect_hetero.placement.annotation import PlacementAnnotation
+from prefect_hetero.placement.calls import SchedulerLost
+from prefect_hetero.placement.context import PlacementContext
+from prefect_hetero.placement.policy import RunPolicy
 from prefect_hetero.placement.pools import (
     CPU_POOL,
     GPU_POOL,
@@ -36,12 +39,11 @@ from prefect_hetero.placement.pools import (
     explain_no_worker,
     fits,
 )
-from prefect_hetero.run_store.records import Run
-from prefect_hetero.run_store.plugin import RunStore
 from prefect_hetero.placement.scheduler import RUN_ENDED, PlacementPlugin
-from prefect_hetero.placement.context import PlacementContext
-from prefect_hetero.diagnostics.progress import run_logger, log_notice, warn
 from prefect_hetero.placement.worker import PoolMember
+from prefect_hetero.run_store import shared
+from prefect_hetero.run_store.plugin import RunStore
+from prefect_hetero.run_store.records import Run
 
 _POLL_SECONDS = 0.1
 _FLUSH_SECONDS = 25
@@ -123,6 +125,10 @@ def connect(target: Target, settings: ClusterSettings) -> Iterator[Connection]:
         if not target.local:
             check_cluster(client)
         _register(client, PlacementPlugin(), "scheduler", settings.silence_seconds)
+        _register(client, RunStore(), "scheduler", settings.silence_seconds)
+        policy = RunPolicy(settings.wait_seconds, settings.silence_seconds)
+        context.ask(PlacementPlugin.open_run, policy)
+        context.ask(RunStore.open_run)
         _register(client, PoolMember(), "workers", settings.silence_seconds)
         is_early = bool(target.starting and target.expect.get("cpu"))
         first = {"cpu": target.expect["cpu"]} if is_early else target.expect
@@ -131,9 +137,8 @@ def connect(target: Target, settings: ClusterSettings) -> Iterator[Connection]:
         workers = _wait_for_workers(context, first, settings.wait_seconds, target.starting)
         possible = [*workers, *target.on_demand]
         gpus_only = bool(possible) and all(worker.pool == "gpu" for worker in possible)
-        gpus_only = gpus_only and not growing_pools(context).get("cpu")
-        run = Run(settings.wait_seconds, settings.silence_seconds, gpus_only)
-        context.ask(RunStore.open_run, run)
+        if gpus_only and not growing_pools(context).get("cpu"):
+            context.ask(PlacementPlugin.open_run, replace(policy, gpus_only=True))
 
         confinement.flow_annotations[client] = context.annotation
         shared.flow_clients[client.id] = client
@@ -230,7 +235,10 @@ def _register(client: Client, plugin: Any, where: str, seconds: float) -> None:
 
 
 def _wait_for_workers(
-    context: PlacementContext, expect: dict[str, int], seconds: float, starting: Future[None] | None = None
+    context: PlacementContext,
+    expect: dict[str, int],
+    seconds: float,
+    starting: Future[None] | None = None,
 ) -> list[WorkerInfo]:
     deadline = time.monotonic() + seconds
     while True:

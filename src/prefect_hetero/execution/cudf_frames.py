@@ -26,12 +26,12 @@ from prefect_hetero._compat.cudf_expressions import (
     new_collection,
 )
 from prefect_hetero.clusters.gpus import current_gpu
-from prefect_hetero.execution.provenance import bookkeeping_columns
 from prefect_hetero.execution import gpu_graphs
+from prefect_hetero.execution.provenance import bookkeeping_columns
 from prefect_hetero.placement.annotation import PlacementAnnotation
+from prefect_hetero.placement.context import PlacementContext, current_context
 from prefect_hetero.placement.pinning import hand_over, is_repeatable, pin, unpin
 from prefect_hetero.placement.pools import GPU, GPU_POOL
-from prefect_hetero.placement.context import PlacementContext, current_context
 
 
 def as_cudf(frame: Any) -> Any:
@@ -98,7 +98,9 @@ class InPlace:
     def computing(self) -> AbstractContextManager[object]:
         """Send the Dask work that is started in this context to the frame's pool."""
         context = current_context()
-        return context.on_behalf_of(self.maker).entered() if context and self.maker else nullcontext()
+        return (
+            context.on_behalf_of(self.maker).entered() if context and self.maker else nullcontext()
+        )
 
     def result(self, frame: Any) -> Any:
         """Return what those steps have made, in the form that the frame was given in."""

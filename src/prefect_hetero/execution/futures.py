@@ -26,7 +26,9 @@ class HeteroFuture(PrefectDaskFuture[R]):
         stand_in: The outcome made in this process, for a task that has none in the cluster.
     """
 
-    def __init__(self, task_run_id: UUID, wrapped_future: Future[Any], context: PlacementContext) -> None:
+    def __init__(
+        self, task_run_id: UUID, wrapped_future: Future[Any], context: PlacementContext
+    ) -> None:
         super().__init__(task_run_id, wrapped_future)
         self.context = context
         self.stand_in: Outcome | None = None

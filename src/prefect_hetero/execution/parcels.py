@@ -24,9 +24,9 @@ from prefect.utilities.annotations import BaseAnnotation
 
 from prefect_hetero._compat.cudf_expressions import is_cudf
 from prefect_hetero.execution.buffers import LARGE, Buffer, Repeats
+from prefect_hetero.execution.cudf_frames import portable, receive, reduce_plain
 from prefect_hetero.execution.shipping import Cargo, Pickler
 from prefect_hetero.placement import confinement
-from prefect_hetero.execution.cudf_frames import portable, receive, reduce_plain
 from prefect_hetero.placement.annotation import PlacementAnnotation
 from prefect_hetero.placement.context import PlacementContext
 from prefect_hetero.run_store.shared import Shared

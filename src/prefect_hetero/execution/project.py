@@ -25,8 +25,8 @@ from prefect_hetero.execution import sources
 from prefect_hetero.execution.imports import Tree
 from prefect_hetero.execution.shipping import CachedFunction, Cargo, Pickler
 from prefect_hetero.placement import confinement
-from prefect_hetero.placement.pools import Resources
 from prefect_hetero.placement.context import PlacementContext
+from prefect_hetero.placement.pools import Resources
 
 T = TypeVar("T")
 
@@ -153,7 +153,9 @@ class Project:
 
     def _adopt(self, cargo: Cargo) -> None:
         if (bundle := cargo.bundle) and bundle.name not in self._sent:
-            self._context.client.register_plugin(sources.Delivery(bundle, self._context.annotation.run))
+            self._context.client.register_plugin(
+                sources.Delivery(bundle, self._context.annotation.run)
+            )
             self._sent.add(bundle.name)
         self._cargo, self._planned_for = cargo, self._imports()
 

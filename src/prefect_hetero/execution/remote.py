@@ -13,20 +13,18 @@ from prefect.states import Crashed
 from prefect.task_engine import run_task_async, run_task_sync
 
 from prefect_hetero.errors import HeteroError
-from prefect_hetero.execution import run_context
-from prefect_hetero.execution import prefect_internals
+from prefect_hetero.execution import prefect_internals, run_context
 from prefect_hetero.execution.body import Body
 from prefect_hetero.execution.outcomes import Outcome
 from prefect_hetero.execution.parcels import Parcel
 from prefect_hetero.placement import confinement
 from prefect_hetero.placement.annotation import PlacementAnnotation
-from prefect_hetero.run_store.records import LARGEST_COPY, Attempts
-from prefect_hetero.run_store.plugin import RunStore
-from prefect_hetero.placement.scheduler import PlacementPlugin
 from prefect_hetero.placement.context import PlacementContext
-from prefect_hetero.run_store.shared import Shared
 from prefect_hetero.placement.tags import TagResources
 from prefect_hetero.placement.worker import on_cancel
+from prefect_hetero.run_store.plugin import RunStore
+from prefect_hetero.run_store.records import LARGEST_COPY, Attempts
+from prefect_hetero.run_store.shared import Shared
 
 _EVENT_SECONDS = 2
 _KEEP_SECONDS = 30

@@ -7,10 +7,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from prefect_hetero.clusters.gpus import current_gpu
+from prefect_hetero.clusters.gpus import free_cupy_pool
 from prefect_hetero.placement import confinement
-from prefect_hetero.run_store import shared
 from prefect_hetero.placement.context import current_context
+from prefect_hetero.run_store import shared
 
 
 @dataclass
@@ -25,7 +25,7 @@ _slots: dict[tuple[str, str], _Slot] = {}
 def this_run() -> str:
     """Return the run that this thread works for, or "" if it is no task's or Dask step's."""
     context = current_context()
-    annotation = context.annotation if context else confinement._label_of_dask_task()
+    annotation = context.annotation if context else confinement.annotation_of_dask_task()
     return annotation.run if annotation else ""
 
 
@@ -48,12 +48,6 @@ def drop(run: str, name: str | None = None) -> None:
         if (torch := sys.modules.get("torch")) and hasattr(torch, "cuda"):
             torch.cuda.empty_cache()
         free_cupy_pool()
-
-
-def free_cupy_pool() -> None:
-    """Hand back what CuPy keeps of arrays that are gone. XGBoost and others cannot use it."""
-    if (cupy := sys.modules.get("cupy")) and hasattr(cupy, "get_default_memory_pool") and current_gpu():
-        cupy.get_default_memory_pool().free_all_blocks()
 
 
 shared.on_forget.append(drop)

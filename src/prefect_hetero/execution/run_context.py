@@ -36,7 +36,9 @@ class RunContext:
     versions: versions.Versions = field(default_factory=versions.own_versions)
 
     @classmethod
-    def capture(cls, context: PlacementContext, runner: TaskRunner[Any], cargo: Cargo | None) -> "RunContext":
+    def capture(
+        cls, context: PlacementContext, runner: TaskRunner[Any], cargo: Cargo | None
+    ) -> "RunContext":
         """Read the current context. `runner` is what a task's own `.submit` calls will use."""
         settings_context, run = SettingsContext.get(), FlowRunContext.get()
         assert settings_context is not None
@@ -49,7 +51,9 @@ class RunContext:
             flow = run.model_copy(update={"flow": None, "parameters": None}).serialize()
             # The real flow would drag along everything that its function refers to.
             flow["flow"] = run.flow and Flow(elsewhere, run.flow.name, version=run.flow.version)
-            parameters = {k: _portable(v, context, cargo) for k, v in (run.parameters or {}).items()}
+            parameters = {
+                k: _portable(v, context, cargo) for k, v in (run.parameters or {}).items()
+            }
         packed = pack(parameters, context.annotation, cargo=cargo)
         return cls(settings, flow, packed, prefect_internals.deployment_context(), runner)
 
@@ -61,7 +65,9 @@ class _Rebuilt:
         prefect_internals.prepare_worker()
         versions.check_this_worker(get_worker().name, run_context.versions)
         self._route, flow_run = ExitStack(), (run_context.flow.get("flow_run") or {}).get("id")
-        self.settings = find_api(_settings_from(run_context.settings), flow_run, context, self._route)
+        self.settings = find_api(
+            _settings_from(run_context.settings), flow_run, context, self._route
+        )
         self.url = self.settings.settings.api.url
         self.users, self.ended = 0, False
         with self.settings.model_copy():

@@ -13,9 +13,9 @@ from prefect_hetero.execution.outcomes import Outcome
 from prefect_hetero.execution.remote import Ticket, run_prefect_task
 from prefect_hetero.placement import confinement
 from prefect_hetero.placement.annotation import SENT, PlacementAnnotation
+from prefect_hetero.placement.context import PlacementContext
 from prefect_hetero.placement.pools import Resources
 from prefect_hetero.placement.scheduler import DESCRIPTION
-from prefect_hetero.placement.context import PlacementContext
 from prefect_hetero.placement.worker import EXECUTOR
 
 _LARGEST_LOT = 32
@@ -39,7 +39,9 @@ class _Lot:
         self._waiting: list[tuple[Letter, Future[Outcome]]] = []
         self._size = 1
 
-    def add(self, letter: Letter, need: Resources | None, context: PlacementContext) -> Future[Outcome]:
+    def add(
+        self, letter: Letter, need: Resources | None, context: PlacementContext
+    ) -> Future[Outcome]:
         self._need, self._context = need, context
         future: Future[Outcome] = Future(letter.annotation.task, context.client)
         self._waiting.append((letter, future))
@@ -76,7 +78,11 @@ def in_lots(task: object) -> Iterator[None]:
 
 
 def send(
-    task: object, letter: Letter, inputs: Sequence[Any], need: Resources | None, context: PlacementContext
+    task: object,
+    letter: Letter,
+    inputs: Sequence[Any],
+    need: Resources | None,
+    context: PlacementContext,
 ) -> Future[Outcome]:
     # A task with inputs goes alone, as Dask drops a whole graph if one of its inputs is gone.
     lot = _lot.get()
@@ -87,7 +93,10 @@ def send(
 
 
 def _post(
-    letters: Sequence[Letter], inputs: Sequence[Any], need: Resources | None, context: PlacementContext
+    letters: Sequence[Letter],
+    inputs: Sequence[Any],
+    need: Resources | None,
+    context: PlacementContext,
 ) -> list[Future[Outcome]]:
     confinement.free_slot()
     by_key = {letter.annotation.task: letter for letter in letters}

@@ -29,12 +29,12 @@ from prefect_hetero.errors import HeteroError, PlacementError
 from prefect_hetero.execution import prefect_internals
 from prefect_hetero.execution.buffers import Repeats
 from prefect_hetero.execution.connection import Connection
-from prefect_hetero.execution.run_context import RunContext, elsewhere
 from prefect_hetero.execution.describing import describe
 from prefect_hetero.execution.futures import HeteroFuture
 from prefect_hetero.execution.outcomes import Failure, Outcome
 from prefect_hetero.execution.parcels import Parcel, Reduced, as_upstream, as_value, pack
 from prefect_hetero.execution.remote import Job, Ticket
+from prefect_hetero.execution.run_context import RunContext, elsewhere
 from prefect_hetero.execution.sending import Letter, send
 from prefect_hetero.placement.annotation import PlacementAnnotation
 from prefect_hetero.placement.pools import CPU_POOL, Resources, pool_of
@@ -168,7 +168,9 @@ class Submitter:
     def _send(self, submission: _Submission) -> Future[Outcome]:
         context, task, need = self._context, submission.task, submission.need
         key = f"{re.sub(r'[^A-Za-z0-9_]+', '_', task.name)}-{uuid4().hex}"
-        annotation = PlacementAnnotation(context.annotation.run, key, pool_of(need or CPU_POOL), context.annotation.held)
+        annotation = PlacementAnnotation(
+            context.annotation.run, key, pool_of(need or CPU_POOL), context.annotation.held
+        )
         held = (*annotation.held, *(name for name, amount in (need or {}).items() if amount))
         ticket = Ticket(
             submission.task_run_id,

@@ -12,7 +12,9 @@ from prefect_hetero.placement import confinement
 from prefect_hetero.placement.context import PlacementContext
 
 
-def open_temporary_client(context: PlacementContext, inherited: Mapping[str, Any], /, **given: Any) -> Any:
+def open_temporary_client(
+    context: PlacementContext, inherited: Mapping[str, Any], /, **given: Any
+) -> Any:
     """Return a context manager for a second client of the run's cluster.
 
     It is not the default client. If it were, the run and the worker's other tasks would submit

@@ -4,6 +4,7 @@ from dataclasses import asdict
 from typing import Any
 
 from prefect_hetero.data.writing import write_data
+from prefect_hetero.diagnostics.progress import warn
 from prefect_hetero.flows.preparing import NOTE, Rows, mismatch
 from prefect_hetero.flows.settings import (
     Cluster,
@@ -16,10 +17,9 @@ from prefect_hetero.flows.settings import (
     ready_flow,
 )
 from prefect_hetero.flows.training import folder_at
+from prefect_hetero.inference.prediction import predict
 from prefect_hetero.models.files import Folder
 from prefect_hetero.models.model import Model
-from prefect_hetero.inference.prediction import predict
-from prefect_hetero.diagnostics.progress import warn
 from prefect_hetero.report.current import flow_context, placement_report, reach
 from prefect_hetero.storage.stores import is_local, redact
 

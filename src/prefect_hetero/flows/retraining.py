@@ -35,9 +35,9 @@ from prefect_hetero.flows.training import (
 )
 from prefect_hetero.inference.evaluation import evaluate
 from prefect_hetero.models.files import Folder
-from prefect_hetero.training.xgboost.matrix import make_dmatrix
 from prefect_hetero.models.model import Model
 from prefect_hetero.report.current import flow_context, reach
+from prefect_hetero.training.xgboost.matrix import make_dmatrix
 
 LATEST = "latest"
 _MARKER = "_SUCCESS"

@@ -10,6 +10,7 @@ from prefect.artifacts import create_markdown_artifact
 from prefect.runtime import flow_run
 from pydantic import Field
 
+from prefect_hetero.diagnostics.progress import ProgressReporter, log_notice
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.flows.settings import (
     Cluster,
@@ -24,7 +25,6 @@ from prefect_hetero.flows.settings import (
 from prefect_hetero.flows.training import inside, output
 from prefect_hetero.models.files import Folder
 from prefect_hetero.placement.context import PlacementContext
-from prefect_hetero.diagnostics.progress import ProgressReporter, log_notice
 from prefect_hetero.report.current import flow_context, reach
 from prefect_hetero.sweep import plot, samples
 from prefect_hetero.sweep.generated import LABEL, generate_rows
@@ -130,7 +130,11 @@ def _generate(
 
 
 def _trials(
-    context: PlacementContext, paths: dict[int, list[str]], trial: dict[str, Any], warmups: int, repeats: int
+    context: PlacementContext,
+    paths: dict[int, list[str]],
+    trial: dict[str, Any],
+    warmups: int,
+    repeats: int,
 ) -> Iterator[dict[str, Any]]:
     """Run every trial, and yield what was found in those that are not warm-ups."""
     total, done = len(paths) * (warmups + repeats), 0

@@ -10,6 +10,7 @@ from distributed import get_worker
 from distributed.comm import get_address_host
 
 from prefect_hetero.clusters.versions import run_on_workers
+from prefect_hetero.diagnostics.progress import warn
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.flows.preparing import NOTE, Rows
 from prefect_hetero.flows.settings import (
@@ -23,19 +24,18 @@ from prefect_hetero.flows.settings import (
     check_cluster,
     ready_flow,
 )
-from prefect_hetero.training.xgboost import checkpoints
 from prefect_hetero.models.files import Folder
-from prefect_hetero.training.xgboost.matrix import make_dmatrix
 from prefect_hetero.models.model import Model
-from prefect_hetero.training.xgboost.parameters import check_parameters
-from prefect_hetero.training.xgboost.train import train_xgboost
-from prefect_hetero.placement.pools import CPU_POOL
 from prefect_hetero.placement.context import PlacementContext
-from prefect_hetero.diagnostics.progress import warn
+from prefect_hetero.placement.pools import CPU_POOL
 from prefect_hetero.report import performance
 from prefect_hetero.report.card import model_figures
 from prefect_hetero.report.current import flow_context, publish_card, reach, write_figures
 from prefect_hetero.storage.stores import Store, is_local
+from prefect_hetero.training.xgboost import checkpoints
+from prefect_hetero.training.xgboost.matrix import make_dmatrix
+from prefect_hetero.training.xgboost.parameters import check_parameters
+from prefect_hetero.training.xgboost.train import train_xgboost
 
 
 @ready_flow("hetero-train")

@@ -13,19 +13,19 @@ import xgboost
 from prefect import task
 from prefect.cache_policies import NO_CACHE
 
+from prefect_hetero.dataset.packing import complete, pack_table, pack_weights
+from prefect_hetero.dataset.partitions import Part
+from prefect_hetero.diagnostics.progress import warn
 from prefect_hetero.errors import HeteroError
-from prefect_hetero.models import categories
+from prefect_hetero.execution.cudf_frames import InPlace
 from prefect_hetero.inference import metrics as formulas
+from prefect_hetero.inference.metrics import Curve
+from prefect_hetero.inference.scoring import Scorer
+from prefect_hetero.models import categories
 from prefect_hetero.models.columns import check_numeric, dtypes_of, find, listed
 from prefect_hetero.models.devices import column_values, moved
 from prefect_hetero.models.frames import as_dask_frame
-from prefect_hetero.inference.metrics import Curve
 from prefect_hetero.models.model import Model, as_model
-from prefect_hetero.dataset.packing import complete, pack_table, pack_weights
-from prefect_hetero.dataset.partitions import Part
-from prefect_hetero.inference.scoring import Scorer
-from prefect_hetero.execution.cudf_frames import InPlace
-from prefect_hetero.diagnostics.progress import warn
 
 # AUC needs all scores in order. No task sorts many more than this.
 _BAND_SCORES = 4_000_000

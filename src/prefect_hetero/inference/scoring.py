@@ -8,22 +8,22 @@ from typing import Any
 import dask.dataframe as dd
 
 from prefect_hetero.clusters.cuda import usable_gpu
-from prefect_hetero.execution.provenance import bookkeeping_columns
-from prefect_hetero.errors import HeteroError
-from prefect_hetero.models import categories
-from prefect_hetero.dataset.transfer import as_block
-from prefect_hetero.models.columns import check_numeric, dtypes_of, find, listed
-from prefect_hetero.models.devices import moved
-from prefect_hetero.models.model import Model
 from prefect_hetero.dataset.packing import pack_margins, pack_table
 from prefect_hetero.dataset.partitions import Part
-from prefect_hetero.models.metadata import ModelMetadata
+from prefect_hetero.dataset.transfer import as_block
+from prefect_hetero.diagnostics.progress import log_notice
+from prefect_hetero.errors import HeteroError
 from prefect_hetero.execution.cudf_frames import InPlace
+from prefect_hetero.execution.provenance import bookkeeping_columns
+from prefect_hetero.models import categories
+from prefect_hetero.models.columns import check_numeric, dtypes_of, find, listed
+from prefect_hetero.models.devices import moved
+from prefect_hetero.models.metadata import ModelMetadata
+from prefect_hetero.models.model import Model
+from prefect_hetero.placement.context import current_context
 from prefect_hetero.placement.pinning import pin, unpin
 from prefect_hetero.placement.pools import GPU_MARKER
-from prefect_hetero.placement.context import current_context
 from prefect_hetero.run_store.shared import Shared
-from prefect_hetero.diagnostics.progress import log_notice
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,9 @@ class Scorer:
         recipe, dtypes = model._recipe, dtypes_of(given.frame)
         features = match_features(recipe, dtypes, {*others, *bookkeeping_columns(given.frame)})
         if recipe.by_position:
-            log_notice(f"The model has no names for its features. It takes {listed(features)}, in order.")
+            log_notice(
+                f"The model has no names for its features. It takes {listed(features)}, in order."
+            )
         margins = find(recipe.base_margin, dtypes, "base margin")
         pairs = zip(features, recipe.features, strict=True)
         check_numeric(

@@ -20,7 +20,9 @@ class Folder:
         self.url = os.fspath(url)
         if is_local(self.url) and "://" not in self.url:
             context = current_context()
-            self.url = os.path.join(context.folder if context else os.getcwd(), os.path.expanduser(url))
+            self.url = os.path.join(
+                context.folder if context else os.getcwd(), os.path.expanduser(url)
+            )
         self.store = storage if isinstance(storage, Store) else Store(storage)
 
     def __str__(self) -> str:

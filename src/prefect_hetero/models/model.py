@@ -16,8 +16,8 @@ from prefect_hetero.models.engines import Engine, engine_class
 from prefect_hetero.models.files import Folder
 from prefect_hetero.models.history import History
 from prefect_hetero.models.metadata import ModelMetadata, plain
-from prefect_hetero.placement.pools import CPU_POOL, GPU_MARKER
 from prefect_hetero.placement.context import current_context
+from prefect_hetero.placement.pools import CPU_POOL, GPU_MARKER
 from prefect_hetero.storage.failures import on_this_worker
 from prefect_hetero.storage.stores import is_local
 
@@ -142,7 +142,10 @@ class Model:
                     f"{kind.file} at {where} is not the file that {MANIFEST_FILE} describes: it "
                     "is damaged or was replaced. Copy both files again, or save the model again."
                 )
-            history, recipe = histories.from_json(manifest["history"]), ModelMetadata.from_json(manifest)
+            history, recipe = (
+                histories.from_json(manifest["history"]),
+                ModelMetadata.from_json(manifest),
+            )
             notes = dict(manifest["notes"])
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise _not_a_manifest(where, error) from None

@@ -25,13 +25,15 @@ from distributed.worker_state_machine import SecedeEvent
 
 from prefect_hetero.execution import gpu_graphs
 from prefect_hetero.placement.annotation import APPLIED, SENT, PlacementAnnotation
-from prefect_hetero.placement.scheduler import JOB, RESULT, WANT
 from prefect_hetero.placement.context import PlacementContext, current_context
+from prefect_hetero.run_store.plugin import JOB, RESULT, WANT
 
 # The scopes of the Prefect tasks running in this process, by Dask key.
 running: dict[str, PlacementContext] = {}
 # The label for what a flow itself computes, by its client.
-flow_annotations: weakref.WeakKeyDictionary[Client, PlacementAnnotation] = weakref.WeakKeyDictionary()
+flow_annotations: weakref.WeakKeyDictionary[Client, PlacementAnnotation] = (
+    weakref.WeakKeyDictionary()
+)
 current_client = _current_client
 
 # Work stealing fails on a kind of task whose duration is recorded as zero.
@@ -50,8 +52,12 @@ def install() -> None:
 
     @functools.wraps(submit_graph)
     def labelled(client: Client, expr: Expr, *args: Any, **kwargs: Any) -> Any:
-        context = current_context() or _scope_of_plain_thread()
-        annotation = context.annotation if context else _label_of_dask_task() or flow_annotations.get(client)
+        context = current_context() or _context_of_plain_thread()
+        annotation = (
+            context.annotation
+            if context
+            else annotation_of_dask_task() or flow_annotations.get(client)
+        )
         if annotation is None or SENT in dask.get_annotations():
             return submit_graph(client, expr, *args, **kwargs)
         if context:
@@ -195,7 +201,7 @@ def this_task_is_cancelled() -> bool:
     return state is None or state.state == "cancelled"
 
 
-def _label_of_dask_task() -> PlacementAnnotation | None:
+def annotation_of_dask_task() -> PlacementAnnotation | None:
     """Return the label of the nested Dask task that this thread runs, so that its work inherits."""
     worker = _this_worker()
     state = worker.state.tasks.get(getattr(thread_state, "key", "")) if worker else None
@@ -203,7 +209,7 @@ def _label_of_dask_task() -> PlacementAnnotation | None:
     return PlacementAnnotation.from_dict(annotation) if annotation else None
 
 
-def _scope_of_plain_thread() -> PlacementContext | None:
+def _context_of_plain_thread() -> PlacementContext | None:
     """Guess the owner of a thread that a task started, which inherits no context."""
     if _this_worker() or flow_annotations or threading.current_thread() is threading.main_thread():
         return None

@@ -12,8 +12,8 @@ from distributed import Client, Future, get_client
 from distributed.utils import thread_state
 
 from prefect_hetero.errors import HeteroError
-from prefect_hetero.placement.calls import call_scheduler
 from prefect_hetero.placement.annotation import PlacementAnnotation
+from prefect_hetero.placement.calls import call_scheduler
 from prefect_hetero.placement.pools import Resources, WorkerInfo
 from prefect_hetero.placement.scheduler import PlacementPlugin
 
@@ -54,12 +54,12 @@ class PlacementContext:
 
     def ask(
         self,
-        method: Callable[Concatenate[PlacementPlugin, str, P], T],
+        method: Callable[Concatenate[Any, str, P], T],
         *args: P.args,
         **kwargs: P.kwargs,
     ) -> T:
-        """Call a method of the scheduler's plugin for this run."""
-        result: T = call_scheduler(self.flow_client, method.__name__, self.annotation.run, args, kwargs)
+        """Call a method of one of our scheduler plugins for this run."""
+        result: T = call_scheduler(self.flow_client, method, self.annotation.run, *args, **kwargs)
         return result
 
     def workers(self, pool: Resources | None = None) -> list[WorkerInfo]:
@@ -72,7 +72,9 @@ class PlacementContext:
 
     def on_behalf_of(self, annotation: PlacementAnnotation) -> "PlacementContext":
         """Return this scope, working in another task's name and pool."""
-        return replace(self, annotation=replace(self.annotation, task=annotation.task, pool=annotation.pool))
+        return replace(
+            self, annotation=replace(self.annotation, task=annotation.task, pool=annotation.pool)
+        )
 
     @contextmanager
     def entered(self) -> Iterator["PlacementContext"]:

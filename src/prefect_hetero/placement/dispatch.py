@@ -8,15 +8,15 @@ from distributed.scheduler import TaskState
 from prefect_hetero.placement import restrictions
 from prefect_hetero.placement.admission import Lease, admit, grant
 from prefect_hetero.placement.annotation import PlacementAnnotation
+from prefect_hetero.placement.policy import RunPolicy
 from prefect_hetero.placement.pools import GPU, explain_no_worker, fits, show_need
-from prefect_hetero.run_store.records import Run
-from prefect_hetero.placement.restrictions import GATE, is_gated, annotation_of, members
+from prefect_hetero.placement.restrictions import GATE, annotation_of, is_gated, members
 
 
 class Dispatcher:
     """Carries out the decisions of `admission` on one scheduler."""
 
-    def __init__(self, scheduler: Scheduler, runs: dict[str, Run]) -> None:
+    def __init__(self, scheduler: Scheduler, runs: dict[str, RunPolicy]) -> None:
         self._scheduler = scheduler
         self._runs = runs
         self.leases: dict[str, Lease] = {}
@@ -77,22 +77,22 @@ class Dispatcher:
                 restrictions.start(self._scheduler, ts)
             elif not self._has_home(ts):
                 self._homeless_since[ts] = since.get(ts, now)
-                if now - self._homeless_since[ts] >= run.patience:
+                if now - self._homeless_since[ts] >= run.wait_seconds:
                     restrictions.refuse(self._scheduler, ts, self._explain(ts, annotation, run))
 
-    def waiting(self, run: Run) -> dict[str, str]:
+    def waiting(self, run: RunPolicy) -> dict[str, str]:
         """Say what each of a run's Prefect tasks is held up by."""
         reasons = {}
         for ts, annotation, owner in self._unplaced():
             if owner is run and (ts in self._homeless_since or is_gated(ts)):
                 need = show_need(ts.resource_restrictions or {})
-                event = f"join, for up to {run.patience:g} s"
+                event = f"join, for up to {run.wait_seconds:g} s"
                 reasons[annotation.task] = (
                     f"{need} to {event if ts in self._homeless_since else 'be free'}"
                 )
         return reasons
 
-    def _unplaced(self) -> list[tuple[TaskState, PlacementAnnotation, Run]]:
+    def _unplaced(self) -> list[tuple[TaskState, PlacementAnnotation, RunPolicy]]:
         labelled = ((ts, annotation_of(ts)) for ts in self._scheduler.unrunnable)
         return [
             (ts, annotation, self._runs[annotation.run])
@@ -109,17 +109,18 @@ class Dispatcher:
             for address, ws in self._scheduler.workers.items()
         )
 
-    def _explain(self, ts: TaskState, annotation: PlacementAnnotation, run: Run) -> str:
-        owner = f"task {run.usage[annotation.task].name!r}" if annotation.task in run.usage else "the flow"
+    def _explain(self, ts: TaskState, annotation: PlacementAnnotation, run: RunPolicy) -> str:
+        name = run.task_names.get(annotation.task)
+        owner = "the flow" if name is None else f"task {name!r}"
         what = annotation.what or (owner if ts.key == annotation.task else f"Dask work of {owner}")
         what = what[0].upper() + what[1:]
         if not is_gated(ts) and (named := ts.worker_restrictions or ts.host_restrictions):
             return (
                 f"{what} must run on {', '.join(sorted(named))}, which has not been part of the "
-                f"cluster for {run.patience:g} s. Start that worker again, or name another."
+                f"cluster for {run.wait_seconds:g} s. Start that worker again, or name another."
             )
         need, found = ts.resource_restrictions or {}, members(self._scheduler, {})
         if self.remark:
-            delay = f"none joined within {run.patience:g} s"
+            delay = f"none joined within {run.wait_seconds:g} s"
             return f"{what} needs {show_need(need)}, and {delay}. {self.remark}"
-        return explain_no_worker(what, need, found, self._scheduler.address, run.patience)
+        return explain_no_worker(what, need, found, self._scheduler.address, run.wait_seconds)

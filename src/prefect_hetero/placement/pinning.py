@@ -26,9 +26,9 @@ from dask.typing import Key
 from dask.utils import key_split
 
 from prefect_hetero._compat.cudf_expressions import Detached
-from prefect_hetero.placement.handover import Handover, handover
 from prefect_hetero.placement.annotation import PlacementAnnotation
 from prefect_hetero.placement.context import PlacementContext
+from prefect_hetero.placement.handover import Handover, handover
 
 C = TypeVar("C")
 

@@ -13,10 +13,16 @@ from distributed.core import Status
 from distributed.scheduler import TaskState
 
 from prefect_hetero.errors import PlacementError
+from prefect_hetero.placement.annotation import (
+    APPLIED,
+    NESTED_PRIORITY,
+    SENT,
+    PlacementAnnotation,
+    borrow,
+)
 from prefect_hetero.placement.handover import annotation_handed_over
-from prefect_hetero.placement.annotation import APPLIED, NESTED_PRIORITY, SENT, PlacementAnnotation, borrow
+from prefect_hetero.placement.policy import RunPolicy
 from prefect_hetero.placement.pools import Resources, WorkerInfo, fits
-from prefect_hetero.run_store.records import Run
 
 # A task restricted to this worker, which does not exist, waits on the scheduler for admission.
 GATE = "waiting-for-resources"
@@ -50,13 +56,17 @@ def take_annotations(tasks: Iterable[TaskState]) -> dict[TaskState, PlacementAnn
     return labels
 
 
-def confine(scheduler: Scheduler, ts: TaskState, annotation: PlacementAnnotation, run: Run) -> None:
+def confine(
+    scheduler: Scheduler, ts: TaskState, annotation: PlacementAnnotation, run: RunPolicy
+) -> None:
     """Restrict a new task to its label's pool, unless the user placed it by hand."""
     assert ts.annotations is not None
     ts.annotations[APPLIED] = annotation.to_dict()
     pool = run.resolve(annotation.pool)
     if ts.resource_restrictions:
-        ts.resource_restrictions = dict(run.resolve(borrow(ts.resource_restrictions, annotation.held)))
+        ts.resource_restrictions = dict(
+            run.resolve(borrow(ts.resource_restrictions, annotation.held))
+        )
     elif not ts.host_restrictions and all(
         address in scheduler.workers and fits(pool, scheduler.workers[address].resources)
         for address in ts.worker_restrictions or ()

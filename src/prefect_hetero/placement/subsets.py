@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from distributed import Scheduler, Worker
 
-from prefect_hetero.placement.pools import MARKER_PREFIX, Resources
 from prefect_hetero.placement.context import PlacementContext
+from prefect_hetero.placement.pools import MARKER_PREFIX, Resources
 
 
 def subset(context: PlacementContext, addresses: Sequence[str]) -> Resources:

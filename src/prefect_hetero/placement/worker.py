@@ -3,7 +3,6 @@
 import asyncio
 import hashlib
 import os
-import pickle
 import socket
 import sys
 import time
@@ -15,12 +14,11 @@ from dask.typing import Key
 from distributed import Worker, WorkerPlugin
 
 from prefect_hetero._compat.fetching import drop_idle_connections, fail_dependents
+from prefect_hetero.execution import gpu_graphs, resident
 from prefect_hetero.placement import confinement
-from prefect_hetero.execution import resident
-from prefect_hetero.execution import gpu_graphs
-from prefect_hetero.placement.calls import HANDLER
-from prefect_hetero.placement.interrupts import GRACE_SECONDS, stop_nested_work
 from prefect_hetero.placement.annotation import APPLIED
+from prefect_hetero.placement.calls import call_async
+from prefect_hetero.placement.interrupts import GRACE_SECONDS, stop_nested_work
 from prefect_hetero.placement.pools import CPU_MARKER, GPU, GPU_MARKER, SITE_PREFIX
 from prefect_hetero.placement.scheduler import RUN_ENDED, PlacementPlugin
 from prefect_hetero.run_store.shared import forget_shared
@@ -63,8 +61,7 @@ class PoolMember(WorkerPlugin):
             markers[CPU_MARKER] = 1
         await worker.set_resources(**markers)
         # The scheduler does not look at waiting work again when resources change.
-        call = pickle.dumps((PlacementPlugin.worker_ready.__name__, "", (worker.contact_address,), {}))
-        await getattr(worker.scheduler, HANDLER)(call=call)
+        await call_async(worker.scheduler, PlacementPlugin.worker_ready, worker.contact_address)
 
     def transition(self, key: Key, start: str, finish: str, **kwargs: Any) -> None:
         if finish == "error" and start == "flight":
@@ -93,7 +90,9 @@ def _run_of(task: Any) -> str:
 async def _end_run(run: str) -> None:
     """Let the run's last tasks stop and report, as its cluster may be about to close."""
     deadline = time.monotonic() + _STOP_SECONDS
-    left = [key for key, context in confinement.running.copy().items() if context.annotation.run == run]
+    left = [
+        key for key, context in confinement.running.copy().items() if context.annotation.run == run
+    ]
     for key in left:
         if stop := on_cancel.get(key):
             stop()

@@ -4,9 +4,9 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from prefect_hetero.run_store.records import merge_spans
 from prefect_hetero.report.placement import PlacementReport
 from prefect_hetero.report.text import as_html, shortened
+from prefect_hetero.run_store.records import merge_spans
 
 POOL_COLOURS = {"cpu": "#2563eb", "gpu": "#16a34a"}
 

@@ -13,13 +13,12 @@ from prefect.runtime import flow_run
 
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.models.files import Folder
-from prefect_hetero.run_store.plugin import RunStore
-from prefect_hetero.placement.scheduler import PlacementPlugin
 from prefect_hetero.placement.context import PlacementContext
 from prefect_hetero.report import card
 from prefect_hetero.report.page import render_page
 from prefect_hetero.report.placement import PlacementReport, build_report
 from prefect_hetero.report.text import as_markdown
+from prefect_hetero.run_store.plugin import RunStore
 from prefect_hetero.utils.urls import is_local, redact
 
 if TYPE_CHECKING:

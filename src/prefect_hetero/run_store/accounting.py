@@ -7,10 +7,10 @@ from distributed import Scheduler
 from distributed.scheduler import TaskState, WorkerState
 
 from prefect_hetero.placement.annotation import PlacementAnnotation
-from prefect_hetero.run_store.log_buffer import LogLine
 from prefect_hetero.placement.pools import GPU
-from prefect_hetero.run_store.records import Progress, Run, Usage, WorkerLog
 from prefect_hetero.placement.restrictions import annotation_of
+from prefect_hetero.run_store.log_buffer import LogLine
+from prefect_hetero.run_store.records import Progress, Run, Usage, WorkerLog
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,11 @@ def note_start(run: Run, annotation: PlacementAnnotation, ts: TaskState) -> None
 
 
 def note_finish(
-    run: Run, annotation: PlacementAnnotation, ts: TaskState, ws: WorkerState, startstops: list[dict[str, Any]]
+    run: Run,
+    annotation: PlacementAnnotation,
+    ts: TaskState,
+    ws: WorkerState,
+    startstops: list[dict[str, Any]],
 ) -> None:
     usage, log = _usage(run, annotation), _log(run, ws)
     spans = [(span["start"], span["stop"]) for span in startstops if span["action"] == "compute"]

@@ -4,7 +4,6 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from prefect_hetero.run_store.log_buffer import LogBuffer
-from prefect_hetero.placement.pools import CPU_MARKER, GPU_MARKER, Resources
 
 # Results up to this size are copied to the scheduler, so that losing a worker does not lose them.
 LARGEST_COPY = 16 * 2**20
@@ -100,19 +99,13 @@ class Attempts:
 
 @dataclass
 class Run:
-    """One flow run's share of the cluster.
+    """What the run store holds for one flow run.
 
     Attributes:
-        patience: Seconds for which work may have no fitting worker.
-        silence: Seconds for which a worker with this run's work may miss its heartbeats.
-        gpus_only: Whether the GPU workers serve as the CPU pool too.
         shared: Values that workers fetch once, by digest, and that stay out of task graphs.
         trainings: How far each task that trains has come, until the flow has heard of it.
     """
 
-    patience: float
-    silence: float
-    gpus_only: bool = False
     shared: dict[str, bytes] = field(default_factory=dict)
     usage: dict[str, Usage] = field(default_factory=dict)
     workers: dict[str, WorkerLog] = field(default_factory=dict)
@@ -122,12 +115,6 @@ class Run:
     lines: LogBuffer = field(default_factory=LogBuffer)
     trainings: dict[str, Progress] = field(default_factory=dict)
     copied: int = 0
-
-    def resolve(self, need: Resources) -> Resources:
-        """Translate a need into this cluster's pools."""
-        if not self.gpus_only:
-            return need
-        return {GPU_MARKER if name == CPU_MARKER else name: n for name, n in need.items()}
 
     def finish(self, task: str, copy: bytes | None) -> None:
         attempts = self.attempts.setdefault(task, Attempts())

@@ -11,9 +11,8 @@ from distributed import Client, get_worker
 
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.placement.calls import call_scheduler
-from prefect_hetero.run_store.plugin import RunStore
-from prefect_hetero.placement.scheduler import PlacementPlugin
 from prefect_hetero.placement.context import PlacementContext, current_context
+from prefect_hetero.run_store.plugin import RunStore
 
 T = TypeVar("T")
 
@@ -64,8 +63,7 @@ class Shared(Generic[T]):
         client = flow_clients.get(self._run)
         with suppress(ValueError):
             if client or get_worker():
-                method = RunStore.get_shared.__name__
-                return bytes(call_scheduler(client, method, self._run, (self._digest,), {}))
+                return bytes(call_scheduler(client, RunStore.get_shared, self._run, self._digest))
         raise HeteroError(
             "This lazy result needs credentials or a model that were kept only while its flow "
             "ran. Compute it, or write it out, inside the flow."

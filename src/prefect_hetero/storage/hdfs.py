@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any, Self
 
 from pydantic import ConfigDict, Field, SecretStr, field_validator, model_validator
 
-from prefect_hetero.utils.blocks import StrictBlock
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.storage.hadoop.settings import DEFAULT_TIMEOUT, from_options
+from prefect_hetero.utils.blocks import StrictBlock
 
 if TYPE_CHECKING:
     from fsspec import AbstractFileSystem

@@ -11,19 +11,19 @@ from typing import Any
 from prefect import task
 from prefect.cache_policies import NO_CACHE
 
-from prefect_hetero.clusters.gpus import current_gpu
 from prefect_hetero.clusters.adaptive.requests import limits_of, set_size
+from prefect_hetero.clusters.gpus import current_gpu
 from prefect_hetero.data.reading import read_data
 from prefect_hetero.errors import HeteroError, PlacementError
-from prefect_hetero.training.worker_group import wait_for_pool
-from prefect_hetero.training.cuml.forest import train_forest
-from prefect_hetero.training.xgboost.matrix import make_dmatrix
 from prefect_hetero.inference.prediction import predict
-from prefect_hetero.training.xgboost.train import train_xgboost
+from prefect_hetero.placement.context import PlacementContext, require_context
 from prefect_hetero.placement.pinning import pin
 from prefect_hetero.placement.pools import CPU_POOL, GPU_POOL, Resources
-from prefect_hetero.placement.context import PlacementContext, require_context
 from prefect_hetero.placement.subsets import subset
+from prefect_hetero.training.cuml.forest import train_forest
+from prefect_hetero.training.worker_group import wait_for_pool
+from prefect_hetero.training.xgboost.matrix import make_dmatrix
+from prefect_hetero.training.xgboost.train import train_xgboost
 
 
 def most_workers(context: PlacementContext) -> int:
@@ -67,7 +67,7 @@ def time_trial(
         started = time.perf_counter()
         with readers.entered():
             frame = read_data.fn(paths, **reading)
-        matrix = make_dmatrix.fn(pin(frame, readers.label), label=label)
+        matrix = make_dmatrix.fn(pin(frame, readers.annotation), label=label)
         loaded = time.perf_counter()
 
         params = {"max_depth": max_depth}
@@ -82,7 +82,7 @@ def time_trial(
             held = frame.persist()
             _count_rows(held)
         ready = time.perf_counter()
-        rows = _count_rows(predict.fn(model, pin(held, readers.label)))
+        rows = _count_rows(predict.fn(model, pin(held, readers.annotation)))
         predicted = time.perf_counter()
     if len(context.workers(pool)) < workers:
         raise PlacementError("A GPU worker was lost during a trial, so its times are void.")

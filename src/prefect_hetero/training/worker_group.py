@@ -10,17 +10,17 @@ from dataclasses import replace
 import psutil
 from distributed import Worker, get_worker
 
-from prefect_hetero.clusters.gpus import GPUInfo, current_gpu_now
-from prefect_hetero.clusters.cuda import usable_gpu
 from prefect_hetero.clusters.adaptive.requests import fill_pool
+from prefect_hetero.clusters.cuda import usable_gpu
+from prefect_hetero.clusters.gpus import GPUInfo, current_gpu_now
 from prefect_hetero.clusters.stand_in import fall_back_to_cpu
 from prefect_hetero.clusters.versions import run_on_workers
+from prefect_hetero.diagnostics.progress import log_notice
 from prefect_hetero.errors import HeteroError, PlacementError
 from prefect_hetero.placement.admission import Lease
+from prefect_hetero.placement.context import PlacementContext
 from prefect_hetero.placement.pools import GPU_MARKER, WorkerInfo, explain_no_worker
 from prefect_hetero.placement.scheduler import PlacementPlugin
-from prefect_hetero.placement.context import PlacementContext
-from prefect_hetero.diagnostics.progress import log_notice
 
 Crew = dict[str, tuple[WorkerInfo, GPUInfo | None]]
 
@@ -63,7 +63,9 @@ def muster(context: PlacementContext, workers: Sequence[WorkerInfo]) -> Crew:
     return crew
 
 
-def _ask_for_cards(context: PlacementContext, workers: Sequence[WorkerInfo]) -> dict[str, GPUInfo | None]:
+def _ask_for_cards(
+    context: PlacementContext, workers: Sequence[WorkerInfo]
+) -> dict[str, GPUInfo | None]:
     silence = context.ask(PlacementPlugin.silence)
     deadline, cards = time.monotonic() + silence, {}
     unheard = [worker.address for worker in workers]
@@ -114,7 +116,9 @@ def leased(
 ) -> Iterator[list[WorkerInfo]]:
     """Have workers of the task's pool to ourselves: all at once, in order of asking."""
     name = uuid.uuid4().hex
-    request = Lease(context.annotation.run, context.lineage, context.annotation.pool, most, tuple(prefer))
+    request = Lease(
+        context.annotation.run, context.lineage, context.annotation.pool, most, tuple(prefer)
+    )
     try:
         wait_for_pool(context, "Training", least)
         if not (granted := context.ask(PlacementPlugin.lease, name, request)):
@@ -123,7 +127,11 @@ def leased(
             pause(context)
             wait_for_pool(context, "Training", least)
             granted = context.ask(PlacementPlugin.lease, name, request)
-        yield [worker for worker in context.workers(context.annotation.pool) if worker.address in granted]
+        yield [
+            worker
+            for worker in context.workers(context.annotation.pool)
+            if worker.address in granted
+        ]
     finally:
         with suppress(HeteroError):
             context.ask(PlacementPlugin.end_lease, name)

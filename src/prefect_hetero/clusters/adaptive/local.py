@@ -7,11 +7,11 @@ from dataclasses import replace
 
 from distributed import LocalCluster
 
-from prefect_hetero.clusters.rpc import Line
-from prefect_hetero.clusters.local import LocalMixedCluster
-from prefect_hetero.clusters.local_plan import Plan
 from prefect_hetero.clusters.adaptive.policy import Limits
 from prefect_hetero.clusters.adaptive.scaler import Scaler, Trouble
+from prefect_hetero.clusters.local import LocalMixedCluster
+from prefect_hetero.clusters.local_plan import Plan
+from prefect_hetero.clusters.rpc import Line
 
 Launch = Callable[[Plan], AbstractContextManager[object]]
 

@@ -7,10 +7,10 @@ from typing import Any
 
 from prefect_hetero.clusters.adaptive.policy import Limits
 from prefect_hetero.clusters.adaptive.sizer import SCALING, PoolState, Sizer
-from prefect_hetero.errors import ScalingError
-from prefect_hetero.placement.scheduler import PlacementPlugin
-from prefect_hetero.placement.context import PlacementContext
 from prefect_hetero.diagnostics.progress import warn
+from prefect_hetero.errors import ScalingError
+from prefect_hetero.placement.context import PlacementContext
+from prefect_hetero.placement.scheduler import PlacementPlugin
 
 _POLL_SECONDS = 0.2
 # wait_seconds may be set very low, to refuse tasks quickly. Processes still need time to start.
@@ -58,7 +58,9 @@ def fill_pool(context: PlacementContext) -> None:
         return
     deadline = time.monotonic() + context.ask(PlacementPlugin.patience)
     while True:
-        states = _call(context, Sizer.wish_for_all, context.annotation.task, context.annotation.pool)
+        states = _call(
+            context, Sizer.wish_for_all, context.annotation.task, context.annotation.pool
+        )
         short = [s for s in states if s.by_hand is None and s.ready < s.limits.maximum]
         if not (short := [s for s in short if s.limits.minimum < s.limits.maximum]):
             return

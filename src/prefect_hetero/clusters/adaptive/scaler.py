@@ -9,11 +9,11 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from prefect_hetero.clusters.rpc import Line
 from prefect_hetero.clusters.adaptive.policy import Limits
 from prefect_hetero.clusters.adaptive.sizer import SCALING, Orders, Report, Sizer
-from prefect_hetero.errors import HeteroError, PlacementError
+from prefect_hetero.clusters.rpc import Line
 from prefect_hetero.diagnostics.progress import run_logger
+from prefect_hetero.errors import HeteroError, PlacementError
 
 _STEP_SECONDS = 0.5
 _INQUIRY_SECONDS = 3

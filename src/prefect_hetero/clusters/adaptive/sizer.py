@@ -16,9 +16,10 @@ from distributed.scheduler import TaskState, WorkerState
 
 from prefect_hetero.clusters.adaptive.policy import Limits, Unit, size_for, to_retire, unit_of
 from prefect_hetero.placement.pools import GPU, SITE_PREFIX, Resources, fits
-from prefect_hetero.run_store.records import Notice
-from prefect_hetero.placement.restrictions import is_gated, annotation_of
+from prefect_hetero.placement.restrictions import annotation_of, is_gated
 from prefect_hetero.placement.scheduler import PlacementPlugin
+from prefect_hetero.run_store.plugin import RunStore
+from prefect_hetero.run_store.records import Notice
 
 # The name of the plugin, of its handler, and of the metadata that says which pools grow on demand.
 SCALING = "prefect_hetero_scaling"
@@ -95,8 +96,8 @@ class Sizer(SchedulerPlugin):
         if ts.processing_on:
             self._busy_at[ts.processing_on.address] = time.monotonic()
         need = ts.resource_restrictions or ()
-        if any(name.startswith(SITE_PREFIX) for name in need) and (label := annotation_of(ts)):
-            self._sites[label.run].add(tuple(need))
+        if any(name.startswith(SITE_PREFIX) for name in need) and (annotation := annotation_of(ts)):
+            self._sites[annotation.run].add(tuple(need))
 
     def remove_worker(self, scheduler: Scheduler, worker: str, **_: Any) -> None:
         self._busy_at.pop(worker, None)
@@ -231,8 +232,8 @@ class Sizer(SchedulerPlugin):
         return plugin if isinstance(plugin, PlacementPlugin) else None
 
     def _tell(self, level: int, text: str) -> None:
-        if coordinator := self._coordinator():
-            coordinator.tell_all(Notice(level, text))
+        if isinstance(store := self._scheduler.plugins.get(RunStore.name), RunStore):
+            store.notify_all(Notice(level, text))
 
     async def _answer(self, call: bytes) -> bytes:
         method, arguments = pickle.loads(call)
@@ -259,4 +260,4 @@ def _could_run(ts: TaskState, offer: Resources) -> bool:
 
 def _is_result(ts: TaskState) -> bool:
     """A Prefect task's result is kept as bytes, so Dask may move it to a worker of any pool."""
-    return (label := annotation_of(ts)) is not None and label.task == ts.key
+    return (annotation := annotation_of(ts)) is not None and annotation.task == ts.key

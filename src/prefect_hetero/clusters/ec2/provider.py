@@ -11,6 +11,7 @@ from typing import Any
 from botocore.exceptions import BotoCoreError, ClientError
 
 from prefect_hetero.clusters import ephemeral
+from prefect_hetero.clusters.adaptive.scaler import Trouble
 from prefect_hetero.clusters.ec2 import boot
 from prefect_hetero.clusters.ec2.account import (
     CLUSTER_TAG,
@@ -22,7 +23,6 @@ from prefect_hetero.clusters.ec2.account import (
 from prefect_hetero.clusters.ec2.block import EC2Cluster
 from prefect_hetero.clusters.ec2.instances import Setting, launch
 from prefect_hetero.clusters.life_cycle import Identity
-from prefect_hetero.clusters.adaptive.scaler import Trouble
 from prefect_hetero.errors import HeteroError
 
 _LARGEST_PARAMETER = 8192

@@ -77,9 +77,7 @@ def join(
     """
     # Given none, Dask would open a worker's port on every interface.
     host = host or get_ip(get_address_host(address))
-    plan = plan_workers(
-        _reachable(block, host, security), CPU_COUNT, MEMORY_LIMIT, gpus_for(block)
-    )
+    plan = plan_workers(_reachable(block, host, security), CPU_COUNT, MEMORY_LIMIT, gpus_for(block))
     if plan.devices:
         prepare_protocol(block)
     seconds = max(block.wait_seconds, _LEAST_START_SECONDS)

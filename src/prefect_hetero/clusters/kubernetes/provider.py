@@ -18,13 +18,13 @@ import kr8s
 from kr8s._async_utils import as_sync_func
 from kr8s.objects import Deployment, Event, Pod, Secret, Service, new_class
 
+from prefect_hetero.clusters.adaptive.scaler import Trouble
+from prefect_hetero.clusters.ephemeral import PORT
 from prefect_hetero.clusters.kubernetes import manifests
 from prefect_hetero.clusters.kubernetes.block import KubernetesCluster
 from prefect_hetero.clusters.kubernetes.diagnosis import explain_deployment, explain_pod
 from prefect_hetero.clusters.kubernetes.manifests import CLUSTER_LABEL, GROUPS
 from prefect_hetero.clusters.life_cycle import Identity
-from prefect_hetero.clusters.ephemeral import PORT
-from prefect_hetero.clusters.adaptive.scaler import Trouble
 from prefect_hetero.errors import HeteroError
 
 DaskCluster = new_class("DaskCluster", "kubernetes.dask.org/v1", asyncio=False)

@@ -10,19 +10,19 @@ from distributed import get_worker
 from prefect import task
 from prefect.cache_policies import NO_CACHE
 
-from prefect_hetero.errors import HeteroError
 from prefect_hetero.dataset import partitions
-from prefect_hetero.training.xgboost.collective import assign
+from prefect_hetero.dataset.pieces import HeteroDMatrix
+from prefect_hetero.diagnostics.progress import log_notice
+from prefect_hetero.errors import HeteroError
 from prefect_hetero.models.devices import arrays_for, moved, put
+from prefect_hetero.models.forest import MISSING, ForestEngine, library, missing_goes_left
+from prefect_hetero.models.model import Model
+from prefect_hetero.placement.context import require_context
 from prefect_hetero.training.cuml import settings
 from prefect_hetero.training.cuml.points import even
 from prefect_hetero.training.cuml.team import Share, Team, team
-from prefect_hetero.models.forest import MISSING, ForestEngine, library, missing_goes_left
+from prefect_hetero.training.xgboost.collective import assign
 from prefect_hetero.training.xgboost.matrix import make_dmatrix
-from prefect_hetero.models.model import Model
-from prefect_hetero.dataset.pieces import HeteroDMatrix
-from prefect_hetero.placement.context import require_context
-from prefect_hetero.diagnostics.progress import log_notice
 
 _NAMES = {"regressor": "RandomForestRegressor", "classifier": "RandomForestClassifier"}
 
@@ -57,7 +57,9 @@ def train_forest(
     matrix = _as_matrix(data, label, features, exclude)
     made, classes = settings.forest_kind(kind, chosen, matrix._recipe, matrix._facts)
     if kind is None:
-        log_notice(f"No kind of forest was given. The label {matrix._recipe.label!r} suggests a {made}.")
+        log_notice(
+            f"No kind of forest was given. The label {matrix._recipe.label!r} suggests a {made}."
+        )
 
     with team(context, "train_forest", most) as leased:
         rows, labels = _deal(matrix, "int32" if made == "classifier" else "float32", leased)
@@ -135,7 +137,9 @@ def _with_scikit_learn(
         for share, n, s in zip(rows, counts, seeds, strict=False)
     ]
     model = library().Model
-    return model.concatenate([model.deserialize_bytes(g) for g in team.context.client.gather(groves)])
+    return model.concatenate(
+        [model.deserialize_bytes(g) for g in team.context.client.gather(groves)]
+    )
 
 
 def _grow(name: str, params: dict[str, Any], rows: list[Any], labels: list[Any]) -> bytes:

@@ -11,14 +11,14 @@ from prefect.cache_policies import NO_CACHE
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.models.columns import dtypes_of
 from prefect_hetero.models.devices import moved
-from prefect_hetero.training.cuml import settings
+from prefect_hetero.models.frames import as_dask_frame
 from prefect_hetero.models.kmeans import KMeansEngine
+from prefect_hetero.models.metadata import ModelMetadata
+from prefect_hetero.models.model import Model
+from prefect_hetero.placement.context import require_context
+from prefect_hetero.training.cuml import settings
 from prefect_hetero.training.cuml.points import Points, choose_features
 from prefect_hetero.training.cuml.team import Share, Team, team
-from prefect_hetero.models.frames import as_dask_frame
-from prefect_hetero.models.model import Model
-from prefect_hetero.models.metadata import ModelMetadata
-from prefect_hetero.placement.context import require_context
 
 
 @task(tags=["gpu"], cache_policy=NO_CACHE)

@@ -11,16 +11,16 @@ import dask.dataframe as dd
 import numpy as np
 from distributed import Future, futures_of
 
-from prefect_hetero.execution.provenance import bookkeeping_columns
+from prefect_hetero.dataset.packing import complete, pack_table
+from prefect_hetero.diagnostics.progress import warn
 from prefect_hetero.errors import HeteroError
+from prefect_hetero.execution.cudf_frames import unconverted
+from prefect_hetero.execution.provenance import bookkeeping_columns
 from prefect_hetero.models.columns import check_numeric, dtypes_of, find, listed
 from prefect_hetero.models.devices import arrays_for, is_on_gpu, moved, put
-from prefect_hetero.training.cuml.team import Share, Team
-from prefect_hetero.dataset.packing import complete, pack_table
-from prefect_hetero.execution.cudf_frames import unconverted
-from prefect_hetero.placement.pinning import unpin
 from prefect_hetero.placement.context import PlacementContext
-from prefect_hetero.diagnostics.progress import warn
+from prefect_hetero.placement.pinning import unpin
+from prefect_hetero.training.cuml.team import Share, Team
 
 # A block's number, and the start and stop of some rows in it.
 Span = tuple[int, int, int]
@@ -42,7 +42,11 @@ class Points:
 
     @classmethod
     def of(
-        cls, frame: dd.DataFrame, features: list[Hashable], keep: list[Hashable], context: PlacementContext
+        cls,
+        frame: dd.DataFrame,
+        features: list[Hashable],
+        keep: list[Hashable],
+        context: PlacementContext,
     ) -> "Points":
         frame, maker = unpin(frame)
         packer = context.on_behalf_of(maker) if maker else context

@@ -14,14 +14,13 @@ from xgboost.callback import EarlyStopping, LearningRateScheduler, TrainingCallb
 
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.models import history as histories
+from prefect_hetero.models.history import History
+from prefect_hetero.placement.confinement import this_task_is_cancelled
+from prefect_hetero.placement.context import PlacementContext
+from prefect_hetero.run_store.plugin import RunStore
 from prefect_hetero.training.xgboost.checkpoints import Checkpoint
 from prefect_hetero.training.xgboost.config import Course
-from prefect_hetero.models.history import History
 from prefect_hetero.training.xgboost.hooks import Hooks
-from prefect_hetero.placement.confinement import this_task_is_cancelled
-from prefect_hetero.run_store.plugin import RunStore
-from prefect_hetero.placement.scheduler import PlacementPlugin
-from prefect_hetero.placement.context import PlacementContext
 
 _PROGRESS_SECONDS = 0.2
 
@@ -44,7 +43,7 @@ class Watcher(TrainingCallback):
         self._history: History = start.history if start else {}
         self._inherited, self._done = (start.inherited, start.rounds) if start else (0, 0)
         self._resumed_at, self._ended = self._done, False
-        self._context = PlacementContext(course.label, folder="")
+        self._context = PlacementContext(course.annotation, folder="")
         self._saved, self._reported = time.monotonic(), 0.0
         self._saved_round = 0
 
@@ -142,7 +141,7 @@ class Watcher(TrainingCallback):
             self._leave(course.progress_note, pickle.dumps(progress))
 
     def _leave(self, name: str, note: bytes) -> None:
-        self._context.ask(RunStore.put_note, self._course.label.task, name, note)
+        self._context.ask(RunStore.put_note, self._course.annotation.task, name, note)
 
 
 def _on_any_worker(*flags: bool) -> list[bool]:

@@ -5,14 +5,13 @@ from typing import Any
 
 from distributed import Future
 
+from prefect_hetero.models.files import Folder
+from prefect_hetero.placement.context import PlacementContext
+from prefect_hetero.placement.pools import CPU_POOL
+from prefect_hetero.run_store.plugin import RunStore
 from prefect_hetero.training.xgboost import checkpoints
 from prefect_hetero.training.xgboost.checkpoints import Checkpoint
 from prefect_hetero.training.xgboost.config import Course
-from prefect_hetero.models.files import Folder
-from prefect_hetero.placement.pools import CPU_POOL
-from prefect_hetero.run_store.plugin import RunStore
-from prefect_hetero.placement.scheduler import PlacementPlugin
-from prefect_hetero.placement.context import PlacementContext
 
 
 class Keeper:
@@ -52,7 +51,7 @@ class Keeper:
             self._write(raw)
             self._wait()
         for note in (self._course.note, self._course.progress_note):
-            self._context.ask(RunStore.put_note, self._context.label.task, note, b"")
+            self._context.ask(RunStore.put_note, self._context.annotation.task, note, b"")
 
     def _write(self, raw: bytes | None) -> None:
         self._wait()
@@ -65,7 +64,9 @@ class Keeper:
             self._writing.result()
 
     def _in_cluster(self) -> bytes | None:
-        return self._context.ask(RunStore.get_note, self._context.label.task, self._course.note)
+        return self._context.ask(
+            RunStore.get_note, self._context.annotation.task, self._course.note
+        )
 
     def _on_cpu(self, function: Callable[..., Any], *args: Any) -> Future[Any]:
         with self._context.using(CPU_POOL).entered():

@@ -14,22 +14,20 @@ from distributed.utils import get_ip
 from xgboost.core import XGBoostError
 from xgboost.tracker import RabitTracker
 
-from prefect_hetero.dataset import capacity
-from prefect_hetero.dataset import partitions
-from prefect_hetero.training.xgboost import rank
-from prefect_hetero.training.xgboost import supervision
+from prefect_hetero.dataset import capacity, partitions
 from prefect_hetero.dataset.capacity import Load, Memory, Tier
-from prefect_hetero.training.xgboost.config import Course
-from prefect_hetero.training.worker_group import Crew, check_one_gpu_each, scheduler_address
 from prefect_hetero.dataset.memory import host_memory, measure
-from prefect_hetero.training.xgboost.parameters import outputs_of
 from prefect_hetero.dataset.partitions import Part
 from prefect_hetero.dataset.pieces import HeteroDMatrix, Piece
-from prefect_hetero.placement import confinement
-from prefect_hetero.run_store.plugin import RunStore
-from prefect_hetero.placement.scheduler import PlacementPlugin
-from prefect_hetero.placement.context import PlacementContext
 from prefect_hetero.diagnostics.progress import log_notice, warn
+from prefect_hetero.placement import confinement
+from prefect_hetero.placement.context import PlacementContext
+from prefect_hetero.placement.scheduler import PlacementPlugin
+from prefect_hetero.run_store.plugin import RunStore
+from prefect_hetero.training.worker_group import Crew, check_one_gpu_each, scheduler_address
+from prefect_hetero.training.xgboost import rank, supervision
+from prefect_hetero.training.xgboost.config import Course
+from prefect_hetero.training.xgboost.parameters import outputs_of
 
 # NCCL does not notice a lost peer. It gives up after this share of `silence_seconds`.
 _NCCL_TIMEOUT_SHARE = 2 / 3
@@ -99,7 +97,9 @@ def train_together(
                     if capacity.is_out_of_memory(error):
                         raise capacity.out_of_memory(loads[address], memory[address]) from error
                     raise supervision.explain(error, timeout if on_gpus else None)
-                if news := context.ask(RunStore.get_note, context.annotation.task, course.progress_note):
+                if news := context.ask(
+                    RunStore.get_note, context.annotation.task, course.progress_note
+                ):
                     on_progress(*pickle.loads(news))
             return cast(bytes, futures[next(iter(crew))].result())
         finally:
@@ -119,7 +119,9 @@ def _fetch(piece: Piece, address: str, context: PlacementContext) -> Future[Part
     if piece.home == address or piece.tier is not Tier.GPU:
         return piece.future
     where = {"workers": [piece.home], "allow_other_workers": True}
-    future: Future[Part] = context.client.submit(partitions.on_host, piece.future, pure=False, **where)
+    future: Future[Part] = context.client.submit(
+        partitions.on_host, piece.future, pure=False, **where
+    )
     return future
 
 
@@ -148,7 +150,9 @@ def _choose_tier(
     elif choice.tier is Tier.GPU:
         log_notice(f"Training keeps the rows in GPU memory: {choice.reason}.")
     elif choice.tier is Tier.STREAMED:
-        log_notice(f"Training streams the rows from the host, and bins them on the GPU: {choice.reason}.")
+        log_notice(
+            f"Training streams the rows from the host, and bins them on the GPU: {choice.reason}."
+        )
     else:
         log_notice(f"Training keeps the rows in host memory: {choice.reason}.")
     return choice.tier
@@ -161,7 +165,9 @@ def _tracker(ranks: int, context: PlacementContext) -> Iterator[dict[str, Any] |
         yield None
         return
     host = (
-        get_ip(get_address_host(scheduler_address(context))) if context.flow_client else get_worker().ip
+        get_ip(get_address_host(scheduler_address(context)))
+        if context.flow_client
+        else get_worker().ip
     )
     tracker = RabitTracker(n_workers=ranks, host_ip=host, sortby="task")
     tracker.start()

@@ -27,7 +27,7 @@ class Course:
     checkpoint_seconds: float
     checkpoint_rounds: int | None
     origin: dict[str, Any]
-    label: PlacementAnnotation
+    annotation: PlacementAnnotation
     note: str
     hooks: bytes = field(repr=False)
     start: bytes | None = field(default=None, repr=False)

@@ -9,25 +9,22 @@ from prefect import task
 from prefect.cache_policies import NO_CACHE
 from xgboost.dask import DaskDMatrix
 
-from prefect_hetero.execution.provenance import bookkeeping_columns
-from prefect_hetero.errors import HeteroError
-from prefect_hetero.dataset import capacity
-from prefect_hetero.models import categories
-from prefect_hetero.dataset import assignment
-from prefect_hetero.dataset import packing
-from prefect_hetero.dataset import partitions
-from prefect_hetero.models.columns import Columns, choose_columns, dtypes_of, listed
-from prefect_hetero.training.worker_group import Crew, muster, wait_for_pool
-from prefect_hetero.dataset.scatter import Feed
-from prefect_hetero.models.frames import as_dask_frame
+from prefect_hetero.dataset import assignment, capacity, packing, partitions
 from prefect_hetero.dataset.memory import memory_of
 from prefect_hetero.dataset.partitions import LABEL, Facts
 from prefect_hetero.dataset.pieces import HeteroDMatrix, Piece, bind, conformed
-from prefect_hetero.models.metadata import ModelMetadata
-from prefect_hetero.execution.cudf_frames import unconverted
-from prefect_hetero.placement.pinning import unpin
-from prefect_hetero.placement.context import require_context
+from prefect_hetero.dataset.scatter import Feed
 from prefect_hetero.diagnostics.progress import ProgressReporter, log_notice, warn
+from prefect_hetero.errors import HeteroError
+from prefect_hetero.execution.cudf_frames import unconverted
+from prefect_hetero.execution.provenance import bookkeeping_columns
+from prefect_hetero.models import categories
+from prefect_hetero.models.columns import Columns, choose_columns, dtypes_of, listed
+from prefect_hetero.models.frames import as_dask_frame
+from prefect_hetero.models.metadata import ModelMetadata
+from prefect_hetero.placement.context import require_context
+from prefect_hetero.placement.pinning import unpin
+from prefect_hetero.training.worker_group import Crew, muster, wait_for_pool
 
 # A text feature with this many values, most of them in one row alone, names rows.
 _MANY_CATEGORIES = 100
@@ -78,7 +75,10 @@ def make_dmatrix(
     packer = context.on_behalf_of(maker) if maker else context
     memory = list(memory_of(crew, context).values())
 
-    with ProgressReporter(context, "Reading and packing", frame.npartitions) as meter, _explaining_memory():
+    with (
+        ProgressReporter(context, "Reading and packing", frame.npartitions) as meter,
+        _explaining_memory(),
+    ):
         feed = Feed(unconverted(frame), columns, packer, whole=len(crew) == 1)
         size = assignment.foresee(feed, memory, external_memory, context, meter)
         choice = assignment.place(size, feed, memory, external_memory)
@@ -171,4 +171,6 @@ def _describe(matrix: HeteroDMatrix, crew: Crew) -> None:
         for address, (worker, _) in crew.items()
     }
     spread = ", ".join(f"{count:,} on {name}" for name, count in rows.items())
-    log_notice(f"The matrix has {matrix.num_row():,} rows by {matrix.num_col()} features: {spread}.")
+    log_notice(
+        f"The matrix has {matrix.num_row():,} rows by {matrix.num_col()} features: {spread}."
+    )

@@ -19,21 +19,19 @@ from xgboost.core import XGBoostError
 
 from prefect_hetero.clusters.async_pools import default_pool_keeping_memory
 from prefect_hetero.clusters.gpus import current_gpu
-from prefect_hetero.errors import HeteroError
-from prefect_hetero.dataset import disk
-from prefect_hetero.dataset import partitions
+from prefect_hetero.dataset import disk, partitions
 from prefect_hetero.dataset.capacity import Tier, is_out_of_memory
-from prefect_hetero.training.xgboost.checkpoints import Checkpoint
-from prefect_hetero.training.xgboost.config import Course
-from prefect_hetero.models.devices import is_on_gpu, moved
-from prefect_hetero.training.xgboost.hooks import Hooks
 from prefect_hetero.dataset.memory import release_unused, xgboost_uses_rmm
 from prefect_hetero.dataset.partitions import Part
-from prefect_hetero.training.xgboost.callback import Watcher
+from prefect_hetero.errors import HeteroError
+from prefect_hetero.models.devices import is_on_gpu, moved
 from prefect_hetero.placement.confinement import this_task_is_cancelled
-from prefect_hetero.run_store.plugin import RunStore
-from prefect_hetero.placement.scheduler import PlacementPlugin
 from prefect_hetero.placement.context import PlacementContext
+from prefect_hetero.run_store.plugin import RunStore
+from prefect_hetero.training.xgboost.callback import Watcher
+from prefect_hetero.training.xgboost.checkpoints import Checkpoint
+from prefect_hetero.training.xgboost.config import Course
+from prefect_hetero.training.xgboost.hooks import Hooks
 
 # XGBoost holds two batches at once. But for each that it has seen, it keeps some memory too.
 CPU_BATCH_BYTES, GPU_BATCH_BYTES = 2**26, 2**28
@@ -145,7 +143,7 @@ def train_rank(course: Course, rank: Rank, shares: list[list[Part]]) -> bytes | 
 
 def _await_peers(course: Course, rank: Rank) -> None:
     """Other work may delay a rank's start, and the communicator's timeout runs from the first."""
-    context, task = PlacementContext(course.label, folder=""), course.label.task
+    context, task = PlacementContext(course.annotation, folder=""), course.annotation.task
     context.ask(RunStore.put_note, task, f"{rank.note}-{rank.number}", b"here")
     for peer in range(rank.count):
         while not context.ask(RunStore.get_note, task, f"{rank.note}-{peer}"):
@@ -171,8 +169,8 @@ def _reporting_failure(course: Course, rank: Rank) -> Iterator[None]:
         if not is_peers_fault(error):
             note = pickle.dumps((rank.number, f"{type(error).__name__}: {error}"))
             with suppress(HeteroError):
-                context = PlacementContext(course.label, folder="")
-                context.ask(RunStore.put_note, course.label.task, rank.note, note)
+                context = PlacementContext(course.annotation, folder="")
+                context.ask(RunStore.put_note, course.annotation.task, rank.note, note)
         raise
 
 

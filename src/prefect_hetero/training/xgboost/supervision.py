@@ -12,15 +12,15 @@ from distributed import Future, wait
 from xgboost.core import XGBoostError
 
 from prefect_hetero.clusters.versions import run_on_workers
-from prefect_hetero.errors import HeteroError
-from prefect_hetero.training.xgboost import rank
-from prefect_hetero.training.worker_group import Crew, own_worker, pause
-from prefect_hetero.training.xgboost.parameters import first_line
-from prefect_hetero.run_store.records import Notice
-from prefect_hetero.run_store.plugin import RunStore
-from prefect_hetero.placement.scheduler import PlacementPlugin
-from prefect_hetero.placement.context import PlacementContext
 from prefect_hetero.diagnostics.progress import log_notice
+from prefect_hetero.errors import HeteroError
+from prefect_hetero.placement.context import PlacementContext
+from prefect_hetero.placement.scheduler import PlacementPlugin
+from prefect_hetero.run_store.plugin import RunStore
+from prefect_hetero.run_store.records import Notice
+from prefect_hetero.training.worker_group import Crew, own_worker, pause
+from prefect_hetero.training.xgboost import rank
+from prefect_hetero.training.xgboost.parameters import first_line
 
 # A dead worker shows first as its peers' broken connections, and only then to the scheduler.
 _VERDICT_POLLS = 20
@@ -50,7 +50,9 @@ def await_earlier_ranks(crew: Crew, context: PlacementContext) -> None:
         if time.monotonic() > deadline:
             break
         if not told:
-            log_notice(f"Training waits up to {silence:g} s for an earlier attempt to end on {names}.")
+            log_notice(
+                f"Training waits up to {silence:g} s for an earlier attempt to end on {names}."
+            )
         told = True
         pause(context)
     found = f"An earlier attempt at training has held the GPU of {names} for over {silence:g} s"

@@ -14,32 +14,31 @@ from prefect.cache_policies import NO_CACHE
 from xgboost.callback import TrainingCallback
 from xgboost.dask import DaskDMatrix
 
+from prefect_hetero.dataset import disk, partitions
+from prefect_hetero.dataset.pieces import HeteroDMatrix, bind
+from prefect_hetero.diagnostics.progress import ProgressReporter, log_notice, warn
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.models import boosters
-from prefect_hetero.dataset import disk
-from prefect_hetero.dataset import partitions
 from prefect_hetero.models import history as histories
+from prefect_hetero.models.files import Folder
+from prefect_hetero.models.metadata import ENCODING
+from prefect_hetero.models.model import Model, as_model
+from prefect_hetero.placement.context import PlacementContext, require_context
+from prefect_hetero.training.worker_group import leased, muster, own_worker
+from prefect_hetero.training.xgboost.checkpoint_manager import Keeper
 from prefect_hetero.training.xgboost.checkpoints import Checkpoint
 from prefect_hetero.training.xgboost.collective import train_together
-from prefect_hetero.training.xgboost.continuation import continued
 from prefect_hetero.training.xgboost.config import Course
-from prefect_hetero.training.worker_group import leased, muster, own_worker
-from prefect_hetero.models.files import Folder
+from prefect_hetero.training.xgboost.continuation import continued
 from prefect_hetero.training.xgboost.hooks import Hooks
-from prefect_hetero.training.xgboost.checkpoint_manager import Keeper
-from prefect_hetero.models.model import Model, as_model
 from prefect_hetero.training.xgboost.parameters import (
     check_fit,
     check_parameters,
     choose_device,
     with_objective,
 )
-from prefect_hetero.dataset.pieces import HeteroDMatrix, bind
 from prefect_hetero.training.xgboost.rank import is_binned
-from prefect_hetero.models.metadata import ENCODING
 from prefect_hetero.training.xgboost.supervision import WorkerLost
-from prefect_hetero.placement.context import PlacementContext, require_context
-from prefect_hetero.diagnostics.progress import ProgressReporter, log_notice, warn
 
 _ATTEMPTS = 4
 # These say how a model is computed, not what it is, so a checkpoint may go on without them.
@@ -185,7 +184,10 @@ def _inherit(
 
 
 def _line_up(
-    matrices: list[HeteroDMatrix], sets: dict[str, int], params: dict[str, Any], context: PlacementContext
+    matrices: list[HeteroDMatrix],
+    sets: dict[str, int],
+    params: dict[str, Any],
+    context: PlacementContext,
 ) -> list[HeteroDMatrix]:
     """Check that each matrix suits the objective, and code the others as the training one is."""
     train, recipe = matrices[0], matrices[0]._recipe
@@ -236,7 +238,9 @@ def _train(
                 crew = muster(context, workers)
                 device = choose_device(course.params, any(card for _, card in crew.values()))
 
-                def on_progress(done: int, scores: str, saved: int, meter: ProgressReporter = meter) -> None:
+                def on_progress(
+                    done: int, scores: str, saved: int, meter: ProgressReporter = meter
+                ) -> None:
                     meter.update(done, scores)
                     keeper.store(saved)
 
