@@ -98,7 +98,7 @@ def test_the_schedulers_records_stay_bounded():
     assert len(log.spans) <= 500
     assert (log.spans[0][0], log.spans[-1][1]) == (0, 19_999.5)
 
-    run, copy = Run(1, 1), bytes(COPIES_PER_RUN // 2)
+    run, copy = Run(), bytes(COPIES_PER_RUN // 2)
     for task in "abc":
         run.finish(task, copy)
     assert [bool(run.attempts[task].copy) for task in "abc"] == [True, True, False]

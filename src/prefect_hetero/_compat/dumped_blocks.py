@@ -64,3 +64,9 @@ def _is_masked(value: Any) -> bool:
     if isinstance(value, dict):
         return any(map(_is_masked, value.values()))
     return isinstance(value, str) and value == MASK
+
+
+def load_block_sync(name: str) -> Block:
+    """Load a Block at once. Where an event loop runs, `Block.load` would return a coroutine."""
+    block: Block = Block.load(name, _sync=True)  # type: ignore[call-arg, assignment]
+    return block

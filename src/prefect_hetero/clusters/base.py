@@ -14,7 +14,7 @@ from prefect_hetero.clusters.rmm import RMMConfig
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.placement.pools import WorkerInfo
 from prefect_hetero.placement.tags import check_resources
-from prefect_hetero.utils.blocks import StrictBlock
+from prefect_hetero.utils.blocks import StrictBlock, load_block
 
 
 @dataclass(frozen=True)
@@ -132,13 +132,7 @@ def shown_address(address: str) -> str:
 
 def load_cluster(name: str) -> ClusterBlock:
     """Load a cluster Block by its "type-slug/name"."""
-    try:
-        block = Block.load(name, _sync=True)  # type: ignore[call-arg]
-    except ValueError as error:
-        raise HeteroError(
-            f"The cluster Block {name!r} could not be loaded: {error}. Name one as "
-            "'hetero-existing-cluster/NAME'; `prefect block ls` lists those that are saved."
-        ) from None
+    block = load_block(name, "hetero-existing-cluster/NAME")
     if not isinstance(block, ClusterBlock):
         raise HeteroError(
             f"{name!r} is a {type(block).__name__}, but a cluster Block is needed, "

@@ -30,8 +30,7 @@ from prefect_hetero.clusters.existing import ExistingCluster
 from prefect_hetero.clusters.local import LocalMixedCluster
 from prefect_hetero.diagnostics.progress import run_logger
 from prefect_hetero.errors import HeteroError
-from prefect_hetero.storage.credentials import KINDS
-from prefect_hetero.utils.urls import protocol_of
+from prefect_hetero.utils.urls import KINDS, protocol_of
 
 _ADDRESS = re.compile(r"(?:tcp|tls|ucxx?|wss?|inproc|gateway)://.*|(?!\d+:)[^\s/]*:\d{1,5}")
 _NUMBER = re.compile(r"[-+]?\d+(\.\d*)?")

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from difflib import get_close_matches
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ import pyarrow as pa
 
 from prefect_hetero.data.survey import TEXT, Facts, is_bytes, is_text, show_some
 from prefect_hetero.errors import HeteroError
+from prefect_hetero.utils.text import did_you_mean
 
 # float64 gives back every decimal of up to this many digits.
 _FLOAT_DIGITS = 15
@@ -67,12 +67,10 @@ def unify(
 def check_known(option: str, names: Iterable[str], known: Sequence[str]) -> None:
     for name in names:
         if name not in known:
-            close = get_close_matches(name.lower(), {one.lower() for one in known}, n=1)
-            hints = [f" Did you mean {one!r}?" for one in known if [one.lower()] == close]
-            raise HeteroError(
+            found = (
                 f"`{option}` names the column {name!r}, but the data has {show_some(known, 30)}."
-                + "".join(hints[:1])
             )
+            raise HeteroError(f"{found} {did_you_mean(name, known)}".rstrip())
 
 
 def common_type(a: pa.DataType, b: pa.DataType) -> pa.DataType | None:

@@ -71,7 +71,7 @@ def find_shards(
         # Containers can share an address, and still have different files under one name.
         while shard in places:
             shard = replace(shard, host=f"{shard.host}'")
-        places[shard] = label_for(site.annotation, [shard])
+        places[shard] = label_for(site.label, [shard])
     notes = list(dict.fromkeys(note for _, _, notes in answers for note in notes))
     return Listing(list(places), notes), places
 

@@ -76,7 +76,7 @@ def run_jobs(
     futures = []
     try:
         for label, job in jobs:
-            with replace(context, label=label).entered():
+            with replace(context, annotation=label).entered():
                 futures.append(context.client.submit(job, key=f"{name}-{uuid.uuid4().hex}"))
         return list(context.client.gather(futures))
     finally:

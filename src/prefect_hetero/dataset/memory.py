@@ -7,13 +7,12 @@ import xgboost
 from distributed import Worker, get_worker
 
 from prefect_hetero.clusters.async_pools import trim_rmm_pool
-from prefect_hetero.clusters.gpus import current_gpu_now
+from prefect_hetero.clusters.gpus import current_gpu_now, free_cupy_pool
 from prefect_hetero.clusters.rmm_setup import settings_of
 from prefect_hetero.clusters.sizes import in_bytes
 from prefect_hetero.clusters.versions import run_on_workers
 from prefect_hetero.dataset.capacity import Memory
 from prefect_hetero.dataset.partitions import Part
-from prefect_hetero.execution.resident import free_cupy_pool
 from prefect_hetero.models.devices import is_on_gpu
 from prefect_hetero.placement.context import PlacementContext
 from prefect_hetero.training.worker_group import Crew

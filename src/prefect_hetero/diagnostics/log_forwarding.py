@@ -42,9 +42,8 @@ def _writer() -> tuple[PlacementAnnotation, bool] | None:
     """Return the label of the work in this thread, and whether that is a Prefect task itself."""
     if key := getattr(thread_state, "key", None):
         with suppress(ValueError, KeyError, TypeError):
-            annotation = PlacementAnnotation.from_dict(
-                get_worker().state.tasks[key].annotations[APPLIED]
-            )  # type: ignore[index]
+            annotations = get_worker().state.tasks[key].annotations or {}
+            annotation = PlacementAnnotation.from_dict(annotations[APPLIED])
             return annotation, key == annotation.task
     return None
 

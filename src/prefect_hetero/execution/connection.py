@@ -9,7 +9,6 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import replace
 from typing import Any, cast
 
 from distributed import Client
@@ -43,7 +42,6 @@ from prefect_hetero.placement.scheduler import RUN_ENDED, PlacementPlugin
 from prefect_hetero.placement.worker import PoolMember
 from prefect_hetero.run_store import shared
 from prefect_hetero.run_store.plugin import RunStore
-from prefect_hetero.run_store.records import Run
 
 _POLL_SECONDS = 0.1
 _FLUSH_SECONDS = 25
@@ -69,7 +67,7 @@ class Connection:
         self.on_failure: list[Callable[[Exception], None]] = []
         self.unfinished: Callable[[], None] | None = None
         self.address: str = address_of(context.client)
-        self._all_there_will_be: tuple[Run, list[WorkerInfo]] | None = None
+        self._all_there_will_be: tuple[RunPolicy, list[WorkerInfo]] | None = None
         self._failure: Exception | None = None
 
     def wait_until_whole(self) -> None:
@@ -81,8 +79,8 @@ class Connection:
         """Say why a task can never be placed, if that is certain already."""
         if self._all_there_will_be is None:
             return None
-        run, workers = self._all_there_will_be
-        if any(fits(run.resolve(need), worker.resources) for worker in workers):
+        policy, workers = self._all_there_will_be
+        if any(fits(policy.resolve(need), worker.resources) for worker in workers):
             return None
         return explain_no_worker(what, need, workers, self.address, waited=0)
 
@@ -138,7 +136,8 @@ def connect(target: Target, settings: ClusterSettings) -> Iterator[Connection]:
         possible = [*workers, *target.on_demand]
         gpus_only = bool(possible) and all(worker.pool == "gpu" for worker in possible)
         if gpus_only and not growing_pools(context).get("cpu"):
-            context.ask(PlacementPlugin.open_run, replace(policy, gpus_only=True))
+            policy.gpus_only = True
+            context.ask(PlacementPlugin.open_run, policy)
 
         confinement.flow_annotations[client] = context.annotation
         shared.flow_clients[client.id] = client
@@ -159,7 +158,7 @@ def connect(target: Target, settings: ClusterSettings) -> Iterator[Connection]:
                 target.starting.result()
                 workers = _wait_for_workers(context, target.expect, settings.wait_seconds)
             if target.fixed:
-                connection._all_there_will_be = (run, [*workers, *target.on_demand])
+                connection._all_there_will_be = (policy, [*workers, *target.on_demand])
             run_logger().info(
                 "Using the Dask cluster at %s, with %s. Its dashboard is at %s",
                 connection.address,

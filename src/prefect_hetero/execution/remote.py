@@ -13,10 +13,11 @@ from prefect.states import Crashed
 from prefect.task_engine import run_task_async, run_task_sync
 
 from prefect_hetero.errors import HeteroError
-from prefect_hetero.execution import prefect_internals, run_context
+from prefect_hetero.execution import prefect_internals
 from prefect_hetero.execution.body import Body
 from prefect_hetero.execution.outcomes import Outcome
 from prefect_hetero.execution.parcels import Parcel
+from prefect_hetero.execution.run_context import RunContext, entered
 from prefect_hetero.placement import confinement
 from prefect_hetero.placement.annotation import PlacementAnnotation
 from prefect_hetero.placement.context import PlacementContext
@@ -40,7 +41,7 @@ class Ticket:
     folder: str
     require_gpu: bool
     tag_resources: TagResources
-    run_context: Shared[run_context.RunContext]
+    run_context: Shared[RunContext]
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,7 @@ def _run_once(ticket: Ticket, upstream: tuple[Outcome, ...]) -> Outcome:
     confinement.running[key], on_cancel[key] = context, body.cancel
     try:
         run_context = ticket.run_context.get()
-        with context.entered(), run_context.entered(run_context, context):
+        with context.entered(), entered(run_context, context):
             job = pickle.loads(attempts.job)
             state = _run(ticket, job, run_context.deployment, upstream, context, body)
             cause = next((each.failure for each in upstream if each.failure), None)

@@ -1,6 +1,5 @@
 """Which columns of a frame a model uses, and whether they are fit for it. No I/O."""
 
-import difflib
 import re
 from collections import Counter
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
@@ -8,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from prefect_hetero.errors import HeteroError
+from prefect_hetero.utils.text import did_you_mean
 
 _MOST_LISTED = 12
 _TEXT = ("str", "object", "large_string")
@@ -88,11 +88,10 @@ def find(names: Any, columns: Iterable[Hashable], role: str) -> list[Hashable]:
     names = () if names is None and role != "label" else names
     names = list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
     if missing := [str(name) for name in names if str(name) not in by_text]:
-        close = difflib.get_close_matches(missing[0], by_text, n=1)
+        hint = did_you_mean(missing[0], by_text)
         raise HeteroError(
             f"The data has no {role} column {listed(missing)}. "
-            + (f"Did you mean {close[0]!r}? " if close else "")
-            + f"Its columns are {listed(by_text)}."
+            + f"{hint} Its columns are {listed(by_text)}.".lstrip()
         )
     return [by_text[str(name)] for name in names]
 

@@ -84,6 +84,11 @@ class PlacementContext:
         finally:
             _context.reset(token)
 
+    def sleep(self, seconds: float) -> None:
+        """Pause, but raise `Cancelled` as soon as the task is."""
+        self.cancelled.wait(seconds)
+        self.check_cancelled()
+
     def check_cancelled(self) -> None:
         if self.cancelled.is_set():
             raise Cancelled

@@ -10,9 +10,6 @@ from typing import Any
 
 from prefect_hetero.errors import HeteroError
 
-# Which kind of credentials each protocol takes.
-KINDS = {"hdfs": "hdfs", "viewfs": "hdfs", "s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
-
 _assumed: dict[str, tuple[float, dict[str, str]]] = {}
 _lock = threading.Lock()
 

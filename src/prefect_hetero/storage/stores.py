@@ -9,10 +9,10 @@ from fsspec import AbstractFileSystem
 from fsspec.implementations.local import LocalFileSystem
 
 from prefect_hetero.errors import HeteroError
-from prefect_hetero.storage.credentials import KINDS, Credentials, assume_role, credentials_of
+from prefect_hetero.storage.credentials import Credentials, assume_role, credentials_of
 from prefect_hetero.storage.failures import cannot_use, explained
 from prefect_hetero.storage.hadoop.settings import from_options
-from prefect_hetero.utils.urls import WEB, is_local, protocol_of, redact, split
+from prefect_hetero.utils.urls import KINDS, WEB, is_local, protocol_of, redact, split
 
 if TYPE_CHECKING:
     from prefect_hetero.run_store.shared import Shared

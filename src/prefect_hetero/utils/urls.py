@@ -7,6 +7,8 @@ import re
 from typing import NamedTuple
 
 WEB = ("http", "https")
+# Which kind of credentials each protocol takes.
+KINDS = {"hdfs": "hdfs", "viewfs": "hdfs", "s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
 
 _PROTOCOL = re.compile(r"([A-Za-z][A-Za-z0-9+_.-]+)(?:://|::(?=\w+(?:://|::)))")
 _AUTHORITY = re.compile(r"(?:(?P<user>.*)@)?(?P<host>\[.*\]|[^:]*)(?::(?P<port>.*))?", re.DOTALL)

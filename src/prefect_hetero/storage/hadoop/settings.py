@@ -2,7 +2,6 @@
 
 import base64
 import binascii
-import difflib
 import json
 import math
 from collections.abc import Mapping
@@ -11,6 +10,7 @@ from typing import Any
 
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.storage.hadoop.keytabs import principals_in
+from prefect_hetero.utils.text import did_you_mean
 
 DEFAULT_TIMEOUT = 20.0
 
@@ -89,9 +89,8 @@ def _canonical(options: Mapping[str, Any]) -> dict[str, Any]:
     for given, value in options.items():
         name = _ALIASES.get(given, given)
         if name not in (*known, *_WITHOUT_EFFECT, *_UNSUPPORTED):
-            close = difflib.get_close_matches(str(given), [*known, *_ALIASES], n=1)
-            hint = f"Did you mean `{close[0]}`? " if close else ""
-            raise HeteroError(f"HDFS has no option `{given}`. {hint}It has: {', '.join(known)}.")
+            hint = f"{did_you_mean(given, [*known, *_ALIASES])} It has: {', '.join(known)}."
+            raise HeteroError(f"HDFS has no option `{given}`. {hint.lstrip()}")
         if value is None or value == "" or name in _WITHOUT_EFFECT:
             continue
         if name in _UNSUPPORTED:

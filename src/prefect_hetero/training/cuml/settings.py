@@ -1,6 +1,5 @@
 """Checks the estimators' parameters, so that cuML and scikit-learn take the same. No I/O."""
 
-import difflib
 from collections.abc import Callable, Mapping
 from numbers import Integral, Real
 from typing import Any
@@ -11,6 +10,7 @@ from prefect_hetero.errors import HeteroError
 from prefect_hetero.models.columns import listed
 from prefect_hetero.models.metadata import ModelMetadata
 from prefect_hetero.training.xgboost.parameters import with_objective
+from prefect_hetero.utils.text import did_you_mean
 
 # What a value must be, in words and as a test.
 Rule = tuple[str, Callable[[Any], bool]]
@@ -126,11 +126,8 @@ def _checked(given: Any, rules: Mapping[str, Rule], taker: str) -> dict[str, Any
     params = {name: _plain(value) for name, value in (given or {}).items()}
     for name, value in params.items():
         if name not in rules:
-            close = difflib.get_close_matches(str(name), rules, n=1)
-            raise HeteroError(
-                f"{taker} has no parameter {name!r}. "
-                + (f"Did you mean {close[0]!r}?" if close else f"It has {', '.join(rules)}.")
-            )
+            hint = did_you_mean(name, rules) or f"It has {', '.join(rules)}."
+            raise HeteroError(f"{taker} has no parameter {name!r}. {hint}")
         if not rules[name][1](value):
             raise HeteroError(f"{name} must be {rules[name][0]}, not {value!r}.")
     return params

@@ -1,6 +1,5 @@
 """Checks XGBoost's parameters before any data moves, and fills in the objective."""
 
-import difflib
 import json
 import re
 from collections.abc import Iterator, Mapping
@@ -13,6 +12,7 @@ from prefect_hetero.dataset.partitions import Facts
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.models.columns import listed
 from prefect_hetero.models.metadata import ModelMetadata
+from prefect_hetero.utils.text import did_you_mean
 
 _INSTEAD = {
     "n_estimators": "rounds",
@@ -57,10 +57,9 @@ def check_parameters(params: Mapping[str, Any]) -> None:
         raise HeteroError(f"XGBoost refuses these parameters: {first_line(error)}") from None
     for name in params:
         if name not in known:
-            close = difflib.get_close_matches(str(name), known, n=1)
             raise HeteroError(
                 f"XGBoost has no parameter {name!r} for this booster and objective. "
-                + (f"Did you mean {close[0]!r}?" if close else "Remove it.")
+                + (did_you_mean(name, known) or "Remove it.")
             )
 
 
