@@ -108,7 +108,7 @@ def test_option_names_keep_their_meaning(options, expected):
 @pytest.mark.parametrize(
     ("options", "expected"),
     [
-        ({"kerb_tiket": "/t"}, "no option `kerb_tiket`. Did you mean `kerb_ticket`"),
+        ({"kerb_tiket": "/t"}, "no option `kerb_tiket`. Did you mean 'kerb_ticket'"),
         ({"kerb_ticket": "/t", "ticket_cache": "/u"}, "given twice"),
         ({"token": "abc"}, "HADOOP_TOKEN_FILE_LOCATION"),
         ({"port": "http"}, "whole number"),

@@ -13,7 +13,7 @@ from prefect.context import FlowRunContext, SettingsContext, SyncClientContext
 from prefect.logging.configuration import ensure_logging_setup
 from prefect.task_runners import TaskRunner
 
-from prefect_hetero.clusters import versions
+from prefect_hetero.clusters.versions import Versions, check_this_worker, own_versions
 from prefect_hetero.execution import prefect_internals
 from prefect_hetero.execution.api_route import find_api
 from prefect_hetero.execution.parcels import Parcel, pack
@@ -33,7 +33,7 @@ class RunContext:
     parameters: Parcel
     deployment: dict[str, Any] = field(repr=False)
     runner: TaskRunner[Any]
-    versions: versions.Versions = field(default_factory=versions.own_versions)
+    versions: Versions = field(default_factory=own_versions)
 
     @classmethod
     def capture(
@@ -63,7 +63,7 @@ class _Rebuilt:
 
     def __init__(self, run_context: RunContext, context: PlacementContext) -> None:
         prefect_internals.prepare_worker()
-        versions.check_this_worker(get_worker().name, run_context.versions)
+        check_this_worker(get_worker().name, run_context.versions)
         self._route, flow_run = ExitStack(), (run_context.flow.get("flow_run") or {}).get("id")
         self.settings = find_api(
             _settings_from(run_context.settings), flow_run, context, self._route
