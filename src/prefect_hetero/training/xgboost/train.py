@@ -143,7 +143,7 @@ def train_xgboost(
         checkpoint_seconds=checkpoint_seconds,
         checkpoint_rounds=checkpoint_rounds,
         origin=origin,
-        label=context.annotation,
+        annotation=context.annotation,
         # The given matrix's keys: those of a recoded one are new in each attempt.
         note=tokenize(
             sorted(f.key for fs in matrix.worker_map.values() for f in fs), origin, rounds
