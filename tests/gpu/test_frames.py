@@ -23,6 +23,7 @@ from prefect_hetero import (
     train_xgboost,
     write_data,
 )
+from prefect_hetero.models.model import internals_of
 from tasks.made_up import write_made_up
 from tests.data.helpers import read, save, values
 from tests.gpu.helpers import gpu_workers, run
@@ -125,7 +126,7 @@ def test_the_other_estimators_train_on_either_kind_of_frame(gpus, backend):
         return forest, zones, near.result().compute()
 
     forest, zones, near = run(gpus, body)
-    assert forest._recipe.device == "cuda"
+    assert internals_of(forest).metadata.device == "cuda"
     assert evaluate.fn(forest, VALID)["accuracy"] > 0.7
     assert len(zones.drop_duplicates()) == 3
     apart = np.linalg.norm(ASKED[PLACES].values[:, None] - KNOWN[PLACES].values, axis=2)

@@ -14,6 +14,7 @@ from prefect_hetero import (
     seed_workers,
     train_forest,
 )
+from prefect_hetero.models.model import internals_of
 from tests.models.cases import TRAIN, VALID, spread
 from tests.worked.test_estimators import ASKED, FEATURES, PLACES
 
@@ -31,7 +32,7 @@ def test_nvforest_and_treelite_agree_on_a_forest_from_cuml():
     def on_gpu():
         for label, metric, good in [("value", "rmse", (0, 1)), ("band", "accuracy", (0.7, 1))]:
             model = train_forest.submit(spread(TRAIN), label=label, features=FEATURES).result()
-            assert model._recipe.device == "cuda"
+            assert internals_of(model).metadata.device == "cuda"
             by_treelite, by_nvforest = (
                 evaluate.with_options(tags=[pool]).submit(model, spread(VALID)).result()[metric]
                 for pool in ("cpu", "gpu")

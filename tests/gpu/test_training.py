@@ -24,6 +24,7 @@ from prefect_hetero import (
 )
 from prefect_hetero.clusters.gpus import visible_gpus
 from prefect_hetero.flows import train_flow
+from prefect_hetero.models.model import internals_of
 from tests.failures.test_training_loss import assert_whole, submit_training
 from tests.gpu.helpers import gpu_workers, layout, run
 from tests.models.cases import CASES, TRAIN, VALID, spread
@@ -50,7 +51,11 @@ def test_higgs_on_the_default_cluster_from_pandas_and_from_cudf(prefect_api, tmp
             scores = predict.submit(model, test, keep=["label"], output="probability")
             write_data.submit(scores, tmp_path / backend).result()
             auc = evaluate.submit(model, test).result()["auc"]
-            found[backend] = auc, model.result()._recipe.device, len(matrix.result().worker_map)
+            found[backend] = (
+                auc,
+                internals_of(model.result()).metadata.device,
+                len(matrix.result().worker_map),
+            )
         return found
 
     for backend, (auc, device, workers) in higgs().items():
@@ -76,7 +81,7 @@ def test_each_kind_of_model_trains_and_scores_on_the_gpus(gpus, name, backend):
         return model.result(), scored.result().compute()
 
     model, scored = run(gpus, body)
-    assert model._recipe.device == "cuda"
+    assert internals_of(model).metadata.device == "cuda"
     assert model.history["valid"][case.metric][-1] == pytest.approx(case.plain_score(), rel=0.1)
     own = model.booster.predict(case.plain_matrix(VALID), output_margin=True)
     np.testing.assert_allclose(scored.to_numpy().reshape(own.shape), own, atol=1e-4)
@@ -136,7 +141,10 @@ class ReportThreads(xgboost.callback.TrainingCallback):
 def test_a_training_on_the_cpu_of_a_gpu_worker_uses_its_cores(gpus):
     options = {"params": {"device": "cpu"}, "workers": 1, "callbacks": [ReportThreads()]}
     model = run(gpus, lambda: submit_training(rounds=2, **options).result())
-    assert (model._recipe.device, model.booster.attr("threads")) == ("cpu", str(CPU_COUNT))
+    assert (internals_of(model).metadata.device, model.booster.attr("threads")) == (
+        "cpu",
+        str(CPU_COUNT),
+    )
 
 
 def test_nccl_is_told_the_interface_of_its_worker(gpus):

@@ -15,6 +15,7 @@ from flows.headline import headline
 from prefect_hetero import evaluate, make_dmatrix, predict, read_data, split_data, train_xgboost
 from prefect_hetero.clusters.gpus import current_gpu
 from prefect_hetero.flows import train_flow
+from prefect_hetero.models.model import internals_of
 from tasks.generated import generate
 from tests.models.cases import TRAIN, VALID, spread
 from tests.storage.servers import Quiet, web_server
@@ -32,7 +33,7 @@ def test_the_headline_flow_reads_on_cpu_workers_and_trains_on_gpu_workers(cluste
         paths = str(tmp_path / "train"), str(tmp_path / "valid")
         model = headline(*paths, rounds=15, max_depth=4, cluster=cluster.block())
 
-    assert model._recipe.rows == pd.read_parquet(tmp_path / "train")["ok"].sum()
+    assert internals_of(model).metadata.rows == pd.read_parquet(tmp_path / "train")["ok"].sum()
     assert model.history["valid"]["auc"][-1] > 0.9
     on_gpu_pool = ("make_dmatrix", "land-", "facts_of", "train_xgboost")
     assert pools_of(steps, *on_gpu_pool) == {"gpu"}

@@ -12,6 +12,7 @@ from xgboost import dask as stock
 from xgboost.callback import EarlyStopping, LearningRateScheduler, TrainingCallback
 
 from prefect_hetero import HeteroError, evaluate, make_dmatrix, predict, train_xgboost
+from prefect_hetero.models.model import internals_of
 from tests.models.cases import TRAIN, VALID, mean_miss, pseudo_huber, spread
 from tests.models.running import matrix, on_gpu_pool, train
 
@@ -133,7 +134,7 @@ def test_an_error_in_the_users_code_on_one_worker_is_the_error_raised(results):
 @pytest.mark.parametrize("name", ["empty-quantile", "empty-plain"])
 def test_empty_partitions_and_a_worker_with_no_validation_rows(results, name):
     model = results[name]
-    assert model._recipe.rows == (TRAIN["city"] == "Faro").sum()
+    assert internals_of(model).metadata.rows == (TRAIN["city"] == "Faro").sum()
     miss = evaluate.fn(model, VALID[-1:])["mae"]
     for values in model.history["one-row"].values():
         assert values[-1] == pytest.approx(miss, rel=1e-4)
@@ -189,7 +190,7 @@ def test_a_continued_model_keeps_its_trees_codes_and_parameters(results):
     assert second.booster.get_dump()[:4] == first.booster.get_dump()
     assert second.features == first.features
     assert second.categories["city"] == [*first.categories["city"], "Cork"]
-    assert second._recipe.parameters["max_depth"] == 3
+    assert internals_of(second).metadata.parameters["max_depth"] == 3
     rmse = evaluate.fn(second, VALID)["rmse"]
     assert rmse == pytest.approx(second.history["valid"]["rmse"][-1], rel=1e-5)
     assert rmse < evaluate.fn(first, VALID)["rmse"]

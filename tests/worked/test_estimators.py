@@ -22,6 +22,7 @@ from prefect_hetero import (
     train_forest,
     train_kmeans,
 )
+from prefect_hetero.models.model import internals_of
 from tests.models.cases import CITIES, NUMBERS, TRAIN, VALID, spread
 from tests.models.running import on_gpu_pool
 from tests.support import wait_until
@@ -162,7 +163,7 @@ def test_classes_come_back_as_they_were_given(results):
 def test_a_forest_is_repeatable_and_takes_a_matrix(results):
     first, again, alone = results["regressor"][0], results["again"], results["one worker"]
     assert first.estimator.serialize_bytes() == again.estimator.serialize_bytes()
-    assert (alone.estimator.num_tree, alone._recipe.rows) == (15, len(TRAIN))
+    assert (alone.estimator.num_tree, internals_of(alone).metadata.rows) == (15, len(TRAIN))
 
 
 def test_clusters_are_those_of_one_process(results, tmp_path):

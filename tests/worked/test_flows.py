@@ -18,6 +18,7 @@ from flows.higgs import higgs
 from flows.scoring import batch_scoring
 from flows.taxi import taxi_fares
 from prefect_hetero import Model, read_data
+from prefect_hetero.models.model import internals_of
 from tasks import made_up, taxi
 from tasks.higgs import name_columns
 from tests.storage.servers import S3, Quiet, web_server
@@ -108,7 +109,9 @@ def test_real_taxi_years_over_https_train_a_forest_that_beats_the_mean(cluster, 
     assert result["rmse"] < result["rmse_of_mean"] / 2
     assert result["dropped"]["coordinates"] > 0
     model = Model.load(tmp_path)
-    assert model._recipe.rows == round(0.8 * (997 + 19 + 999 - sum(result["dropped"].values())))
+    assert internals_of(model).metadata.rows == round(
+        0.8 * (997 + 19 + 999 - sum(result["dropped"].values()))
+    )
     assert model.estimator.num_tree == 20
     assert (pools_of(steps, "unify"), pools_of(steps, "grow-")) == ({"cpu"}, {"gpu"})
 
@@ -135,7 +138,7 @@ def test_higgs_trains_on_shards_that_only_the_workers_see(cluster, tmp_path):
     model = higgs("higgs/train", "higgs/valid.parquet", str(tmp_path), cluster=cluster.block())
     assert model.history["valid"]["auc"][-1] == pytest.approx(0.8307, abs=0.02)
     saved = Model.load(tmp_path)
-    assert (saved._recipe.rows, saved.features[-1], saved.history) == (
+    assert (internals_of(saved).metadata.rows, saved.features[-1], saved.history) == (
         7000,
         "m_wwbb",
         model.history,

@@ -10,6 +10,7 @@ from prefect import flow, task
 
 from prefect_hetero.clusters.gpus import current_gpu
 from prefect_hetero.errors import HeteroError
+from prefect_hetero.models.model import internals_of
 from prefect_hetero.placement.context import require_context
 from prefect_hetero.runner import HeteroTaskRunner
 from prefect_hetero.training.worker_group import muster, wait_for_pool
@@ -39,7 +40,7 @@ def check_training(runner: HeteroTaskRunner) -> list[str]:
         model = limited.submit(matrix.result(), rounds=_ROUNDS, min_workers=len(failures)).result()
         if (loss := model.history["train"]["logloss"][-1]) > _WORST_LOSS:
             return [f"The model has a log loss of {loss:.2f}, and a sound one under {_WORST_LOSS}."]
-        device = "GPU" if model._recipe.device == "cuda" else "CPU"
+        device = "GPU" if internals_of(model).metadata.device == "cuda" else "CPU"
         print(f"Trained {_ROUNDS} rounds on the {device} of {', '.join(failures)}.")
         return []
 

@@ -25,7 +25,7 @@ from prefect_hetero.models import categories
 from prefect_hetero.models.columns import check_numeric, dtypes_of, find, listed
 from prefect_hetero.models.devices import column_values, moved
 from prefect_hetero.models.frames import as_dask_frame
-from prefect_hetero.models.model import Model, as_model
+from prefect_hetero.models.model import Model, as_model, internals_of
 
 # AUC needs all scores in order. No task sorts many more than this.
 _BAND_SCORES = 4_000_000
@@ -63,11 +63,13 @@ def evaluate(
     model = as_model(model, storage, "evaluate")
     given = InPlace.of(as_dask_frame(frame, "evaluate"))
     names, dtypes = choose_metrics(model, metrics), dtypes_of(given.frame)
-    if label is None and not model._recipe.label:
+    if label is None and not internals_of(model).metadata.label:
         raise HeteroError("This model does not know the name of its label. Give it as `label`.")
-    (label,) = find([model._recipe.label if label is None else label], dtypes, "label")
+    (label,) = find(
+        [internals_of(model).metadata.label if label is None else label], dtypes, "label"
+    )
     weights = [] if weight is None else find([weight], dtypes, "weight")
-    if not model._recipe.classes:
+    if not internals_of(model).metadata.classes:
         rule = "label that the model knows as numbers must hold numbers"
         check_numeric(dtypes, [label], rule, "Prepare it as it was for training.")
     check_numeric(dtypes, weights, "weight must be a number", "Choose another column.")
@@ -82,7 +84,7 @@ def evaluate(
 
 
 def choose_metrics(model: Model, given: Iterable[str] | None) -> list[str]:
-    engine = model._engine
+    engine = internals_of(model).engine
     if engine.purpose == "clustering":
         raise HeteroError(
             "`evaluate` compares predictions with a label, but clusters have none. The inertia of "
@@ -115,7 +117,7 @@ class _Measure:
         if "data" not in packed:
             return {}, []
         model, partition = self.scorer.model.get(), packed["others"]
-        engine, (rows, margins) = model._engine, self.scorer.inputs(packed)
+        engine, (rows, margins) = internals_of(model).engine, self.scorer.inputs(packed)
 
         @functools.cache
         def scores(what: Any) -> Any:
@@ -141,7 +143,7 @@ class _Measure:
 
     def _labels(self, partition: Any, model: Model) -> Any:
         column, name = partition[self.label], self.label
-        if classes := model._recipe.classes:
+        if classes := internals_of(model).metadata.classes:
             codes, found = categories.learn(column, name)
             complete(codes[:, None], [name], "label")
             if unknown := categories.absent(found, classes):
@@ -152,7 +154,10 @@ class _Measure:
             return moved(categories.translate(codes, found, classes), False).astype("float64")
         complete(pack_table(partition, [name], "label"), [name], "label")
         labels = moved(column_values(column, "float64"), on_gpu=False)
-        is_multi, most = model._engine.purpose == "multiclass", max(len(model.classes), 2) - 1
+        is_multi, most = (
+            internals_of(model).engine.purpose == "multiclass",
+            max(len(model.classes), 2) - 1,
+        )
         wrong = (labels < 0) | (labels > most) | (is_multi & (labels % 1 > 0))
         if wrong.any() and set(self.metrics) - {"rmse", "mae"}:
             raise HeteroError(

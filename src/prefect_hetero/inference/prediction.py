@@ -21,7 +21,7 @@ from prefect_hetero.models.columns import dtypes_of, find, listed
 from prefect_hetero.models.devices import is_on_gpu, moved
 from prefect_hetero.models.engines import Score
 from prefect_hetero.models.frames import as_dask_frame
-from prefect_hetero.models.model import Model, as_model
+from prefect_hetero.models.model import Model, as_model, internals_of
 
 Output = Literal["class", "probability", "margin", "contributions"]
 
@@ -70,11 +70,11 @@ def predict(
 
 
 def _check_output(model: Model, output: Output | None) -> None:
-    possible = [name for name in get_args(Output) if name in model._engine.scores]
+    possible = [name for name in get_args(Output) if name in internals_of(model).engine.scores]
     possible = ["class"] * bool(model.classes) + possible
     if output is not None and output not in possible:
         raise HeteroError(
-            f"This {model._engine.purpose} model cannot give the output {output!r}. Leave "
+            f"This {internals_of(model).engine.purpose} model cannot give the output {output!r}. Leave "
             f"`output` out, or choose from {listed(possible)}."
         )
 
@@ -85,13 +85,17 @@ def _score(packed: Part, scorer: Scorer, kept: list[Hashable], output: Output | 
         return _result(model, partition, kept, output, functools.partial(_no_scores, model))
     rows, margins = scorer.inputs(packed)
     return _result(
-        model, partition, kept, output, lambda what: model._engine.score(rows, what, margins)
+        model,
+        partition,
+        kept,
+        output,
+        lambda what: internals_of(model).engine.score(rows, what, margins),
     )
 
 
 def _no_scores(model: Model, what: Score) -> Any:
     terms = [len(model.features) + 1] * (what == "contributions")
-    return np.empty((0, model._engine.width, *terms), model._engine.dtype)
+    return np.empty((0, internals_of(model).engine.width, *terms), internals_of(model).engine.dtype)
 
 
 def _result(
@@ -111,7 +115,7 @@ def _result(
             "data first."
         )
     made = {name: moved(values, on_gpu) for name, values in columns}
-    if model._recipe.classes and output != "margin":
+    if internals_of(model).metadata.classes and output != "margin":
         made[_COLUMN] = library.Series(model.classes).take(made[_COLUMN]).reset_index(drop=True)
     copied = {name: partition[name].reset_index(drop=True) for name in kept}
     result = library.DataFrame(copied | made)
@@ -123,12 +127,14 @@ def _columns(
     model: Model, output: Output | None, score: Callable[[Score], Any]
 ) -> list[tuple[str, Any]]:
     """Return the result's own columns by name, with classes as their codes."""
-    engine = model._engine
+    engine = internals_of(model).engine
     by_class = engine.purpose == "multiclass"
     tails = [f"_{name}" for name in (model.classes if by_class else range(engine.width))]
     tails = tails if engine.width > 1 else [""]
     values = score("margin" if output == "margin" else "value")
-    wants_class = output in ("class", "probability") or by_class or model._recipe.classes
+    wants_class = (
+        output in ("class", "probability") or by_class or internals_of(model).metadata.classes
+    )
     if wants_class and output != "margin":
         columns = [(_COLUMN, engine.classify(values).astype("int32"))]
     else:

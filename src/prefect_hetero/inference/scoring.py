@@ -19,7 +19,7 @@ from prefect_hetero.models import categories
 from prefect_hetero.models.columns import check_numeric, dtypes_of, find, listed
 from prefect_hetero.models.devices import moved
 from prefect_hetero.models.metadata import ModelMetadata
-from prefect_hetero.models.model import Model
+from prefect_hetero.models.model import Model, internals_of
 from prefect_hetero.placement.context import current_context
 from prefect_hetero.placement.pinning import pin, unpin
 from prefect_hetero.placement.pools import GPU_MARKER
@@ -43,7 +43,7 @@ class Scorer:
     @classmethod
     def of(cls, model: Model, given: InPlace, others: Collection[Hashable]) -> "Scorer":
         """Match a model to a frame. `others` are the columns that the caller has a use for."""
-        recipe, dtypes = model._recipe, dtypes_of(given.frame)
+        recipe, dtypes = internals_of(model).metadata, dtypes_of(given.frame)
         features = match_features(recipe, dtypes, {*others, *bookkeeping_columns(given.frame)})
         if recipe.by_position:
             log_notice(

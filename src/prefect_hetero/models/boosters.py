@@ -64,7 +64,7 @@ class XGBoostEngine(Engine):
         booster.set_attr(best_iteration=None, best_score=None)
         return booster
 
-    def recipe(self) -> ModelMetadata:
+    def infer_metadata(self) -> ModelMetadata:
         booster = self.estimator
         recipe = ModelMetadata(parameters={"objective": self.objective})
         if self.purpose == "multiclass":
@@ -155,7 +155,7 @@ def _writer_of(raw: bytes) -> tuple[int, int]:
     return (ord(found[1]), ord(found[2])) if found else (0, 0)
 
 
-def stamp(booster: xgboost.Booster, recipe: ModelMetadata) -> None:
+def store_encoding(booster: xgboost.Booster, recipe: ModelMetadata) -> None:
     """Put the encoding into the booster, so that its file is read rightly even if it is alone."""
     ours = {"format_version": _FORMAT_VERSION, **{name: getattr(recipe, name) for name in ENCODING}}
     booster.set_attr(**{_ATTRIBUTE: json.dumps(ours)})

@@ -65,7 +65,7 @@ class Engine(ABC):
         """Return the code of each row's class, from the scores that "value" gives."""
         return values.argmax(axis=1) if self.purpose == "multiclass" else values[:, 0] > 0.5
 
-    def recipe(self) -> ModelMetadata:
+    def infer_metadata(self) -> ModelMetadata:
         """Return what the estimator itself knows of its input."""
         return ModelMetadata()
 

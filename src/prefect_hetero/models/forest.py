@@ -36,7 +36,7 @@ class ForestEngine(Engine):
 
     @classmethod
     def from_bytes(cls, raw: bytes) -> Self:
-        treelite = library()
+        treelite = import_treelite()
         try:
             return cls(treelite.Model.deserialize_bytes(raw))
         except treelite.TreeliteError as error:
@@ -48,7 +48,7 @@ class ForestEngine(Engine):
             return bytes(self.estimator.serialize_bytes())
 
     def versions(self) -> dict[str, str]:
-        return {"treelite": library().__version__}
+        return {"treelite": import_treelite().__version__}
 
     def score(self, rows: Any, what: Score, base_margin: Any = None) -> Any:
         if is_on_gpu(rows) and find_spec("nvforest"):
@@ -58,13 +58,15 @@ class ForestEngine(Engine):
                     self._on_card = load(self.estimator, device="gpu")
             scores = getattr(self._on_card, "predict_proba", self._on_card.predict)(rows)
         else:
-            scores = library().gtil.predict(self.estimator, moved(rows, False), nthread=_threads())
+            scores = import_treelite().gtil.predict(
+                self.estimator, moved(rows, False), nthread=_threads()
+            )
         # Of two classes, the second one's probability stands for both.
         scores = scores.reshape(len(rows), -1)[:, -self.width :].astype("float32", copy=False)
         return moved(scores, is_on_gpu(rows))
 
 
-def library() -> Any:
+def import_treelite() -> Any:
     if not find_spec("treelite"):
         raise HeteroError(
             f"A forest needs Treelite, which is not installed{on_this_worker()}. Run "

@@ -46,6 +46,6 @@ class ModelMetadata:
         return cls(**given)
 
 
-def plain(value: Any) -> Any:
+def json_default(value: Any) -> Any:
     """Return something that JSON can hold, for a parameter given as a NumPy value or the like."""
     return value.tolist() if hasattr(value, "tolist") else str(value)

@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from typing import Any, Self
 
 import xgboost
@@ -15,19 +15,30 @@ from prefect_hetero.models.boosters import XGBoostEngine
 from prefect_hetero.models.engines import Engine, engine_class
 from prefect_hetero.models.files import Folder
 from prefect_hetero.models.history import History
-from prefect_hetero.models.metadata import ModelMetadata, plain
+from prefect_hetero.models.metadata import ModelMetadata, json_default
 from prefect_hetero.placement.context import current_context
 from prefect_hetero.placement.pools import CPU_POOL, GPU_MARKER
 from prefect_hetero.storage.failures import on_this_worker
 from prefect_hetero.storage.stores import is_local
-
-__all__ = ["Model", "as_model", "plain"]
 
 FORMAT_VERSION = 1
 MANIFEST_FILE = "manifest.json"
 _POINTER_VERSION = 1
 _LARGEST_POINTER = 2**16
 _ABSENT = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
+
+
+@dataclass(frozen=True)
+class ModelInternals:
+    """The parts of a `Model` that the rest of this package uses, and that are not public.
+
+    Attributes:
+        engine: Scores rows and serializes the estimator.
+        metadata: How the model was trained, and how its input is encoded.
+    """
+
+    engine: Engine
+    metadata: ModelMetadata
 
 
 class Model:
@@ -42,14 +53,14 @@ class Model:
         self,
         estimator: xgboost.Booster | Engine,
         history: History | None = None,
-        _recipe: ModelMetadata | None = None,
+        _metadata: ModelMetadata | None = None,
     ) -> None:
         if not isinstance(estimator, xgboost.Booster | Engine):
             raise HeteroError(
                 f"A Model is made from an xgboost.Booster, not a {type(estimator).__name__}."
             )
         self._engine = estimator if isinstance(estimator, Engine) else XGBoostEngine(estimator)
-        self._recipe = _recipe or self._engine.recipe()
+        self._metadata = _metadata or self._engine.infer_metadata()
         self.history = history or {}
         self.notes: dict[str, str] = {}
 
@@ -68,18 +79,18 @@ class Model:
     @property
     def features(self) -> list[str]:
         """The columns that it predicts from, in the estimator's order."""
-        return list(self._recipe.features)
+        return list(self._metadata.features)
 
     @property
     def categories(self) -> dict[str, list[Any]]:
         """The values of each categorical feature. The estimator sees their places."""
-        return {name: list(levels) for name, levels in self._recipe.categories.items()}
+        return {name: list(levels) for name, levels in self._metadata.categories.items()}
 
     @property
     def classes(self) -> list[Any]:
         """A classifier's classes, in the estimator's order. Other models have none."""
         count = {"binary": 2, "multiclass": self._engine.width}.get(self._engine.purpose, 0)
-        return list(self._recipe.classes or range(count))
+        return list(self._metadata.classes or range(count))
 
     def save(self, folder: str | os.PathLike[str], storage: Any = None) -> None:
         """Write the estimator's file, such as `model.ubj`, and `manifest.json` to a folder."""
@@ -127,11 +138,11 @@ class Model:
             "kind": self._engine.kind,
             "sha256": hashlib.sha256(raw).hexdigest(),
             "versions": self._engine.versions(),
-            **asdict(self._recipe),
+            **asdict(self._metadata),
             "notes": self.notes,
             "history": histories.to_json(self.history),
         }
-        return raw, json.dumps(manifest, indent=1, default=plain).encode()
+        return raw, json.dumps(manifest, indent=1, default=json_default).encode()
 
     @classmethod
     def _restore(cls, raw: bytes, manifest: dict[str, Any], where: str) -> Self:
@@ -163,6 +174,10 @@ class Model:
     def _unpickle(cls, raw: bytes, stored: bytes) -> Self:
         return cls._restore(raw, _parse(stored, "a pickle"), "a pickle")
 
+    def __hetero_internals__(self) -> ModelInternals:
+        # A protocol method, like Dask's `__dask_graph__`: it stays out of the public API.
+        return ModelInternals(self._engine, self._metadata)
+
     def __reduce__(self) -> tuple[Any, ...]:
         # A pickled estimator opens only in the version of the library that wrote it.
         return type(self)._unpickle, self._stored()
@@ -170,6 +185,11 @@ class Model:
     def __repr__(self) -> str:
         engine = self._engine
         return f"<Model: {engine.kind}, {engine.purpose}, {len(self.features)} features>"
+
+
+def internals_of(model: Model) -> ModelInternals:
+    """Return a model's engine and metadata."""
+    return model.__hetero_internals__()
 
 
 def as_model(model: Any, storage: Any, taker: str) -> Model:

@@ -20,10 +20,11 @@ _MOST_BARS = 12
 def model_figures(model: "Model") -> dict[str, Any]:
     """Return the part of `report.json` that describes a model."""
     from prefect_hetero.models.history import to_json
+    from prefect_hetero.models.model import internals_of
 
     booster, recipe, history = (
         getattr(model, "booster", None),
-        model._recipe,
+        internals_of(model).metadata,
         to_json(model.history),
     )
     rounds = booster.num_boosted_rounds() if booster is not None else 0

@@ -16,6 +16,7 @@ from prefect_hetero.clusters.gpus import current_gpu
 from prefect_hetero.data.reading import read_data
 from prefect_hetero.errors import HeteroError, PlacementError
 from prefect_hetero.inference.prediction import predict
+from prefect_hetero.models.model import internals_of
 from prefect_hetero.placement.context import PlacementContext, require_context
 from prefect_hetero.placement.pinning import pin
 from prefect_hetero.placement.pools import CPU_POOL, GPU_POOL, Resources
@@ -86,10 +87,10 @@ def time_trial(
         predicted = time.perf_counter()
     if len(context.workers(pool)) < workers:
         raise PlacementError("A GPU worker was lost during a trial, so its times are void.")
-    if rows != model._recipe.rows:
+    if rows != internals_of(model).metadata.rows:
         raise HeteroError("The data changed during a trial, so its times are void.")
     return {
-        "device": model._recipe.device,
+        "device": internals_of(model).metadata.device,
         "cpu_workers": len(context.workers(CPU_POOL)),
         "rows": rows,
         "features": len(model.features),

@@ -15,7 +15,7 @@ from prefect_hetero.dataset.pieces import HeteroDMatrix
 from prefect_hetero.diagnostics.progress import log_notice
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.models.devices import arrays_for, moved, put
-from prefect_hetero.models.forest import MISSING, ForestEngine, library, missing_goes_left
+from prefect_hetero.models.forest import MISSING, ForestEngine, import_treelite, missing_goes_left
 from prefect_hetero.models.model import Model
 from prefect_hetero.placement.context import require_context
 from prefect_hetero.training.cuml import settings
@@ -53,7 +53,7 @@ def train_forest(
     most = None if workers is None else settings.count("workers", workers)
     if kind not in (None, *_NAMES):
         raise HeteroError(f"`kind` must be 'regressor' or 'classifier', not {kind!r}.")
-    library()
+    import_treelite()
     matrix = _as_matrix(data, label, features, exclude)
     made, classes = settings.forest_kind(kind, chosen, matrix._recipe, matrix._facts)
     if kind is None:
@@ -136,7 +136,7 @@ def _with_scikit_learn(
         )
         for share, n, s in zip(rows, counts, seeds, strict=False)
     ]
-    model = library().Model
+    model = import_treelite().Model
     return model.concatenate(
         [model.deserialize_bytes(g) for g in team.context.client.gather(groves)]
     )

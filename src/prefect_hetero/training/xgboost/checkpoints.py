@@ -12,7 +12,7 @@ from prefect_hetero.models import history as histories
 from prefect_hetero.models.boosters import load_booster
 from prefect_hetero.models.files import Folder
 from prefect_hetero.models.history import History
-from prefect_hetero.models.metadata import plain
+from prefect_hetero.models.metadata import json_default
 
 FORMAT_VERSION = 1
 _ATTRIBUTE = "prefect_hetero_checkpoint"
@@ -51,7 +51,7 @@ class Checkpoint:
             "ended": self.ended,
             "history": histories.to_json(self.history),
         }
-        self.booster.set_attr(**{_ATTRIBUTE: json.dumps(ours, default=plain)})
+        self.booster.set_attr(**{_ATTRIBUTE: json.dumps(ours, default=json_default)})
         try:
             return bytes(self.booster.save_raw("ubj"))
         finally:
@@ -74,7 +74,7 @@ class Checkpoint:
         return cls(booster, history, ours["origin"], inherited, ours["device"], ended)
 
     def check_origin(self, origin: dict[str, Any], where: str) -> None:
-        now = json.loads(json.dumps(origin, default=plain))
+        now = json.loads(json.dumps(origin, default=json_default))
         if changed := [part for part in now if now[part] != self.origin.get(part)]:
             raise HeteroError(
                 f"The checkpoint in {where} was made from other {' and '.join(changed)}, so it "

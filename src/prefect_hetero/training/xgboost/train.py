@@ -22,7 +22,7 @@ from prefect_hetero.models import boosters
 from prefect_hetero.models import history as histories
 from prefect_hetero.models.files import Folder
 from prefect_hetero.models.metadata import ENCODING
-from prefect_hetero.models.model import Model, as_model
+from prefect_hetero.models.model import Model, as_model, internals_of
 from prefect_hetero.placement.context import PlacementContext, require_context
 from prefect_hetero.training.worker_group import leased, muster, own_worker
 from prefect_hetero.training.xgboost.checkpoint_manager import Keeper
@@ -162,7 +162,7 @@ def train_xgboost(
         best, score = histories.best_round(final.history, maximize)
         final.booster.set_attr(best_iteration=str(final.inherited + best), best_score=str(score))
     recipe = replace(train._recipe, parameters=chosen, device=final.device)
-    boosters.stamp(final.booster, recipe)
+    boosters.store_encoding(final.booster, recipe)
     return Model(final.booster, final.history, recipe)
 
 
@@ -171,13 +171,19 @@ def _inherit(
 ) -> tuple[xgboost.Booster, dict[str, Any], HeteroDMatrix]:
     """Return the booster to go on from, its parameters, and the matrix in its encoding."""
     model = as_model(given, storage, "train_xgboost")
-    if not isinstance(model._engine, boosters.XGBoostEngine):
-        raise HeteroError(f"XGBoost cannot add rounds to a {model._engine.kind} model.")
-    recipe = continued(model._recipe, train._recipe)
+    if not isinstance(internals_of(model).engine, boosters.XGBoostEngine):
+        raise HeteroError(
+            f"XGBoost cannot add rounds to a {internals_of(model).engine.kind} model."
+        )
+    recipe = continued(internals_of(model).metadata, train._recipe)
     train = bind(train, recipe, context, "the training set", "the model")
-    booster = boosters.without_categories(model._engine.best())
+    booster = boosters.without_categories(internals_of(model).engine.best())
     booster.feature_names = train.feature_names
-    params = {k: v for k, v in model._recipe.parameters.items() if k not in _MACHINE_PARAMETERS}
+    params = {
+        k: v
+        for k, v in internals_of(model).metadata.parameters.items()
+        if k not in _MACHINE_PARAMETERS
+    }
     # The booster has its own starting score, which a parameter would overwrite.
     params.pop("base_score", None)
     return booster, params, train
