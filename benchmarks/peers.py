@@ -24,7 +24,7 @@ from prefect_dask import DaskTaskRunner
 
 from benchmarks.job import FEATURES, Job
 from prefect_hetero.clusters.gpus import current_gpu
-from prefect_hetero.models.devices import moved
+from prefect_hetero.data.devices import moved
 
 
 def in_one_process(job: Job) -> xgboost.Booster:

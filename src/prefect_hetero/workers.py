@@ -17,9 +17,9 @@ from distributed import Worker, WorkerPlugin
 from prefect.context import FlowRunContext
 
 from prefect_hetero.clusters.gpus import current_gpu, current_gpu_now
+from prefect_hetero.data.devices import is_on_gpu, moved
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.execution import resident
-from prefect_hetero.models.devices import is_on_gpu, moved
 from prefect_hetero.placement.context import PlacementContext, current_context
 from prefect_hetero.placement.pools import CPU_POOL, GPU_POOL
 from prefect_hetero.placement.scheduler import PlacementPlugin

@@ -11,12 +11,14 @@ from hypothesis import strategies as st
 from sklearn.metrics import roc_auc_score
 
 from prefect_hetero import HeteroError, split_data
+from prefect_hetero.data.columns import dtypes_of
+from prefect_hetero.data.hashing import hash_values
 from prefect_hetero.data.splitting import shuffled
 from prefect_hetero.dataset import packing
 from prefect_hetero.inference import evaluation
 from prefect_hetero.inference.metrics import Curve
 from prefect_hetero.models import categories
-from prefect_hetero.models.columns import choose_columns, dtypes_of
+from prefect_hetero.models.columns import choose_columns
 from tests.models.cases import TRAIN, spread
 
 NAN = np.nan
@@ -98,7 +100,7 @@ def test_a_value_is_found_even_if_its_file_gave_it_another_type(values, levels, 
 
 def test_a_group_has_one_hash_whatever_its_dtype():
     dtypes = ("int8", "int64", "Int32", "float64", "category")
-    hashes = {tuple(categories.hash_values(pd.Series([-3, 5], dtype=t), "", "")) for t in dtypes}
+    hashes = {tuple(hash_values(pd.Series([-3, 5], dtype=t), "", "")) for t in dtypes}
     assert len(hashes) == 1
 
 

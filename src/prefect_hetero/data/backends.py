@@ -2,10 +2,10 @@
 
 import uuid
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, cast
 
 import dask.dataframe as dd
-import pandas as pd
+from dask.utils import is_dataframe_like, is_series_like
 from prefect import task
 from prefect.cache_policies import NO_CACHE
 
@@ -23,7 +23,7 @@ from prefect_hetero.storage.failures import on_this_worker
 @task(tags=["gpu"], cache_policy=NO_CACHE, persist_result=False)
 def to_gpu(frame: dd.DataFrame) -> dd.DataFrame:
     """Return a lazy cuDF-backed frame on the GPU pool. With no card there, it stays pandas."""
-    moved: dd.DataFrame = as_dask(frame, "to_gpu")
+    moved = as_dask_frame(frame, "to_gpu", allow_series=True)
     if gpu_pool_has_cudf("to_gpu"):
         moved = as_cudf(moved)
     elif unpin(moved)[1] is not None:
@@ -35,7 +35,7 @@ def to_gpu(frame: dd.DataFrame) -> dd.DataFrame:
 @task(tags=["gpu"], cache_policy=NO_CACHE, persist_result=False)
 def to_cpu(frame: dd.DataFrame) -> dd.DataFrame:
     """Return a pandas-backed frame on the CPU pool. A cuDF frame is computed now."""
-    moved: dd.DataFrame = as_dask(frame, "to_cpu")
+    moved = as_dask_frame(frame, "to_cpu", allow_series=True)
     context = current_context()
     if is_cudf(moved._meta):
         moved = new_collection(ToPandas(moved.expr))
@@ -50,16 +50,16 @@ def to_cpu(frame: dd.DataFrame) -> dd.DataFrame:
     return pin(moved, context.using(CPU_POOL).annotation)
 
 
-def as_dask(frame: Any, what: str) -> Any:
-    """Return a Dask dataframe, making one of a pandas or cuDF frame."""
-    if isinstance(frame, pd.DataFrame | pd.Series) or is_cudf(frame):
-        return dd.from_pandas(frame, npartitions=1, sort=False)
-    if not isinstance(frame, dd.DataFrame | dd.Series):
+def as_dask_frame(frame: Any, task_name: str, *, allow_series: bool = False) -> dd.DataFrame:
+    """Return a task's argument as a Dask dataframe, wrapping a pandas or cuDF one if need be."""
+    if not (is_dataframe_like(frame) or (allow_series and is_series_like(frame))):
         raise HeteroError(
-            f"{what} needs a Dask or pandas dataframe, but was given a {type(frame).__name__}. "
-            "Pass what `read_data`, or a task that returns a frame, gives."
+            f"{task_name} needs a dataframe, but was given a {type(frame).__name__}. Pass a Dask "
+            "or pandas dataframe, such as the one that `read_data` makes from files."
         )
-    return frame
+    if not isinstance(frame, dd.DataFrame | dd.Series):
+        frame = dd.from_pandas(frame, npartitions=1, sort=False)
+    return cast("dd.DataFrame", frame)
 
 
 def gpu_pool_has_cudf(what: str) -> bool:

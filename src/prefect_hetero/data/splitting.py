@@ -12,13 +12,12 @@ import pandas as pd
 from prefect import task
 from prefect.cache_policies import NO_CACHE
 
-from prefect_hetero.dataset.partitions import mix
+from prefect_hetero.data.backends import as_dask_frame
+from prefect_hetero.data.columns import dtypes_of, find
+from prefect_hetero.data.devices import is_on_gpu, moved
+from prefect_hetero.data.hashing import hash_values, mix
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.execution.cudf_frames import InPlace
-from prefect_hetero.models import categories
-from prefect_hetero.models.columns import dtypes_of, find
-from prefect_hetero.models.devices import is_on_gpu, moved
-from prefect_hetero.models.frames import as_dask_frame
 from prefect_hetero.placement.pinning import is_repeatable
 
 _FEISTEL_ROUNDS = 6
@@ -115,7 +114,7 @@ def _by_content(test: float, seed: int, partition: Any, number: int) -> Any:
 
 
 def _by_group(group: Hashable, test: float, seed: int, partition: Any, number: int) -> Any:
-    return _draw(categories.hash_values(partition[group], group, "group"), test, seed)
+    return _draw(hash_values(partition[group], group, "group"), test, seed)
 
 
 def _draw(hashes: Any, test: float, seed: int) -> Any:

@@ -16,7 +16,7 @@ from prefect import task
 from prefect.cache_policies import NO_CACHE
 
 from prefect_hetero.data import hive
-from prefect_hetero.data.backends import as_dask
+from prefect_hetero.data.backends import as_dask_frame
 from prefect_hetero.data.encoding import (
     Encoding,
     choose_encoding,
@@ -72,7 +72,7 @@ def write_data(
     """
     if not isinstance(path, str | os.PathLike) or not os.fspath(path):
         raise refusal("path", "a folder, a file or a URL", path)
-    given, frame = os.fspath(path), as_dask(frame, "write_data")
+    given, frame = os.fspath(path), as_dask_frame(frame, "write_data", allow_series=True)
     frame = frame.to_frame() if frame.ndim == 1 else frame
     empty = to_table(frame._meta)
     keys = parse_names("partition_on", partition_on) if partition_on else ()

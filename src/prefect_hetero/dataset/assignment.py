@@ -8,6 +8,7 @@ from typing import Any
 
 from distributed import Future, get_worker, wait
 
+from prefect_hetero.data.devices import is_on_gpu
 from prefect_hetero.dataset import capacity, disk, partitions
 from prefect_hetero.dataset.capacity import Choice, Load, Memory, Tier
 from prefect_hetero.dataset.partitions import Part
@@ -15,7 +16,6 @@ from prefect_hetero.dataset.scatter import Feed
 from prefect_hetero.dataset.transfer import as_block
 from prefect_hetero.diagnostics.progress import ProgressReporter, log_notice, warn
 from prefect_hetero.errors import HeteroError
-from prefect_hetero.models.devices import is_on_gpu
 from prefect_hetero.placement.context import PlacementContext
 from prefect_hetero.training.worker_group import Crew
 

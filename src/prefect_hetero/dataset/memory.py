@@ -11,9 +11,9 @@ from prefect_hetero.clusters.gpus import current_gpu_now, free_cupy_pool
 from prefect_hetero.clusters.rmm_setup import settings_of
 from prefect_hetero.clusters.sizes import in_bytes
 from prefect_hetero.clusters.versions import run_on_workers
+from prefect_hetero.data.devices import is_on_gpu
 from prefect_hetero.dataset.capacity import Memory
 from prefect_hetero.dataset.partitions import Part
-from prefect_hetero.models.devices import is_on_gpu
 from prefect_hetero.placement.context import PlacementContext
 from prefect_hetero.training.worker_group import Crew
 

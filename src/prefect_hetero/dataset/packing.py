@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 
 from prefect_hetero.data.arrow_rows import ArrowRows
+from prefect_hetero.data.devices import arrays_for, column_values, is_on_gpu, is_plain
+from prefect_hetero.data.hashing import hash_values, incomplete
 from prefect_hetero.dataset.partitions import LABEL, Facts, Part
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.models import categories
 from prefect_hetero.models.columns import Columns
-from prefect_hetero.models.devices import arrays_for, column_values, is_on_gpu, is_plain
 
 MOST_CLASSES = 1024
 # Up to here, float32 holds every whole number.
@@ -35,7 +36,7 @@ def pack(partition: Any, columns: Columns) -> Part:
     if columns.base_margin:
         part["base_margin"] = pack_margins(partition, columns.base_margin)
     if columns.group is not None:
-        part["query"] = categories.hash_values(partition[columns.group], columns.group, "group")
+        part["query"] = hash_values(partition[columns.group], columns.group, "group")
     facts = _label_facts(part["label"])
     return part | {"facts": replace(facts, blurred=frozenset(blurred), levels=levels)}
 
@@ -90,7 +91,7 @@ def complete(table: Any, names: Sequence[Hashable], role: str) -> Any:
     """Return the table, if no value is missing in it."""
     for name, missing in zip(names, (table != table).sum(axis=0).tolist(), strict=True):
         if missing:
-            raise categories.incomplete(name, role, missing, len(table))
+            raise incomplete(name, role, missing, len(table))
     return table
 
 

@@ -11,10 +11,11 @@ from typing import Any
 
 import numpy as np
 
+from prefect_hetero.data.devices import arrays_for, is_on_gpu, moved, put
+from prefect_hetero.data.hashing import mix
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.models import categories
 from prefect_hetero.models.categories import Levels
-from prefect_hetero.models.devices import arrays_for, is_on_gpu, moved, put
 
 Part = dict[str, Any]
 
@@ -190,13 +191,6 @@ def fingerprint(part: Part) -> int:
         position = mix(xp.arange(1, bits.shape[1] + 1, dtype="uint64")) | np.uint64(1)
         total += int(mix((bits.astype("uint64") * position).sum(axis=1)).sum())
     return total % 2**64
-
-
-def mix(values: Any) -> Any:
-    """Scramble 64-bit numbers, one to one."""
-    for _ in range(2):
-        values = (values ^ (values >> np.uint64(31))) * np.uint64(0x9E3779B97F4A7C15)
-    return values ^ (values >> np.uint64(31))
 
 
 def _column(part: Part, at: int) -> Any:

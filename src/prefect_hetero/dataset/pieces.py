@@ -8,14 +8,15 @@ import numpy as np
 from distributed import Future
 from xgboost.dask import DaskDMatrix
 
+from prefect_hetero.data.columns import listed
+from prefect_hetero.data.devices import moved
 from prefect_hetero.dataset import disk, partitions
 from prefect_hetero.dataset.capacity import Tier
 from prefect_hetero.dataset.partitions import LABEL, Facts, Part
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.models import categories
 from prefect_hetero.models.categories import Levels
-from prefect_hetero.models.columns import booster_names, listed
-from prefect_hetero.models.devices import moved
+from prefect_hetero.models.columns import booster_names
 from prefect_hetero.models.metadata import ModelMetadata
 from prefect_hetero.placement.context import PlacementContext
 

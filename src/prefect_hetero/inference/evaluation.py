@@ -13,6 +13,9 @@ import xgboost
 from prefect import task
 from prefect.cache_policies import NO_CACHE
 
+from prefect_hetero.data.backends import as_dask_frame
+from prefect_hetero.data.columns import dtypes_of, find, listed
+from prefect_hetero.data.devices import column_values, moved
 from prefect_hetero.dataset.packing import complete, pack_table, pack_weights
 from prefect_hetero.dataset.partitions import Part
 from prefect_hetero.diagnostics.progress import warn
@@ -22,9 +25,7 @@ from prefect_hetero.inference import metrics as formulas
 from prefect_hetero.inference.metrics import Curve
 from prefect_hetero.inference.scoring import Scorer
 from prefect_hetero.models import categories
-from prefect_hetero.models.columns import check_numeric, dtypes_of, find, listed
-from prefect_hetero.models.devices import column_values, moved
-from prefect_hetero.models.frames import as_dask_frame
+from prefect_hetero.models.columns import check_numeric
 from prefect_hetero.models.model import Model, as_model, internals_of
 
 # AUC needs all scores in order. No task sorts many more than this.

@@ -13,14 +13,14 @@ import xgboost
 from prefect import task
 from prefect.cache_policies import NO_CACHE
 
+from prefect_hetero.data.backends import as_dask_frame
+from prefect_hetero.data.columns import dtypes_of, find, listed
+from prefect_hetero.data.devices import is_on_gpu, moved
 from prefect_hetero.dataset.partitions import Part
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.execution.cudf_frames import InPlace
 from prefect_hetero.inference.scoring import Scorer
-from prefect_hetero.models.columns import dtypes_of, find, listed
-from prefect_hetero.models.devices import is_on_gpu, moved
 from prefect_hetero.models.engines import Score
-from prefect_hetero.models.frames import as_dask_frame
 from prefect_hetero.models.model import Model, as_model, internals_of
 
 Output = Literal["class", "probability", "margin", "contributions"]

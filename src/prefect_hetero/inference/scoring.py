@@ -8,6 +8,8 @@ from typing import Any
 import dask.dataframe as dd
 
 from prefect_hetero.clusters.cuda import usable_gpu
+from prefect_hetero.data.columns import dtypes_of, find, listed
+from prefect_hetero.data.devices import moved
 from prefect_hetero.dataset.packing import pack_margins, pack_table
 from prefect_hetero.dataset.partitions import Part
 from prefect_hetero.dataset.transfer import as_block
@@ -16,8 +18,7 @@ from prefect_hetero.errors import HeteroError
 from prefect_hetero.execution.cudf_frames import InPlace
 from prefect_hetero.execution.provenance import bookkeeping_columns
 from prefect_hetero.models import categories
-from prefect_hetero.models.columns import check_numeric, dtypes_of, find, listed
-from prefect_hetero.models.devices import moved
+from prefect_hetero.models.columns import check_numeric
 from prefect_hetero.models.metadata import ModelMetadata
 from prefect_hetero.models.model import Model, internals_of
 from prefect_hetero.placement.context import current_context

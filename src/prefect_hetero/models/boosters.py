@@ -9,8 +9,8 @@ from typing import Any, Self
 
 import xgboost
 
+from prefect_hetero.data.devices import arrays_for, is_on_gpu
 from prefect_hetero.errors import HeteroError
-from prefect_hetero.models.devices import arrays_for, is_on_gpu
 from prefect_hetero.models.engines import Engine, Purpose, Score
 from prefect_hetero.models.metadata import ENCODING, ModelMetadata
 

@@ -1,15 +1,13 @@
 """Which columns of a frame a model uses, and whether they are fit for it. No I/O."""
 
 import re
-from collections import Counter
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from prefect_hetero.data.columns import MOST_LISTED, find, listed
 from prefect_hetero.errors import HeteroError
-from prefect_hetero.utils.text import did_you_mean
 
-_MOST_LISTED = 12
 _TEXT = ("str", "object", "large_string")
 
 
@@ -82,31 +80,11 @@ def choose_columns(
     return Columns(chosen, label, weight, group, tuple(margins), coded)
 
 
-def find(names: Any, columns: Iterable[Hashable], role: str) -> list[Hashable]:
-    """Return the frame's names for these. The column 0 and the column "0" go by either name."""
-    by_text = {str(column): column for column in columns}
-    names = () if names is None and role != "label" else names
-    names = list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
-    if missing := [str(name) for name in names if str(name) not in by_text]:
-        hint = did_you_mean(missing[0], by_text)
-        raise HeteroError(
-            f"The data has no {role} column {listed(missing)}. "
-            + f"{hint} Its columns are {listed(by_text)}.".lstrip()
-        )
-    return [by_text[str(name)] for name in names]
-
-
-def dtypes_of(frame: Any) -> dict[Hashable, Any]:
-    if repeated := [name for name, n in Counter(map(str, frame.columns)).items() if n > 1]:
-        raise HeteroError(f"More than one column is named {listed(repeated)}. Rename them.")
-    return dict(zip(frame.columns, frame.dtypes, strict=True))
-
-
 def check_numeric(
     dtypes: Mapping[Hashable, Any], names: Iterable[Hashable], rule: str, remedy: str
 ) -> None:
     if unfit := [name for name in names if not _is_numeric(dtypes[name])]:
-        found = ", ".join(f"{name!r} is {_kind(dtypes[name])}" for name in unfit[:_MOST_LISTED])
+        found = ", ".join(f"{name!r} is {_kind(dtypes[name])}" for name in unfit[:MOST_LISTED])
         raise HeteroError(f"A {rule}, but {found}. {remedy}")
 
 
@@ -129,12 +107,6 @@ def booster_names(features: Sequence[str]) -> list[str]:
         taken.add(name)
         names.append(name)
     return names
-
-
-def listed(names: Iterable[Hashable]) -> str:
-    shown = [repr(str(name)) for name in names]
-    more = f" and {len(shown) - _MOST_LISTED} more" if len(shown) > _MOST_LISTED else ""
-    return ", ".join(shown[:_MOST_LISTED]) + more
 
 
 def _is_numeric(dtype: Any) -> bool:

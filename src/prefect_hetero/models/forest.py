@@ -9,8 +9,8 @@ from typing import Any, Self
 import numpy as np
 from distributed import get_worker
 
+from prefect_hetero.data.devices import is_on_gpu, moved
 from prefect_hetero.errors import HeteroError
-from prefect_hetero.models.devices import is_on_gpu, moved
 from prefect_hetero.models.engines import Engine, Score
 from prefect_hetero.storage.failures import on_this_worker
 

@@ -5,8 +5,8 @@ from typing import Any, Self
 
 import numpy as np
 
+from prefect_hetero.data.devices import arrays_for, is_on_gpu
 from prefect_hetero.errors import HeteroError
-from prefect_hetero.models.devices import arrays_for, is_on_gpu
 from prefect_hetero.models.engines import Engine, Score
 
 _BLOCK_VALUES = 2**22

@@ -10,11 +10,11 @@ from distributed import get_worker
 from prefect import task
 from prefect.cache_policies import NO_CACHE
 
+from prefect_hetero.data.devices import arrays_for, moved, put
 from prefect_hetero.dataset import partitions
 from prefect_hetero.dataset.pieces import HeteroDMatrix
 from prefect_hetero.diagnostics.progress import log_notice
 from prefect_hetero.errors import HeteroError
-from prefect_hetero.models.devices import arrays_for, moved, put
 from prefect_hetero.models.forest import MISSING, ForestEngine, import_treelite, missing_goes_left
 from prefect_hetero.models.model import Model
 from prefect_hetero.placement.context import require_context

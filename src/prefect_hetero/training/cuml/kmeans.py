@@ -8,10 +8,10 @@ import numpy as np
 from prefect import task
 from prefect.cache_policies import NO_CACHE
 
+from prefect_hetero.data.backends import as_dask_frame
+from prefect_hetero.data.columns import dtypes_of
+from prefect_hetero.data.devices import moved
 from prefect_hetero.errors import HeteroError
-from prefect_hetero.models.columns import dtypes_of
-from prefect_hetero.models.devices import moved
-from prefect_hetero.models.frames import as_dask_frame
 from prefect_hetero.models.kmeans import KMeansEngine
 from prefect_hetero.models.metadata import ModelMetadata
 from prefect_hetero.models.model import Model

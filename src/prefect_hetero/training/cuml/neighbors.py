@@ -12,10 +12,10 @@ from distributed import Future, wait
 from prefect import task
 from prefect.cache_policies import NO_CACHE
 
+from prefect_hetero.data.backends import as_dask_frame
+from prefect_hetero.data.columns import dtypes_of, find, listed
+from prefect_hetero.data.devices import moved
 from prefect_hetero.errors import HeteroError
-from prefect_hetero.models.columns import dtypes_of, find, listed
-from prefect_hetero.models.devices import moved
-from prefect_hetero.models.frames import as_dask_frame
 from prefect_hetero.placement.context import require_context
 from prefect_hetero.training.cuml import settings
 from prefect_hetero.training.cuml.points import Points, choose_features, on_host, recut

@@ -4,10 +4,10 @@ from collections.abc import Callable, Mapping
 from numbers import Integral, Real
 from typing import Any
 
+from prefect_hetero.data.columns import listed
 from prefect_hetero.dataset.packing import MOST_CLASSES
 from prefect_hetero.dataset.partitions import Facts
 from prefect_hetero.errors import HeteroError
-from prefect_hetero.models.columns import listed
 from prefect_hetero.models.metadata import ModelMetadata
 from prefect_hetero.training.xgboost.parameters import with_objective
 from prefect_hetero.utils.text import did_you_mean

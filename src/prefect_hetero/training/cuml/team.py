@@ -15,11 +15,11 @@ import dask.array as da
 from dask.utils import format_bytes
 from distributed import Future
 
+from prefect_hetero.data.devices import arrays_for
 from prefect_hetero.dataset import capacity
 from prefect_hetero.dataset.memory import memory_of
 from prefect_hetero.diagnostics.progress import warn
 from prefect_hetero.errors import HeteroError
-from prefect_hetero.models.devices import arrays_for
 from prefect_hetero.placement.context import PlacementContext
 from prefect_hetero.training.worker_group import (
     Crew,

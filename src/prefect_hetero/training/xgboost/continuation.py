@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
+from prefect_hetero.data.columns import listed
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.models import categories
-from prefect_hetero.models.columns import listed
 from prefect_hetero.models.metadata import ModelMetadata
 
 

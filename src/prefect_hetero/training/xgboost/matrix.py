@@ -9,6 +9,8 @@ from prefect import task
 from prefect.cache_policies import NO_CACHE
 from xgboost.dask import DaskDMatrix
 
+from prefect_hetero.data.backends import as_dask_frame
+from prefect_hetero.data.columns import dtypes_of, listed
 from prefect_hetero.dataset import assignment, capacity, packing, partitions
 from prefect_hetero.dataset.memory import memory_of
 from prefect_hetero.dataset.partitions import LABEL, Facts
@@ -19,8 +21,7 @@ from prefect_hetero.errors import HeteroError
 from prefect_hetero.execution.cudf_frames import unconverted
 from prefect_hetero.execution.provenance import bookkeeping_columns
 from prefect_hetero.models import categories
-from prefect_hetero.models.columns import Columns, choose_columns, dtypes_of, listed
-from prefect_hetero.models.frames import as_dask_frame
+from prefect_hetero.models.columns import Columns, choose_columns
 from prefect_hetero.models.metadata import ModelMetadata
 from prefect_hetero.placement.context import require_context
 from prefect_hetero.placement.pinning import unpin

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import xgboost
 
+from prefect_hetero.data.columns import listed
 from prefect_hetero.dataset.partitions import Facts
 from prefect_hetero.errors import HeteroError
-from prefect_hetero.models.columns import listed
 from prefect_hetero.models.metadata import ModelMetadata
 from prefect_hetero.utils.text import did_you_mean
 

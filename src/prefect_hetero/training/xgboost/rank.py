@@ -19,12 +19,12 @@ from xgboost.core import XGBoostError
 
 from prefect_hetero.clusters.async_pools import default_pool_keeping_memory
 from prefect_hetero.clusters.gpus import current_gpu
+from prefect_hetero.data.devices import is_on_gpu, moved
 from prefect_hetero.dataset import disk, partitions
 from prefect_hetero.dataset.capacity import Tier, is_out_of_memory
 from prefect_hetero.dataset.memory import release_unused, xgboost_uses_rmm
 from prefect_hetero.dataset.partitions import Part
 from prefect_hetero.errors import HeteroError
-from prefect_hetero.models.devices import is_on_gpu, moved
 from prefect_hetero.placement.confinement import this_task_is_cancelled
 from prefect_hetero.placement.context import PlacementContext
 from prefect_hetero.run_store.plugin import RunStore
