@@ -14,11 +14,11 @@ from markdown_it import MarkdownIt
 
 from prefect_hetero import HeteroError
 from prefect_hetero.clusters.versions import mismatches
-from prefect_hetero.flows import nightly
+from prefect_hetero.flows import retraining
+from prefect_hetero.models.files import Latest
 from prefect_hetero.report import charts
 from prefect_hetero.report.page import render_page
-from prefect_hetero.report.placement import build_report
-from prefect_hetero.report.tables import overview, placement_rows
+from prefect_hetero.report.placement import build_report, overview, placement_rows
 from prefect_hetero.report.text import as_cell, markdown_table, plain
 from prefect_hetero.run_store.log_buffer import LINES_AT_ONCE, LINES_PER_SECOND, LogBuffer, LogLine
 from prefect_hetero.run_store.records import Usage, WorkerLog
@@ -40,18 +40,20 @@ MARKUP = st.lists(st.sampled_from([*"<>&|\\`*_[]()!#~:/@.;\"' \n\x00a1", "www", 
     ],
 )
 def test_the_day_to_train_for(given_day, scheduled, zone, expected):
-    assert str(nightly.day_of(given_day, datetime.fromisoformat(scheduled), NOW, zone)) == expected
+    assert (
+        str(retraining.day_of(given_day, datetime.fromisoformat(scheduled), NOW, zone)) == expected
+    )
 
 
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: nightly.day_of(None, NOW, NOW, "Mars/Olympus"), "no time zone 'Mars/Olympus'"),
-        (lambda: nightly.day_of(None, NOW, NOW, ""), "no time zone ''"),
-        (lambda: nightly.day_of(date(2062, 3, 1), NOW, NOW, "UTC"), "still to come"),
-        (lambda: nightly.dated("lake/{Date}/", NOW.date()), "neither {date} nor"),
-        (lambda: nightly.Latest.from_bytes(b"[]", "out/latest"), "out/latest is not the file"),
-        (lambda: nightly.Latest.from_bytes(b'{"format_version": 9}', "x"), "newer release"),
+        (lambda: retraining.day_of(None, NOW, NOW, "Mars/Olympus"), "no time zone 'Mars/Olympus'"),
+        (lambda: retraining.day_of(None, NOW, NOW, ""), "no time zone ''"),
+        (lambda: retraining.day_of(date(2062, 3, 1), NOW, NOW, "UTC"), "still to come"),
+        (lambda: retraining.dated("lake/{Date}/", NOW.date()), "neither {date} nor"),
+        (lambda: Latest.from_bytes(b"[]", "out/latest"), "out/latest is not the file"),
+        (lambda: Latest.from_bytes(b'{"format_version": 9}', "x"), "newer release"),
     ],
 )
 def test_what_nightly_retraining_refuses(call, message):
@@ -60,10 +62,10 @@ def test_what_nightly_retraining_refuses(call, message):
 
 
 def test_of_two_runs_for_a_day_the_later_counts_but_never_an_earlier_day():
-    stored = nightly.Latest("runs/a", date(2026, 3, 2), NOW).to_bytes()
-    current = nightly.Latest.from_bytes(stored, "latest")
+    stored = Latest("runs/a", date(2026, 3, 2), NOW).to_bytes()
+    current = Latest.from_bytes(stored, "latest")
     follows = {
-        (day, hour): nightly.Latest("", date(2026, 3, day), NOW.replace(hour=hour)).follows(current)
+        (day, hour): Latest("", date(2026, 3, day), NOW.replace(hour=hour)).follows(current)
         for day in (1, 2, 3)
         for hour in (11, 13)
     }
@@ -85,7 +87,7 @@ def test_of_two_runs_for_a_day_the_later_counts_but_never_an_earlier_day():
     ],
 )
 def test_whether_a_new_model_is_good_enough(metric, new, current, tolerance, expected):
-    assert nightly.is_good_enough(metric, new, current, tolerance) is expected
+    assert retraining.is_good_enough(metric, new, current, tolerance) is expected
 
 
 @pytest.mark.parametrize(

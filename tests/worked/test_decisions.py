@@ -20,9 +20,9 @@ from prefect_hetero.clusters.local_plan import plan_workers
 from prefect_hetero.clusters.rmm import dask_cuda_options
 from prefect_hetero.clusters.rmm_setup import reason_to_leave
 from prefect_hetero.dataset.partitions import Facts
+from prefect_hetero.flows import sweep_results
+from prefect_hetero.flows.sweep_results import Interval, Sample, appended, paths_for
 from prefect_hetero.models.metadata import ModelMetadata
-from prefect_hetero.sweep import plot
-from prefect_hetero.sweep.samples import Interval, Sample, appended, paths_for
 from prefect_hetero.training.cuml import settings
 from prefect_hetero.training.cuml.points import even, recut
 
@@ -111,9 +111,9 @@ def test_samples_are_added_to_our_own_file_only_and_text_stays_text():
     content = appended(appended(b"", [SAMPLE], "here").rstrip(), [odd], "here")
     first, second = csv.DictReader(io.StringIO(content.decode()))
     assert (first["data"], second["data"]) == ("1", "'" + odd.data)
-    for text in (content.decode(), plot.page([odd]), plot.markdown([odd])):
+    for text in (content.decode(), sweep_results.page([odd]), sweep_results.markdown([odd])):
         assert "hunter2" not in text
-    assert "<b>" not in plot.page([odd]) + plot.markdown([odd])
+    assert "<b>" not in sweep_results.page([odd]) + sweep_results.markdown([odd])
     with pytest.raises(HeteroError, match="other columns"):
         appended(b"name,age\n", [], "here")
     with pytest.raises(HeteroError, match="at least 4 paths"):
@@ -123,14 +123,14 @@ def test_samples_are_added_to_our_own_file_only_and_text_stays_text():
 def test_the_plot_draws_each_mean_between_the_ends_of_its_interval():
     times = [(1, 8.0), (1, 8.2), (1, 8.4), (2, 4.0), (2, 4.4), (2, 4.8)]
     taken = [replace(SAMPLE, gpu_workers=count, fit_seconds=time) for count, time in times]
-    svg = ElementTree.fromstring(plot.pictures(taken)["fit"])
+    svg = ElementTree.fromstring(sweep_results.pictures(taken)["fit"])
     means = [float(dot.get("cy")) for dot in svg.findall("{*}circle")]
     bars = [line for line in svg.findall("{*}line") if line.get("x1") == line.get("x2")]
     ends = np.array([[float(bar.get("y1")), float(bar.get("y2"))] for bar in bars])
     assert means[0] < means[1]
     np.testing.assert_allclose(ends.mean(axis=1), means, atol=0.1)
     assert np.diff(ends[1]) == pytest.approx(2 * np.diff(ends[0]), abs=0.4)
-    assert [row[4] for row in plot.table(taken)[1]] == ["8.20 ± 0.50", "4.40 ± 0.99"]
+    assert [row[4] for row in sweep_results.table(taken)[1]] == ["8.20 ± 0.50", "4.40 ± 0.99"]
 
 
 @pytest.mark.parametrize(

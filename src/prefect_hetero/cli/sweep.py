@@ -5,8 +5,8 @@ import argparse
 from prefect_hetero.cli.common import cluster_of, listen
 from prefect_hetero.clusters.local import LocalMixedCluster
 from prefect_hetero.errors import HeteroError
+from prefect_hetero.flows import sweep_results
 from prefect_hetero.flows.sweep import sweep_flow
-from prefect_hetero.sweep import plot, samples
 from prefect_hetero.utils.urls import redact
 
 _SETTINGS = (
@@ -28,11 +28,12 @@ def run(arguments: argparse.Namespace) -> None:
     listen(arguments)
     found = sweep_flow(arguments.out, workers, cluster=cluster, **given)
 
-    taken = [samples.Sample(**each) for each in found]
-    header, rows = plot.table(taken)
+    taken = [sweep_results.Sample(**each) for each in found]
+    header, rows = sweep_results.table(taken)
     widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
-    print(f"\n{plot.caption(taken)}\n")
+    print(f"\n{sweep_results.caption(taken)}\n")
     for row in (header, *rows):
         print(*(cell.rjust(width) for cell, width in zip(row, widths, strict=True)), sep="  ")
     folder = redact(arguments.out).rstrip("/")
-    print(f"\nThe samples are in {folder}/{samples.FILE}, and the plot in {folder}/{plot.FILE}")
+    samples, plot = sweep_results.SAMPLES_FILE, sweep_results.PLOT_FILE
+    print(f"\nThe samples are in {folder}/{samples}, and the plot in {folder}/{plot}")

@@ -18,8 +18,7 @@ from prefect_hetero.flows.settings import (
 )
 from prefect_hetero.flows.training import folder_at
 from prefect_hetero.inference.prediction import predict
-from prefect_hetero.models.files import Folder
-from prefect_hetero.models.model import Model
+from prefect_hetero.models.model import Model, load_model
 from prefect_hetero.report.current import flow_context, placement_report, reach
 from prefect_hetero.storage.stores import is_local, redact
 
@@ -58,14 +57,10 @@ def predict_flow(
     check_cluster(cluster)
     access = access_to(storage, storage_options)
     rows = Rows(prepare, access, read_options)
-    loaded = Model.load(model) if is_local(model) else reach(folder_at(model, access), load)
+    loaded = Model.load(model) if is_local(model) else reach(folder_at(model, access), load_model)
     if warning := mismatch(loaded.notes.get(NOTE, ""), rows.prepare):
         with flow_context("predict_flow").entered():
             warn(warning)
     scored = predict.submit(loaded, rows.submit(data), keep=keep or ())
     write_data.submit(scored, out, overwrite=overwrite, **access).result()
     return {"predictions": redact(out), "placement": asdict(placement_report())}
-
-
-def load(folder: Folder) -> Model:
-    return Model.load(folder.url, folder.store)

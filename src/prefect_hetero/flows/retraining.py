@@ -1,18 +1,20 @@
-"""The flow that trains on each day's data, and keeps `latest` pointing at the best to use."""
+"""The flow that trains on each day's data, and keeps `latest` pointing at the model to use."""
 
 import datetime
+import math
+import re
 import time
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 from uuid import uuid4
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from prefect import get_run_logger
 from prefect.runtime import flow_run
 from pydantic import Field
 
+from prefect_hetero.data.encoding import names_a_file
 from prefect_hetero.errors import HeteroError
-from prefect_hetero.flows import nightly
-from prefect_hetero.flows.prediction import load
 from prefect_hetero.flows.preparing import NOTE, Rows, mismatch
 from prefect_hetero.flows.settings import (
     Cluster,
@@ -29,19 +31,20 @@ from prefect_hetero.flows.training import (
     columns_of,
     fit,
     folder_at,
-    inside,
     output,
     report_on,
 )
 from prefect_hetero.inference.evaluation import evaluate
-from prefect_hetero.models.files import Folder
-from prefect_hetero.models.model import Model
+from prefect_hetero.models.files import Folder, Latest
+from prefect_hetero.models.model import Model, load_model
 from prefect_hetero.report.current import flow_context, reach
 from prefect_hetero.training.xgboost.matrix import make_dmatrix
+from prefect_hetero.utils.urls import redact
 
 LATEST = "latest"
 _MARKER = "_SUCCESS"
 _LONGEST_PAUSE = 30
+_DATE = re.compile(r"\{date(?::([^{}]+))?\}")
 
 
 @ready_flow("hetero-retrain")
@@ -107,11 +110,11 @@ def retrain_flow(
     if compare and not valid:
         raise HeteroError("Comparing models needs validation data. Give it as `valid`.")
     now = datetime.datetime.now(datetime.UTC)
-    day = nightly.day_of(date, flow_run.scheduled_start_time, now, timezone)
-    if nightly.dated(out, day) != out or not out.strip():
+    day = day_of(date, flow_run.scheduled_start_time, now, timezone)
+    if dated(out, day) != out or not out.strip():
         raise HeteroError("`out` must name one folder, with no {date}: it holds all days' runs.")
-    training = [nightly.dated(path, day) for path in _listed(data)]
-    validation = [nightly.dated(path, day) for path in _listed(valid)]
+    training = [dated(path, day) for path in _listed(data)]
+    validation = [dated(path, day) for path in _listed(valid)]
     access = access_to(storage, storage_options)
     rows = Rows(prepare, access, read_options)
     get_run_logger().info("Training for %s (%s).", day, timezone)
@@ -122,9 +125,9 @@ def retrain_flow(
     if success_wait_seconds is not None:
         daily = [path for path in validation if path not in _listed(valid)]
         _wait_for_markers([*training, *daily], access, success_wait_seconds)
-    this = nightly.Latest(f"runs/{day}-{now:%Y%m%dT%H%M%SZ}-{uuid4().hex[:6]}", day, now)
+    this = Latest(f"runs/{day}-{now:%Y%m%dT%H%M%SZ}-{uuid4().hex[:6]}", day, now)
     columns = columns_of(label, features, exclude, weight)
-    with output(inside(home, this.folder).url, access, performance_report) as target:
+    with output(home.child(this.folder).url, access, performance_report) as target:
         matrix = make_dmatrix.submit(rows.submit(training), **columns)
         held_out = rows.submit(validation) if validation else None
         if (found := matrix.result().num_row()) < min_rows:
@@ -145,7 +148,7 @@ def retrain_flow(
         # Another run may have finished meanwhile.
         current, comparison = reach(home, _read_latest), None
         if compare and current and this.follows(current):
-            rival = inside(home, current.folder)
+            rival = home.child(current.folder)
             scoring = {"frame": held_out, "label": label, "weight": weight or None}
             comparison = _compare(model, rival, scoring, rows, compare, tolerance)
         report = report_on(model, target, date=str(day), comparison=comparison)
@@ -171,7 +174,7 @@ def _listed(paths: str | list[str] | None) -> list[str]:
 def _wait_for_markers(paths: list[str], access: Mapping[str, Any], seconds: float) -> None:
     """Look from a CPU worker, as that is where the rows will be read."""
     deadline, client = time.monotonic() + seconds, flow_context("retrain_flow").client
-    for url in dict.fromkeys(map(nightly.marker_folder, paths)):
+    for url in dict.fromkeys(map(marker_folder, paths)):
         folder, pause = folder_at(url, access), 0.0
         while _MARKER not in client.submit(Folder.names, folder, pure=False).result():
             if (left := deadline - time.monotonic()) <= 0:
@@ -195,7 +198,7 @@ def _compare(
 
     new = score(model)
     try:
-        current = reach(rival, load)
+        current = reach(rival, load_model)
         if warning := mismatch(current.notes.get(NOTE, ""), rows.prepare):
             get_run_logger().warning("Scoring the current model: %s", warning)
         old = score(current)
@@ -205,23 +208,75 @@ def _compare(
             f"`{LATEST}` stays as it is. To replace it unseen, run once with `compare` empty."
         ) from None
     get_run_logger().info("The new model's %s is %.5g; the current one's, %.5g.", metric, new, old)
-    passed = nightly.is_good_enough(metric, new, old, tolerance)
+    passed = is_good_enough(metric, new, old, tolerance)
     return {"metric": metric, "new": new, "current": old, "against": str(rival), "passed": passed}
 
 
-def _read_latest(home: Folder) -> nightly.Latest | None:
+def _read_latest(home: Folder) -> Latest | None:
     if LATEST not in home.names():
         return None
     try:
         stored = home.read(LATEST)
     except IsADirectoryError:
         stored = b""
-    return nightly.Latest.from_bytes(stored, str(inside(home, LATEST)))
+    return Latest.from_bytes(stored, str(home.child(LATEST)))
 
 
-def _advance(home: Folder, this: nightly.Latest) -> nightly.Latest:
+def _advance(home: Folder, this: Latest) -> Latest:
     """Point `latest` at a run, unless it points at a newer one. Return where it points."""
     if (current := _read_latest(home)) and not this.follows(current):
         return current
     home.write({LATEST: this.to_bytes()})
     return this
+
+
+def day_of(
+    given: datetime.date | None, scheduled: datetime.datetime, now: datetime.datetime, timezone: str
+) -> datetime.date:
+    """Return the day to train for: the one given, or else the day before the scheduled start."""
+    try:
+        zone = ZoneInfo(timezone)
+    except (ZoneInfoNotFoundError, ValueError, OSError):
+        raise HeteroError(
+            f"There is no time zone {timezone!r}. Name one such as 'UTC' or 'Europe/Berlin'."
+        ) from None
+    day = given or scheduled.astimezone(zone).date() - datetime.timedelta(days=1)
+    if day > (today := now.astimezone(zone).date()):
+        # As `latest` never moves back, a mistyped year would hold it for good.
+        raise HeteroError(f"The date {day} is still to come: in {timezone} it is {today}.")
+    return day
+
+
+def dated(path: str, day: datetime.date) -> str:
+    """Fill in `{date}`, or `{date:FORMAT}` as `strftime` takes it.
+
+    >>> dated("s3://lake/{date:%Y/%m}/day={date}/", datetime.date(2026, 3, 1))
+    's3://lake/2026/03/day=2026-03-01/'
+    """
+    filled = _DATE.sub(lambda found: day.strftime(found[1] or "%Y-%m-%d"), path)
+    if re.search(r"\{\s*date\b", filled, re.IGNORECASE):
+        raise HeteroError(
+            f"{redact(path)} has a placeholder that is neither {{date}} nor {{date:FORMAT}}."
+        )
+    return filled
+
+
+def marker_folder(path: str) -> str:
+    """Return the folder in which `_SUCCESS` says that a file, folder or glob is complete.
+
+    >>> marker_folder("lake/day=1/*/part-*.csv"), marker_folder("a/b.csv.gz"), marker_folder("a/")
+    ('lake/day=1', 'a', 'a')
+    """
+    if wildcard := re.search(r"[*?[]", path):
+        path = path[: wildcard.start()]
+    elif path.endswith("/") or not names_a_file(path):
+        return path.rstrip("/") or "/"
+    return path.rpartition("/")[0] or ("/" if path.startswith("/") else ".")
+
+
+def is_good_enough(metric: str, new: float, current: float, tolerance: float) -> bool:
+    """Say whether a score is no worse than the current one, give or take a share of it."""
+    if not math.isfinite(new) or not math.isfinite(current):
+        return math.isfinite(new)
+    loss = current - new if metric in ("auc", "accuracy") else new - current
+    return loss <= tolerance * abs(current)

@@ -12,6 +12,7 @@ from pydantic import Field
 
 from prefect_hetero.diagnostics.progress import ProgressReporter, log_notice
 from prefect_hetero.errors import HeteroError
+from prefect_hetero.flows import sweep_results
 from prefect_hetero.flows.settings import (
     Cluster,
     Count,
@@ -22,14 +23,18 @@ from prefect_hetero.flows.settings import (
     check_cluster,
     ready_flow,
 )
-from prefect_hetero.flows.training import inside, output
+from prefect_hetero.flows.sweep_results import PHASES, Sample, paths_for, usual_counts
+from prefect_hetero.flows.sweep_trials import (
+    LABEL,
+    generate_rows,
+    most_workers,
+    take_workers,
+    time_trial,
+)
+from prefect_hetero.flows.training import output
 from prefect_hetero.models.files import Folder
 from prefect_hetero.placement.context import PlacementContext
 from prefect_hetero.report.current import flow_context, reach
-from prefect_hetero.sweep import plot, samples
-from prefect_hetero.sweep.generated import LABEL, generate_rows
-from prefect_hetero.sweep.samples import PHASES, Sample, paths_for, usual_counts
-from prefect_hetero.sweep.trial import most_workers, take_workers, time_trial
 
 
 @ready_flow("hetero-sweep")
@@ -97,10 +102,10 @@ def sweep_flow(
             for found in _trials(context, chosen, trial, warmups, repeats):
                 now = datetime.now(UTC).isoformat(timespec="seconds")
                 taken.append(Sample(sweep=str(flow_run.id), time=now, **about, **found))
-                reach(target, _append, taken[-1:], plot.page(taken))
+                reach(target, _append, taken[-1:], sweep_results.page(taken))
         finally:
             if taken:
-                text, key = plot.markdown(taken), "scaling-sweep"
+                text, key = sweep_results.markdown(taken), "scaling-sweep"
                 create_markdown_artifact(text, key, _sync=True)  # type: ignore[call-arg]
     return [asdict(sample) for sample in taken]
 
@@ -119,7 +124,7 @@ def _counts(given: list[int] | None, most: int) -> list[int]:
 def _generate(
     target: Folder, copies: int, rows: int, features: int, format: str, access: dict[str, Any]
 ) -> list[str]:
-    paths = [inside(target, f"generated/{rows}x{features}-{format}-{n}").url for n in range(copies)]
+    paths = [target.child(f"generated/{rows}x{features}-{format}-{n}").url for n in range(copies)]
     written = [
         generate_rows.submit(path, rows, features, seed, format=format, **access)
         for seed, path in enumerate(paths)
@@ -156,7 +161,7 @@ def _append(target: Folder, new: list[Sample], page: str = "") -> None:
     """Replace the file whole, so that no interruption can leave half a line."""
     earlier = b""
     with suppress(FileNotFoundError):
-        earlier = target.read(samples.FILE)
-    content = samples.appended(earlier, new, str(target))
+        earlier = target.read(sweep_results.SAMPLES_FILE)
+    content = sweep_results.appended(earlier, new, str(target))
     if new:
-        target.write({samples.FILE: content, plot.FILE: page.encode()})
+        target.write({sweep_results.SAMPLES_FILE: content, sweep_results.PLOT_FILE: page.encode()})

@@ -29,8 +29,8 @@ from prefect_hetero.models.model import Model
 from prefect_hetero.placement.context import PlacementContext
 from prefect_hetero.placement.pools import CPU_POOL
 from prefect_hetero.report import performance
-from prefect_hetero.report.card import model_figures
 from prefect_hetero.report.current import flow_context, publish_card, reach, write_figures
+from prefect_hetero.report.model_card import model_figures
 from prefect_hetero.storage.stores import Store, is_local
 from prefect_hetero.training.xgboost import checkpoints
 from prefect_hetero.training.xgboost.matrix import make_dmatrix
@@ -120,10 +120,6 @@ def folder_at(url: str, access: Mapping[str, Any]) -> Folder:
         return Folder(url, Store(**access))
 
 
-def inside(folder: Folder, name: str) -> Folder:
-    return Folder(f"{folder.url.rstrip('/')}/{name}", folder.store)
-
-
 @contextmanager
 def output(url: str, access: Mapping[str, Any], performance_report: bool) -> Iterator[Folder]:
     """Give the folder for a model, once it is known that it can be written."""
@@ -133,7 +129,7 @@ def output(url: str, access: Mapping[str, Any], performance_report: bool) -> Ite
     reach(target, _claim)
     with ExitStack() as stack:
         if is_local(target.url):
-            stack.callback(_remove_if_empty, inside(target, "checkpoints"), target)
+            stack.callback(_remove_if_empty, target.child("checkpoints"), target)
         if performance_report:
 
             def write(path: str, content: bytes) -> None:
@@ -145,7 +141,7 @@ def output(url: str, access: Mapping[str, Any], performance_report: bool) -> Ite
 
 def fit(matrix: Any, valid: Any, target: Folder, rows: Rows, resume: bool, **options: Any) -> Model:
     """Train a model, and save it."""
-    checkpoint = inside(target, "checkpoints")
+    checkpoint = target.child("checkpoints")
     model: Model = train_xgboost.submit(
         matrix,
         evals=None if valid is None else {"valid": valid},
@@ -187,7 +183,7 @@ def _workers_see(target: Folder, resume: bool) -> bool:
     # Another host may have a folder of its own under the same path.
     target.write({(token := f".seen-{uuid4().hex}"): b""})
     try:
-        blind = _hosts_without(inside(target, token).url, context)
+        blind = _hosts_without(target.child(token).url, context)
     finally:
         target.remove([token])
     if not blind:

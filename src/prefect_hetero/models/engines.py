@@ -1,22 +1,12 @@
 """What `Model`, `predict` and `evaluate` need from each kind of model."""
 
 from abc import ABC, abstractmethod
-from importlib import import_module
 from typing import Any, ClassVar, Literal, Self
 
-from prefect_hetero.errors import HeteroError
 from prefect_hetero.models.metadata import ModelMetadata
 
 Purpose = Literal["regression", "binary", "multiclass", "ranking", "clustering"]
 Score = Literal["value", "probability", "margin", "contributions"]
-
-# The module and class for each kind that a manifest may name. Each loads on first use, so that
-# a kind's libraries are needed only by those who have such a model.
-_KINDS = {
-    "xgboost": ("boosters", "XGBoostEngine"),
-    "forest": ("forest", "ForestEngine"),
-    "kmeans": ("kmeans", "KMeansEngine"),
-}
 
 
 class Engine(ABC):
@@ -72,14 +62,3 @@ class Engine(ABC):
     def versions(self) -> dict[str, str]:
         """Return the versions of the libraries behind the file, for the manifest."""
         return {}
-
-
-def engine_class(kind: str, where: str) -> type[Engine]:
-    if kind not in _KINDS:
-        raise HeteroError(
-            f"The model at {where} is of the kind {kind!r}, but this release knows only "
-            f"{', '.join(_KINDS)}. Upgrade prefect-hetero."
-        )
-    module, name = _KINDS[kind]
-    found: type[Engine] = getattr(import_module(f"{__package__}.{module}"), name)
-    return found

@@ -1,25 +1,46 @@
-"""Small files in any store, written whole or not at all."""
+"""The files around a model: a folder in any store, and the `latest` pointer to one."""
 
+import json
 import os
+import sys
 import uuid
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import asdict, dataclass
+from datetime import date, datetime
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any, Self
 
 from prefect_hetero.errors import HeteroError
-from prefect_hetero.placement.context import current_context
 from prefect_hetero.storage.failures import tidy_after_failure
 from prefect_hetero.storage.stores import Store, explained, is_local, redact
 
+if TYPE_CHECKING:
+    from prefect_hetero.placement.context import PlacementContext
+
+_POINTER_VERSION = 1
+_MAX_POINTER_BYTES = 2**16
+
+
+def task_context() -> "PlacementContext | None":
+    """Return the running task's placement context, without importing Dask to find there is none."""
+    if "distributed" not in sys.modules:
+        return None
+    from prefect_hetero.placement.context import current_context
+
+    return current_context()
+
 
 class Folder:
-    """A folder or URL. A relative path is taken from the flow's folder. Safe in a task graph."""
+    """A local folder or a URL that holds small files. It is safe to put in a task graph.
+
+    A relative path is resolved against the working folder of the flow's process.
+    """
 
     def __init__(self, url: str | os.PathLike[str], storage: Any = None) -> None:
         self.url = os.fspath(url)
         if is_local(self.url) and "://" not in self.url:
-            context = current_context()
+            context = task_context()
             self.url = os.path.join(
                 context.folder if context else os.getcwd(), os.path.expanduser(url)
             )
@@ -27,6 +48,9 @@ class Folder:
 
     def __str__(self) -> str:
         return redact(self.url)
+
+    def child(self, name: str) -> "Folder":
+        return Folder(f"{self.url.rstrip('/')}/{name}", self.store)
 
     def names(self) -> list[str]:
         fs, path = self.store.open(self.url)
@@ -41,29 +65,87 @@ class Folder:
             return bytes(fs.cat_file(f"{path.rstrip('/')}/{name}" if name else path))
 
     def write(self, files: Mapping[str, bytes]) -> None:
-        """Replace files. None takes its name until all are written out."""
+        """Replace files. All are written under temporary names before any is renamed."""
         fs, path = self.store.open(self.url)
         path = path.rstrip("/")
-        drafts = {name: f"{path}/.{name}.{uuid.uuid4().hex}.tmp" for name in files}
+        temporary = {name: f"{path}/.{name}.{uuid.uuid4().hex}.tmp" for name in files}
         try:
             with explained(self.url):
                 fs.makedirs(path, exist_ok=True)
                 for name, content in files.items():
-                    fs.pipe_file(drafts[name], content)
+                    fs.pipe_file(temporary[name], content)
                 for name in files:
-                    fs.mv(drafts[name], f"{path}/{name}")
-                    del drafts[name]
+                    fs.mv(temporary[name], f"{path}/{name}")
+                    del temporary[name]
         except OSError as error:
             raise HeteroError(
                 f"Could not write to {self} ({error.strerror or type(error).__name__}). "
-                "It must be a folder with room, which this user may write to."
+                "It must be a folder with free space, which this user may write to."
             ) from None
         finally:
-            for draft in drafts.values():
-                tidy_after_failure(self.url, partial(fs.rm_file, draft))
+            for leftover in temporary.values():
+                tidy_after_failure(self.url, partial(fs.rm_file, leftover))
 
     def remove(self, names: list[str]) -> None:
         fs, path = self.store.open(self.url)
         for name in names:
             with suppress(FileNotFoundError), explained(self.url):
                 fs.rm_file(f"{path.rstrip('/')}/{name}")
+
+
+@dataclass(frozen=True)
+class Latest:
+    """The content of the pointer file `latest`, which nightly retraining writes.
+
+    Attributes:
+        folder: The current model's folder, relative to the folder that holds this file.
+        day: The day that the model was trained for.
+        started: When its run began. Of two runs for the same day, the later one wins.
+    """
+
+    folder: str
+    day: date
+    started: datetime
+
+    def follows(self, other: "Latest") -> bool:
+        return (self.day, self.started) >= (other.day, other.started)
+
+    def to_bytes(self) -> bytes:
+        content = {"format_version": _POINTER_VERSION, **asdict(self)}
+        return json.dumps(content, indent=1, default=lambda when: when.isoformat()).encode()
+
+    @classmethod
+    def from_bytes(cls, raw: bytes, where: str) -> Self:
+        try:
+            folder, content = _parse_pointer(raw, where)
+            started = datetime.fromisoformat(content["started"]).astimezone()
+            return cls(folder, date.fromisoformat(content["day"]), started)
+        except (ValueError, KeyError, TypeError) as error:
+            raise HeteroError(
+                f"{where} is not the file that nightly retraining writes ({error!r}). "
+                "Move it away, or choose another output folder."
+            ) from None
+
+
+def follow_pointer(raw: bytes, source: Folder) -> Folder | None:
+    """Return the folder that the file at `source` points to, or None if it is not a pointer."""
+    try:
+        folder, _ = _parse_pointer(raw[:_MAX_POINTER_BYTES], str(source))
+    except (ValueError, KeyError, TypeError):
+        return None
+    if ".." in folder.split("/"):
+        raise HeteroError(
+            f"{source} may only point to a folder beside or below it, not {folder!r}."
+        )
+    return Folder(f"{source.url.rpartition('/')[0]}/{folder}", source.store)
+
+
+def _parse_pointer(raw: bytes, where: str) -> tuple[str, dict[str, Any]]:
+    """Return a pointer's folder and all its fields.
+
+    Raises ValueError, KeyError or TypeError if the file is not a pointer.
+    """
+    content = json.loads(raw)
+    if content["format_version"] > _POINTER_VERSION:
+        raise HeteroError(f"{where} is from a newer release. Upgrade prefect-hetero.")
+    return str(content["folder"]), content

@@ -1,5 +1,6 @@
 """A random forest as a kind of model, in Treelite's format."""
 
+import sys
 import threading
 from contextlib import suppress
 from importlib import import_module
@@ -7,7 +8,6 @@ from importlib.util import find_spec
 from typing import Any, Self
 
 import numpy as np
-from distributed import get_worker
 
 from prefect_hetero.data.devices import is_on_gpu, moved
 from prefect_hetero.errors import HeteroError
@@ -59,7 +59,7 @@ class ForestEngine(Engine):
             scores = getattr(self._on_card, "predict_proba", self._on_card.predict)(rows)
         else:
             scores = import_treelite().gtil.predict(
-                self.estimator, moved(rows, False), nthread=_threads()
+                self.estimator, moved(rows, False), nthread=_thread_count()
             )
         # Of two classes, the second one's probability stands for both.
         scores = scores.reshape(len(rows), -1)[:, -self.width :].astype("float32", copy=False)
@@ -83,9 +83,10 @@ def missing_goes_left(forest: Any) -> Any:
     return forest
 
 
-def _threads() -> int:
-    """A worker scores a partition in each of its threads already."""
-    with suppress(ValueError):
-        get_worker()
-        return 1
+def _thread_count() -> int:
+    """Return 1 on a Dask worker, which scores one partition per thread, and -1 (all) elsewhere."""
+    if distributed := sys.modules.get("distributed"):
+        with suppress(ValueError):
+            distributed.get_worker()
+            return 1
     return -1

@@ -12,19 +12,21 @@ import xgboost
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.models import history as histories
 from prefect_hetero.models.boosters import XGBoostEngine
-from prefect_hetero.models.engines import Engine, engine_class
-from prefect_hetero.models.files import Folder
+from prefect_hetero.models.engines import Engine
+from prefect_hetero.models.files import Folder, follow_pointer, task_context
+from prefect_hetero.models.forest import ForestEngine
 from prefect_hetero.models.history import History
+from prefect_hetero.models.kmeans import KMeansEngine
 from prefect_hetero.models.metadata import ModelMetadata, json_default
-from prefect_hetero.placement.context import current_context
 from prefect_hetero.placement.pools import CPU_POOL, GPU_MARKER
 from prefect_hetero.storage.failures import on_this_worker
 from prefect_hetero.storage.stores import is_local
 
 FORMAT_VERSION = 1
 MANIFEST_FILE = "manifest.json"
-_POINTER_VERSION = 1
-_LARGEST_POINTER = 2**16
+_ENGINES: dict[str, type[Engine]] = {
+    engine.kind: engine for engine in (XGBoostEngine, ForestEngine, KMeansEngine)
+}
 _ABSENT = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
 
 
@@ -105,7 +107,7 @@ class Model:
             return cls._load_folder(source)
         try:
             raw = source.read()
-            if target := _pointed_to(raw, source):
+            if target := follow_pointer(raw, source):
                 return cls._load_folder(source := target)
         except _ABSENT:
             raise HeteroError(
@@ -123,7 +125,7 @@ class Model:
     @classmethod
     def _load_folder(cls, source: Folder) -> Self:
         manifest = _parse(source.read(MANIFEST_FILE), str(source))
-        file = engine_class(manifest["kind"], str(source)).file
+        file = _engine_class(manifest["kind"], str(source)).file
         try:
             return cls._restore(source.read(file), manifest, str(source))
         except _ABSENT:
@@ -146,7 +148,7 @@ class Model:
 
     @classmethod
     def _restore(cls, raw: bytes, manifest: dict[str, Any], where: str) -> Self:
-        kind = engine_class(manifest["kind"], where)
+        kind = _engine_class(manifest["kind"], where)
         try:
             if manifest["sha256"] != hashlib.sha256(raw).hexdigest():
                 raise HeteroError(
@@ -203,33 +205,26 @@ def as_model(model: Any, storage: Any, taker: str) -> Model:
             f"{taker} needs a Model, an xgboost.Booster, or the path or URL of either, but was "
             f"given a {type(model).__name__}."
         )
-    source, context = Folder(model, storage), current_context()
+    source, context = Folder(model, storage), task_context()
     if context is None or GPU_MARKER not in context.annotation.pool or is_local(source.url):
         return Model.load(source.url, source.store)
     # GPU workers need no credentials, and no route to the store.
     with context.using(CPU_POOL).entered():
-        loaded: Model = context.client.submit(_load_from, source, pure=False).result()
+        loaded: Model = context.client.submit(load_model, source, pure=False).result()
     return loaded
 
 
-def _load_from(source: Folder) -> Model:
+def load_model(source: Folder) -> Model:
     return Model.load(source.url, source.store)
 
 
-def _pointed_to(raw: bytes, source: Folder) -> Folder | None:
-    """Return the folder that a pointer file names, or None if the file is something else."""
-    try:
-        pointer = json.loads(raw[:_LARGEST_POINTER])
-        folder, is_later = str(pointer["folder"]), pointer["format_version"] > _POINTER_VERSION
-    except (ValueError, KeyError, TypeError):
-        return None
-    if is_later:
-        raise HeteroError(f"A later prefect-hetero wrote {source}. Upgrade this one.")
-    if ".." in folder.split("/"):
+def _engine_class(kind: str, where: str) -> type[Engine]:
+    if kind not in _ENGINES:
         raise HeteroError(
-            f"{source} may only point to a folder beside or below it, not {folder!r}."
+            f"The model at {where} is of the kind {kind!r}, but this release knows only "
+            f"{', '.join(_ENGINES)}. Upgrade prefect-hetero."
         )
-    return Folder(f"{source.url.rpartition('/')[0]}/{folder}", source.store)
+    return _ENGINES[kind]
 
 
 def _parse(stored: bytes, where: str) -> dict[str, Any]:

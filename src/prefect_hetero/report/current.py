@@ -14,7 +14,7 @@ from prefect.runtime import flow_run
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.models.files import Folder
 from prefect_hetero.placement.context import PlacementContext
-from prefect_hetero.report import card
+from prefect_hetero.report import model_card
 from prefect_hetero.report.page import render_page
 from prefect_hetero.report.placement import PlacementReport, build_report
 from prefect_hetero.report.text import as_markdown
@@ -36,7 +36,7 @@ def placement_report() -> PlacementReport:
 
 def publish_model_card(model: "Model", key: str = "model-card") -> None:
     """Show a model's parameters, metrics, learning curves and feature importance in the UI."""
-    publish_card(card.model_figures(model), key)
+    publish_card(model_card.model_figures(model), key)
 
 
 def write_report(
@@ -51,11 +51,11 @@ def write_report(
     """
     with flow_context("write_report").entered():
         target = Folder(folder, storage)
-    return write_figures(target, card.model_figures(model) if model else {})
+    return write_figures(target, model_card.model_figures(model) if model else {})
 
 
-def publish_card(figures: card.Figures, key: str = "model-card") -> None:
-    text, description = card.card_markdown(figures), as_markdown(card.summary(figures))
+def publish_card(figures: model_card.Figures, key: str = "model-card") -> None:
+    text, description = model_card.card_markdown(figures), as_markdown(model_card.summary(figures))
     create_markdown_artifact(text, key, description, _sync=True)  # type: ignore[call-arg]
 
 

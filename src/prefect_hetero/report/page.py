@@ -1,8 +1,7 @@
 """`report.html`: one file, with no script, that loads nothing. No I/O."""
 
-from prefect_hetero.report import card, charts
-from prefect_hetero.report.placement import PlacementReport
-from prefect_hetero.report.tables import overview, placement_rows
+from prefect_hetero.report import charts, model_card
+from prefect_hetero.report.placement import PlacementReport, overview, placement_rows
 from prefect_hetero.report.text import as_html, html_table
 
 _STYLE = """
@@ -29,7 +28,7 @@ td { border-top: 1px solid #e2e8f0; overflow-wrap: break-word; max-width: 24em }
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 
 
-def render_page(title: str, placement: PlacementReport, model: card.Figures | None) -> str:
+def render_page(title: str, placement: PlacementReport, model: model_card.Figures | None) -> str:
     rows = placement_rows(placement)
     body = [
         f"<h1>{as_html(title)}</h1>",
@@ -43,11 +42,11 @@ def render_page(title: str, placement: PlacementReport, model: card.Figures | No
     if model:
         tables = [
             f'<section><h3>{heading}</h3><div class="box">{html_table(*table)}</div></section>'
-            for heading, table in card.tables(model).items()
+            for heading, table in model_card.tables(model).items()
         ]
-        columns = ["".join(card.pictures(model).values()), "".join(tables)]
+        columns = ["".join(model_card.pictures(model).values()), "".join(tables)]
         body += [
-            f"<h2>The model</h2><p>{as_html(card.summary(model))}</p>",
+            f"<h2>The model</h2><p>{as_html(model_card.summary(model))}</p>",
             f'<div class="grid">{"".join(f"<div>{column}</div>" for column in columns)}</div>',
         ]
     return as_page(title, body)

@@ -18,8 +18,7 @@ from prefect.context import FlowRunContext
 from prefect_hetero.diagnostics.progress import run_logger
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.execution.connection import Connection
-from prefect_hetero.report.placement import build_report
-from prefect_hetero.report.tables import overview, placement_rows
+from prefect_hetero.report.placement import build_report, overview, placement_rows
 from prefect_hetero.report.text import as_cell, as_markdown
 from prefect_hetero.run_store.log_buffer import LogLine
 from prefect_hetero.run_store.plugin import RunStore

@@ -1,5 +1,6 @@
-"""A sweep's plan, its samples as CSV, and their statistics. No I/O."""
+"""The results of a scaling sweep: its samples as CSV, their statistics and their plot. No I/O."""
 
+import base64
 import csv
 import io
 import math
@@ -8,11 +9,22 @@ from collections.abc import Iterable, Sequence
 from dataclasses import astuple, dataclass, fields
 
 from prefect_hetero.errors import HeteroError
-from prefect_hetero.report.text import plain
+from prefect_hetero.report.charts import interval_curve
+from prefect_hetero.report.page import as_page
+from prefect_hetero.report.text import (
+    as_html,
+    as_markdown,
+    count,
+    html_table,
+    markdown_table,
+    plain,
+)
 
-FILE = "samples.csv"
+SAMPLES_FILE = "samples.csv"
+PLOT_FILE = "sweep.html"
 PHASES = ("load", "fit", "predict")
 _FORMAT_VERSION = 1
+_NAMES = {"xgboost": "XGBoost", "forest": "A random forest"}
 
 
 @dataclass(frozen=True)
@@ -98,8 +110,8 @@ def appended(earlier: bytes, samples: Iterable[Sample], where: str) -> bytes:
         writer.writerow(header)
     elif next(csv.reader(earlier.decode("utf-8-sig", "replace").splitlines())) != header:
         raise HeteroError(
-            f"{FILE} in {where} has other columns than a sweep's, so samples cannot be added to "
-            "it. Move it away, or choose another folder."
+            f"{SAMPLES_FILE} in {where} has other columns than a sweep's, so samples cannot be "
+            "added to it. Move it away, or choose another folder."
         )
     elif not earlier.endswith(b"\n"):
         earlier += b"\n"
@@ -123,3 +135,52 @@ def _cell(value: object) -> object:
         return value
     text = plain(value)
     return "'" * text.lstrip().startswith(("=", "+", "-", "@")) + text
+
+
+def caption(samples: Sequence[Sample]) -> str:
+    first, hardware = samples[0], dict.fromkeys(each.hardware for each in samples)
+    data = "the same data" if first.scaling == "fixed" else "data that grows with the workers"
+    return (
+        f"{_NAMES[first.estimator]} with {count(first.trees, 'tree')} of depth {first.max_depth}, "
+        f"on {data} ({first.data}). Hardware: {'; '.join(hardware)}. "
+        f"Times are means in seconds with 95% confidence intervals."
+    )
+
+
+def table(samples: Sequence[Sample]) -> tuple[list[str], list[list[str]]]:
+    by_phase, rows = [intervals(samples, phase) for phase in PHASES], []
+    for workers in by_phase[0]:
+        taken = [each for each in samples if each.gpu_workers == workers]
+        times = [str(phase[workers]) for phase in by_phase]
+        rows.append([str(workers), f"{taken[0].rows:,}", str(len(taken)), *times])
+    return ["GPU workers", "Rows", "Samples", *map(str.capitalize, PHASES)], rows
+
+
+def pictures(samples: Sequence[Sample]) -> dict[str, str]:
+    axis = "GPU workers" if samples[0].device == "cuda" else "GPU-pool workers, with no card"
+    return {
+        phase: interval_curve(
+            f"Seconds to {phase}",
+            axis,
+            {at: (each.mean, each.margin or 0) for at, each in intervals(samples, phase).items()},
+        )
+        for phase in PHASES
+    }
+
+
+def markdown(samples: Sequence[Sample]) -> str:
+    encoded = {phase: base64.b64encode(svg.encode()) for phase, svg in pictures(samples).items()}
+    images = [
+        f"![Seconds to {phase}](data:image/svg+xml;base64,{svg.decode()})"
+        for phase, svg in encoded.items()
+    ]
+    return "\n\n".join([as_markdown(caption(samples)), markdown_table(*table(samples)), *images])
+
+
+def page(samples: Sequence[Sample]) -> str:
+    body = [
+        f"<h1>Scaling sweep</h1><p>{as_html(caption(samples))}</p>",
+        f'<div class="grid">{"".join(pictures(samples).values())}</div>',
+        f'<h2>Seconds</h2><div class="box">{html_table(*table(samples))}</div>',
+    ]
+    return as_page("Scaling sweep", body)

@@ -1,1 +1,0 @@
-"""The parts of the scaling sweep: its data, one timed trial, its samples and their plot."""
