@@ -21,7 +21,9 @@ from prefect_hetero.clusters.choice import choose_cluster, cluster_parameter
 from prefect_hetero.clusters.local import LocalMixedCluster
 from prefect_hetero.clusters.stock import open_as_dask_would
 from prefect_hetero.diagnostics.progress import run_logger
-from prefect_hetero.execution import buffers, prefect_internals, sending
+from prefect_hetero.execution import buffers
+from prefect_hetero._compat import prefect_engine
+from prefect_hetero.execution import sending
 from prefect_hetero.execution.connection import Connection, connect
 from prefect_hetero.execution.cudf_frames import receive
 from prefect_hetero.execution.submitting import Submitter
@@ -107,7 +109,7 @@ class HeteroTaskRunner(DaskTaskRunner):
 
     def __enter__(self) -> Self:
         super().__enter__()
-        prefect_internals.intercept_direct_calls(_call_directly)
+        prefect_engine.intercept_direct_calls(_call_directly)
         intercept_clients(_client_opener)
         # A runner starts before its flow's context exists, so this is the parent flow's.
         if (outer := FlowRunContext.get()) and isinstance(outer.task_runner, HeteroTaskRunner):
@@ -163,7 +165,7 @@ class HeteroTaskRunner(DaskTaskRunner):
         parameters: dict[str, Any],
         wait_for: Iterable[PrefectFuture[Any]] | None = None,
     ) -> PrefectFutureList[Any]:
-        with sending.in_lots(task), buffers.unchanging():
+        with sending.batching(task), buffers.unchanging():
             return super().map(task, parameters, wait_for)
 
     def _need(self, task: "Task[Any, Any]") -> Resources | None:
@@ -186,7 +188,7 @@ class HeteroTaskRunner(DaskTaskRunner):
                 self._flow = self._flow or FlowRunContext.get()
                 self._link = self._borrow() or self._connect()
             if whole:
-                self._link.wait_until_whole()
+                self._link.wait_until_started()
         if self._link.context.flow_client:
             confinement.current_client.set(self._link.context.flow_client)
         return self._link

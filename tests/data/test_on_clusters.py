@@ -10,7 +10,7 @@ from distributed import WorkerPlugin, get_worker
 from prefect import flow, task
 
 from prefect_hetero import HeteroError, PlacementError, read_data, to_cpu, to_gpu, write_data
-from prefect_hetero.execution.provenance import bookkeeping_columns
+from prefect_hetero._compat.provenance import bookkeeping_columns
 from tests.clusters import ProcessCluster
 from tests.data.helpers import command, read, save, values
 from tests.storage.servers import Quiet, web_server

@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from prefect_hetero import HeteroError, read_data
-from prefect_hetero.execution.provenance import bookkeeping_columns
+from prefect_hetero._compat.provenance import bookkeeping_columns
 from tests.data.helpers import read, save, values
 
 

@@ -25,7 +25,7 @@ from prefect_hetero.data.conversion import empty_frame
 from prefect_hetero.data.loading import Recipe, load
 from prefect_hetero.data.partitions import Partition
 from prefect_hetero.placement.annotation import PlacementAnnotation
-from prefect_hetero.placement.handover import Handover, handover
+from prefect_hetero._compat.handover import Handover, handover
 
 
 @dataclass(frozen=True, eq=False, repr=False)

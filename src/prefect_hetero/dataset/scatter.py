@@ -18,7 +18,7 @@ from prefect_hetero.dataset.partitions import Part
 from prefect_hetero.dataset.transfer import as_block
 from prefect_hetero.models.columns import Columns
 from prefect_hetero.placement.context import PlacementContext
-from prefect_hetero.placement.handover import annotation_handed_over
+from prefect_hetero._compat.handover import annotation_handed_over
 from prefect_hetero.placement.pinning import is_repeatable
 from prefect_hetero.placement.pools import CPU_MARKER
 

@@ -35,7 +35,7 @@ _CHUNK = 2**16
 
 
 @contextmanager
-def lend_api(context: PlacementContext) -> Iterator[None]:
+def relay_api(context: PlacementContext) -> Iterator[None]:
     """In the flow's process, pass workers' connections on to its API while the context lasts."""
     flow, client = FlowRunContext.get(), context.client
     api = urlsplit(str(flow.client.api_url) if flow else "")
@@ -52,25 +52,25 @@ def lend_api(context: PlacementContext) -> Iterator[None]:
             except OSError:
                 comm.abort()
 
-    async def listen(bell: Comm) -> None:
+    async def listen(listener: Comm) -> None:
         with suppress(OSError):
             while True:
-                answering.add(task := asyncio.create_task(answer(await bell.read())))
+                answering.add(task := asyncio.create_task(answer(await listener.read())))
                 task.add_done_callback(answering.discard)
 
     async def start() -> Comm:
-        bell = await _open(client, "listen", context.annotation.run)
-        await bell.read()
-        answering.add(asyncio.create_task(listen(bell)))
-        return bell
+        listener = await _open(client, "listen", context.annotation.run)
+        await listener.read()
+        answering.add(asyncio.create_task(listen(listener)))
+        return listener
 
     def stop() -> None:
-        bell.abort()
+        listener.abort()
         for task in list(answering):
             task.cancel()
 
     loop: Any = client.loop
-    bell = sync(loop, start, callback_timeout=_ANSWER_SECONDS)
+    listener = sync(loop, start, callback_timeout=_ANSWER_SECONDS)
     try:
         yield
     finally:
@@ -87,7 +87,7 @@ def find_api(
         return settings
     api = urlsplit(url)
     if api.scheme == "http" and flow_run:
-        port = stack.enter_context(_detour(context.annotation.run))
+        port = stack.enter_context(_tunnel(context.annotation.run))
         user = api.netloc.rpartition("@")[0]
         nearby = api._replace(netloc=f"{user}@127.0.0.1:{port}".lstrip("@")).geturl()
         changed = settings.settings.copy_with_update({PREFECT_API_URL: nearby})
@@ -135,7 +135,7 @@ def _check(settings: SettingsContext, flow_run: UUID | None) -> str | None:
 
 
 @contextmanager
-def _detour(run: str) -> Iterator[int]:
+def _tunnel(run: str) -> Iterator[int]:
     worker = get_worker()
 
     async def dial(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:

@@ -59,28 +59,28 @@ class _Seen:
 
 
 @dataclass
-class _Spell:
+class _FrozenArrays:
     """The array that each value was last found in, while no array can change."""
 
     sources: dict[_Seen, object] | None
 
 
-_spell: ContextVar[_Spell | None] = ContextVar("hetero_unchanging", default=None)
+_frozen: ContextVar[_FrozenArrays | None] = ContextVar("hetero_unchanging", default=None)
 
 
 @contextmanager
 def unchanging() -> Iterator[None]:
     """Compare an array's content only once, as none of the user's code runs meanwhile."""
-    token = _spell.set(spell := _Spell({}))
+    token = _frozen.set(frozen := _FrozenArrays({}))
     try:
         yield
     finally:
         # Copies of this context live on.
-        spell.sources = None
-        _spell.reset(token)
+        frozen.sources = None
+        _frozen.reset(token)
 
 
-class Repeats:
+class RepeatedValues:
     """Notices, by content, the large values that one flow sends again and again."""
 
     def __init__(self, context: PlacementContext) -> None:
@@ -89,8 +89,8 @@ class Repeats:
         self._left = _SHARED_PER_RUN
 
     def buffer(self, view: memoryview) -> Buffer | Shared[Buffer]:
-        spell = _spell.get()
-        sources = spell.sources if spell and spell.sources is not None else {}
+        frozen = _frozen.get()
+        sources = frozen.sources if frozen and frozen.sources is not None else {}
         with self._lock:
             for seen in self._seen:
                 data: Any = seen.value

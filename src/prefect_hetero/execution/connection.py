@@ -22,8 +22,8 @@ from prefect_hetero.clusters.versions import check_cluster
 from prefect_hetero.diagnostics.monitor import Monitor
 from prefect_hetero.diagnostics.progress import log_notice, run_logger, warn
 from prefect_hetero.errors import HeteroError, PlacementError
-from prefect_hetero.execution.api_route import lend_api
-from prefect_hetero.execution.project import Project
+from prefect_hetero.execution.api_route import relay_api
+from prefect_hetero.execution.code_upload import ProjectCode
 from prefect_hetero.placement import confinement
 from prefect_hetero.placement.annotation import PlacementAnnotation
 from prefect_hetero.placement.calls import SchedulerLost
@@ -62,24 +62,24 @@ class Connection:
 
     def __init__(self, context: PlacementContext) -> None:
         self.context = context
-        self.project = Project(context, ())
+        self.project = ProjectCode(context, ())
         self.results = confinement.collect_results(context.client) if context.flow_client else {}
         self.on_failure: list[Callable[[Exception], None]] = []
         self.unfinished: Callable[[], None] | None = None
         self.address: str = address_of(context.client)
-        self._all_there_will_be: tuple[RunPolicy, list[WorkerInfo]] | None = None
+        self.fixed_workers: tuple[RunPolicy, list[WorkerInfo]] | None = None
         self._failure: Exception | None = None
 
-    def wait_until_whole(self) -> None:
+    def wait_until_started(self) -> None:
         if self.unfinished:
             self.unfinished()
             self.unfinished = None
 
     def refusal(self, what: str, need: Resources) -> str | None:
         """Say why a task can never be placed, if that is certain already."""
-        if self._all_there_will_be is None:
+        if self.fixed_workers is None:
             return None
-        policy, workers = self._all_there_will_be
+        policy, workers = self.fixed_workers
         if any(fits(policy.resolve(need), worker.resources) for worker in workers):
             return None
         return explain_no_worker(what, need, workers, self.address, waited=0)
@@ -145,10 +145,10 @@ def connect(target: Target, settings: ClusterSettings) -> Iterator[Connection]:
         stack.callback(shared.flow_clients.pop, client.id)
         stack.callback(confinement.flow_annotations.pop, client)
         if not target.local:
-            stack.enter_context(lend_api(context))
+            stack.enter_context(relay_api(context))
         stack.callback(_flush_workers, connection)
         if target.local:
-            connection.project = Project(context, tuple(sys.path))
+            connection.project = ProjectCode(context, tuple(sys.path))
         if settings.rmm and dask_cuda_options(settings.rmm) and not target.rmm_applied:
             installer = RMMInstaller(client.id, settings.rmm)
             _register(client, installer, "workers", settings.silence_seconds)
@@ -158,7 +158,7 @@ def connect(target: Target, settings: ClusterSettings) -> Iterator[Connection]:
                 target.starting.result()
                 workers = _wait_for_workers(context, target.expect, settings.wait_seconds)
             if target.fixed:
-                connection._all_there_will_be = (policy, [*workers, *target.on_demand])
+                connection.fixed_workers = (policy, [*workers, *target.on_demand])
             run_logger().info(
                 "Using the Dask cluster at %s, with %s. Its dashboard is at %s",
                 connection.address,
@@ -168,7 +168,7 @@ def connect(target: Target, settings: ClusterSettings) -> Iterator[Connection]:
 
         connection.unfinished = finish
         if not is_early:
-            connection.wait_until_whole()
+            connection.wait_until_started()
         with context.entered():
             for warning in target.warnings:
                 warn(warning)

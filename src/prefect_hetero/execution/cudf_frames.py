@@ -27,7 +27,7 @@ from prefect_hetero._compat.cudf_expressions import (
 )
 from prefect_hetero.clusters.gpus import current_gpu
 from prefect_hetero.execution import gpu_graphs
-from prefect_hetero.execution.provenance import bookkeeping_columns
+from prefect_hetero._compat.provenance import bookkeeping_columns
 from prefect_hetero.placement.annotation import PlacementAnnotation
 from prefect_hetero.placement.context import PlacementContext, current_context
 from prefect_hetero.placement.pinning import hand_over, is_repeatable, pin, unpin
@@ -42,31 +42,31 @@ def as_cudf(frame: Any) -> Any:
     return new_collection((ToCudf if is_native else ToPandas)(frame.expr))
 
 
-def portable(collection: Any, maker: PlacementAnnotation) -> Any:
+def portable(collection: Any, producer: PlacementAnnotation) -> Any:
     """Return a collection in a form that every process can unpickle."""
     if not (isinstance(collection, FrameBase) and gpu_graphs.holds_gpu_objects(collection)):
         return collection
     frame, annotation = unpin(collection)
     # What the flow itself makes is otherwise computed on CPU workers.
-    annotation = annotation or (maker if maker.task else replace(maker, pool=GPU_POOL))
+    annotation = annotation or (producer if producer.task else replace(producer, pool=GPU_POOL))
     is_bare = isinstance(frame.expr, ToCudf) and not gpu_graphs.holds_gpu_objects(frame.expr.frame)
     inner = frame.expr.frame if is_bare else _detach(frame)
     return pin(new_collection(ToPandas(inner) if is_cudf(frame._meta) else inner), annotation)
 
 
-def receive(collection: Any, maker: PlacementAnnotation, context: PlacementContext) -> Any:
+def receive(collection: Any, producer: PlacementAnnotation, context: PlacementContext) -> Any:
     """Prepare a collection that was built under `maker` for use in `scope`."""
     collection, annotation = unpin(collection)
-    maker = annotation or maker
+    producer = annotation or producer
     if not _is_converted(collection):
-        return hand_over(collection, maker, context)
+        return hand_over(collection, producer, context)
     inner = collection.expr.frame
-    is_its_pool = not context.flow_client and maker.pool == context.annotation.pool
+    is_its_pool = not context.flow_client and producer.pool == context.annotation.pool
     if _on_gpu_worker() or (is_its_pool and _has_cudf()):
         frame = _original(inner) if isinstance(inner, Detached) else new_collection(ToCudf(inner))
-        return hand_over(frame, maker, context)
+        return hand_over(frame, producer, context)
     # If it has to be computed now, its partitions are to stay cuDF's.
-    frame, annotation = unpin(hand_over(new_collection(inner), maker, context))
+    frame, annotation = unpin(hand_over(new_collection(inner), producer, context))
     frame = new_collection(ToPandas(frame.expr))
     return pin(frame, annotation) if annotation else frame
 
@@ -86,27 +86,27 @@ class InPlace:
 
     frame: Any
     is_cudf: bool = False
-    maker: PlacementAnnotation | None = None
+    producer: PlacementAnnotation | None = None
 
     @classmethod
     def of(cls, frame: Any) -> Self:
-        inner, maker = unpin(frame)
+        inner, producer = unpin(frame)
         if is_cudf(inner._meta) or _is_converted(inner):
-            return cls(unconverted(inner), True, maker)
+            return cls(unconverted(inner), True, producer)
         return cls(frame)
 
     def computing(self) -> AbstractContextManager[object]:
         """Send the Dask work that is started in this context to the frame's pool."""
         context = current_context()
         return (
-            context.on_behalf_of(self.maker).entered() if context and self.maker else nullcontext()
+            context.on_behalf_of(self.producer).entered() if context and self.producer else nullcontext()
         )
 
     def result(self, frame: Any) -> Any:
         """Return what those steps have made, in the form that the frame was given in."""
         if self.is_cudf and not is_cudf(frame._meta):
             frame = new_collection(ToPandas(frame.expr))
-        return pin(frame, self.maker) if self.maker else frame
+        return pin(frame, self.producer) if self.producer else frame
 
 
 def reduce_plain(frame: Any) -> tuple[Any, tuple[Any, ...]]:
@@ -142,7 +142,7 @@ def _detach(frame: Any) -> Detached:
     Pickler(original := io.BytesIO()).dump(frame)
     optimized = frame.optimize()
     return Detached(
-        graph=gpu_graphs.seal(optimized.__dask_graph__()),
+        graph=gpu_graphs.pickle_graph(optimized.__dask_graph__()),
         keys=optimized.__dask_keys__(),
         futures=futures,
         original=original.getvalue(),

@@ -31,7 +31,7 @@ class HeteroFuture(PrefectDaskFuture[R]):
     ) -> None:
         super().__init__(task_run_id, wrapped_future)
         self.context = context
-        self.stand_in: Outcome | None = None
+        self.local_outcome: Outcome | None = None
         self._copy: bytes | None = None
         self._cause: Failure | None = None
         self._settled = threading.Event()
@@ -48,10 +48,10 @@ class HeteroFuture(PrefectDaskFuture[R]):
             self.wait()
         return super().state
 
-    def settle(self, stand_in: Outcome | None, copy: bytes | None) -> None:
+    def settle(self, local_outcome: Outcome | None, copy: bytes | None) -> None:
         """End the wait. With a `copy` of the cluster's outcome, that need not be fetched."""
         with self._lock:
-            self.stand_in, self._copy = stand_in, copy
+            self.local_outcome, self._copy = local_outcome, copy
             self._settled.set()
             callbacks, self._callbacks = self._callbacks, []
         for callback in callbacks:
@@ -97,7 +97,7 @@ class HeteroFuture(PrefectDaskFuture[R]):
     def _load(self) -> State[Any]:
         try:
             copy, self._copy = self._copy, None
-            outcome: Outcome = self.stand_in or (
+            outcome: Outcome = self.local_outcome or (
                 pickle.loads(copy) if copy else self._wrapped_future.result()
             )
             self._cause = outcome.failure

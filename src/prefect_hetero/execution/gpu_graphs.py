@@ -28,7 +28,7 @@ def for_scheduler(expression: Any) -> Any:
     """Return the expression, or if it holds objects of the GPU, its graph with those sealed."""
     if not holds_gpu_objects(expression):
         return expression
-    return PickledGraph(seal(expression.__dask_graph__()), expression.__dask_annotations__())
+    return PickledGraph(pickle_graph(expression.__dask_graph__()), expression.__dask_annotations__())
 
 
 def holds_gpu_objects(value: Any) -> bool:
@@ -44,14 +44,14 @@ def holds_gpu_objects(value: Any) -> bool:
     return False
 
 
-def seal(graph: Any) -> bytes:
-    _Sealer(file := io.BytesIO()).dump(dict(graph))
+def pickle_graph(graph: Any) -> bytes:
+    _DeferringPickler(file := io.BytesIO()).dump(dict(graph))
     return file.getvalue()
 
 
 def _is_gpu_object(value: Any) -> bool:
-    home = value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", None)
-    return str(home or type(value).__module__).partition(".")[0] in _GPU_PACKAGES
+    module_name = value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", None)
+    return str(module_name or type(value).__module__).partition(".")[0] in _GPU_PACKAGES
 
 
 class _Found(Exception):
@@ -65,30 +65,30 @@ class _Finder(cloudpickle.Pickler):
         return super().reducer_override(obj)
 
 
-class _Sealer(cloudpickle.Pickler):
+class _DeferringPickler(cloudpickle.Pickler):
     def reducer_override(self, obj: Any) -> Any:
         if _is_gpu_object(obj):
             is_code = isinstance(obj, ModuleType) or callable(obj)
-            return _unseal, (cloudpickle.dumps(obj), is_code)
+            return _load_deferred, (cloudpickle.dumps(obj), is_code)
         return super().reducer_override(obj)
 
 
-def _unseal(data: bytes, is_code: bool) -> Any:
+def _load_deferred(data: bytes, is_code: bool) -> Any:
     if in_worker and current_gpu():
         return pickle.loads(data)
     if in_worker and is_code:
         # Work on a CPU may name CuPy too, as in `cupy.get_array_module(rows)`.
         with suppress(ImportError):
             return pickle.loads(data)
-    return _Sealed(data, is_code)
+    return _Deferred(data, is_code)
 
 
-class _Sealed:
+class _Deferred:
     def __init__(self, data: bytes, is_code: bool) -> None:
         self._arguments = data, is_code
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unseal, self._arguments
+        return _load_deferred, self._arguments
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         raise HeteroError(

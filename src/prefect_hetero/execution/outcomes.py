@@ -13,7 +13,7 @@ from prefect.results import ResultRecord
 from tblib import pickling_support
 
 from prefect_hetero.errors import HeteroError
-from prefect_hetero.execution.parcels import Parcel, pack
+from prefect_hetero.execution.serialization import SerializedValue, pack
 from prefect_hetero.placement.annotation import PlacementAnnotation
 from prefect_hetero.placement.context import PlacementContext
 
@@ -52,15 +52,15 @@ class Outcome:
     """
 
     state: bytes
-    value: Parcel | None = None
+    value: SerializedValue | None = None
     failure: Failure | None = None
 
     @classmethod
     def of(
         cls,
         state: State[Any],
-        maker: PlacementAnnotation,
-        packed: tuple[Any, Parcel] | None = None,
+        producer: PlacementAnnotation,
+        packed: tuple[Any, SerializedValue] | None = None,
         cause: Failure | None = None,
     ) -> "Outcome":
         """Wrap a state. `packed` is a result that is already pickled, which it may hold."""
@@ -70,7 +70,7 @@ class Outcome:
             return cls(bare, failure=cause)
         if isinstance(data, BaseException) and not state.is_completed():
             return cls(bare, failure=Failure.of(data))
-        return cls(bare, packed[1] if packed and packed[0] is data else pack(data, maker))
+        return cls(bare, packed[1] if packed and packed[0] is data else pack(data, producer))
 
     @property
     def keys(self) -> tuple[Key, ...]:

@@ -13,10 +13,10 @@ from prefect.states import Crashed
 from prefect.task_engine import run_task_async, run_task_sync
 
 from prefect_hetero.errors import HeteroError
-from prefect_hetero.execution import prefect_internals
-from prefect_hetero.execution.body import Body
+from prefect_hetero._compat import prefect_engine
+from prefect_hetero.execution.task_body import TaskBody
 from prefect_hetero.execution.outcomes import Outcome
-from prefect_hetero.execution.parcels import Parcel
+from prefect_hetero.execution.serialization import SerializedValue
 from prefect_hetero.execution.run_context import RunContext, entered
 from prefect_hetero.placement import confinement
 from prefect_hetero.placement.annotation import PlacementAnnotation
@@ -32,7 +32,7 @@ _KEEP_SECONDS = 30
 
 
 @dataclass(frozen=True)
-class Ticket:
+class TaskHeader:
     """All of a task that appears in Dask's graph."""
 
     task_run_id: UUID
@@ -45,41 +45,41 @@ class Ticket:
 
 
 @dataclass(frozen=True)
-class Job:
+class TaskPayload:
     """The rest of it, which the worker fetches from the scheduler.
 
     Attributes:
         call: The task, its parameters, and the context that is its own.
     """
 
-    call: Parcel = field(repr=False)
-    wait_for: Parcel | None
+    call: SerializedValue = field(repr=False)
+    wait_for: SerializedValue | None
 
 
-def run_prefect_task(ticket: Ticket, *upstream: Outcome) -> Outcome:
+def run_prefect_task(header: TaskHeader, *upstream: Outcome) -> Outcome:
     with confinement.profiled_as(None):
-        return confinement.clean_context().run(_run_once, ticket, upstream)
+        return confinement.clean_context().run(_run_once, header, upstream)
 
 
-def _run_once(ticket: Ticket, upstream: tuple[Outcome, ...]) -> Outcome:
-    key = ticket.annotation.task
+def _run_once(header: TaskHeader, upstream: tuple[Outcome, ...]) -> Outcome:
+    key = header.annotation.task
     context = PlacementContext(
-        ticket.annotation, ticket.folder, ticket.require_gpu, ticket.tag_resources, ticket.lineage
+        header.annotation, header.folder, header.require_gpu, header.tag_resources, header.lineage
     )
     attempts = context.ask(RunStore.begin, key)
     if attempts.finished:
-        return _recall(ticket, attempts)
-    body = Body(context, attempts.count)
+        return _recall(header, attempts)
+    body = TaskBody(context, attempts.count)
     confinement.running[key], on_cancel[key] = context, body.cancel
     try:
-        run_context = ticket.run_context.get()
+        run_context = header.run_context.get()
         with context.entered(), entered(run_context, context):
-            job = pickle.loads(attempts.job)
-            state = _run(ticket, job, run_context.deployment, upstream, context, body)
+            payload = pickle.loads(attempts.payload)
+            state = _run(header, payload, run_context.deployment, upstream, context, body)
             cause = next((each.failure for each in upstream if each.failure), None)
             outcome = Outcome.of(state, context.annotation, body.packed, cause)
             # The next task may kill this worker, and with it the report of this one's state.
-            prefect_internals.wait_for_events(_EVENT_SECONDS)
+            prefect_engine.wait_for_events(_EVENT_SECONDS)
         if not context.cancelled.is_set():
             _secure(outcome, context)
         return outcome
@@ -89,18 +89,18 @@ def _run_once(ticket: Ticket, upstream: tuple[Outcome, ...]) -> Outcome:
 
 
 def _run(
-    ticket: Ticket,
-    job: Job,
+    header: TaskHeader,
+    payload: TaskPayload,
     deployment: dict[str, Any],
     upstream: tuple[Outcome, ...],
     context: PlacementContext,
-    body: Body,
+    body: TaskBody,
 ) -> State[Any]:
     try:
-        task, parameters, dependencies, own = job.call.open(
+        task, parameters, dependencies, own = payload.call.open(
             context, lambda i: upstream[i].open(context)
         )
-        wait_for = job.wait_for and job.wait_for.open(context, lambda i: upstream[i].bare_state())
+        wait_for = payload.wait_for and payload.wait_for.open(context, lambda i: upstream[i].bare_state())
     except ImportError as error:
         raise HeteroError(
             f"The Dask worker {get_worker().name} cannot load this task: {error}. Install "
@@ -109,10 +109,10 @@ def _run(
         ) from None
     if not own["task_run_context"]:
         # With a parent task, whether results are stored is known only inside the engine.
-        prefect_internals.skip_unused_cache_key(task)
+        prefect_engine.skip_unused_cache_key(task)
     arguments = {
         "task": body.around(task),
-        "task_run_id": ticket.task_run_id,
+        "task_run_id": header.task_run_id,
         "parameters": parameters,
         "wait_for": wait_for,
         "dependencies": dependencies,
@@ -138,16 +138,16 @@ def _secure(outcome: Outcome, context: PlacementContext) -> None:
     context.ask(RunStore.finish, key, copy)
 
 
-def _recall(ticket: Ticket, attempts: Attempts) -> Outcome:
+def _recall(header: TaskHeader, attempts: Attempts) -> Outcome:
     """Dask computes a lost result again, but a task that has completed must not run twice."""
     if attempts.copy:
         outcome: Outcome = pickle.loads(attempts.copy)
         return outcome
     error = HeteroError(
-        f"The task {ticket.annotation.task.rpartition('-')[0]!r} finished, but its result was lost "
+        f"The task {header.annotation.task.rpartition('-')[0]!r} finished, but its result was lost "
         "with its worker and was too large to keep a copy of. Run the flow again; a task that "
         "returns a Dask collection instead survives this."
     )
     state: State[Any] = Crashed(message=str(error), data=error)
-    state.state_details.task_run_id = ticket.task_run_id
-    return Outcome.of(state, ticket.annotation)
+    state.state_details.task_run_id = header.task_run_id
+    return Outcome.of(state, header.annotation)

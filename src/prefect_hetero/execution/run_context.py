@@ -14,10 +14,10 @@ from prefect.logging.configuration import ensure_logging_setup
 from prefect.task_runners import TaskRunner
 
 from prefect_hetero.clusters.versions import Versions, check_this_worker, own_versions
-from prefect_hetero.execution import prefect_internals
+from prefect_hetero._compat import prefect_engine
 from prefect_hetero.execution.api_route import find_api
-from prefect_hetero.execution.parcels import Parcel, pack
-from prefect_hetero.execution.shipping import Cargo
+from prefect_hetero.execution.serialization import SerializedValue, pack
+from prefect_hetero.execution.code_pickling import CodePlan
 from prefect_hetero.placement.context import PlacementContext
 from prefect_hetero.placement.worker import on_run_end
 
@@ -30,14 +30,14 @@ class RunContext:
 
     settings: dict[str, Any] = field(repr=False)
     flow: dict[str, Any] = field(repr=False)
-    parameters: Parcel
+    parameters: SerializedValue
     deployment: dict[str, Any] = field(repr=False)
     runner: TaskRunner[Any]
     versions: Versions = field(default_factory=own_versions)
 
     @classmethod
     def capture(
-        cls, context: PlacementContext, runner: TaskRunner[Any], cargo: Cargo | None
+        cls, context: PlacementContext, runner: TaskRunner[Any], plan: CodePlan | None
     ) -> "RunContext":
         """Read the current context. `runner` is what a task's own `.submit` calls will use."""
         settings_context, run = SettingsContext.get(), FlowRunContext.get()
@@ -52,17 +52,17 @@ class RunContext:
             # The real flow would drag along everything that its function refers to.
             flow["flow"] = run.flow and Flow(elsewhere, run.flow.name, version=run.flow.version)
             parameters = {
-                k: _portable(v, context, cargo) for k, v in (run.parameters or {}).items()
+                k: _portable(v, context, plan) for k, v in (run.parameters or {}).items()
             }
-        packed = pack(parameters, context.annotation, cargo=cargo)
-        return cls(settings, flow, packed, prefect_internals.deployment_context(), runner)
+        packed = pack(parameters, context.annotation, plan=plan)
+        return cls(settings, flow, packed, prefect_engine.deployment_context(), runner)
 
 
 class _Rebuilt:
     """A run's context as live objects, with one API client for all of its tasks on this worker."""
 
     def __init__(self, run_context: RunContext, context: PlacementContext) -> None:
-        prefect_internals.prepare_worker()
+        prefect_engine.prepare_worker()
         check_this_worker(get_worker().name, run_context.versions)
         self._route, flow_run = ExitStack(), (run_context.flow.get("flow_run") or {}).get("id")
         self.settings = find_api(
@@ -87,7 +87,7 @@ class _Rebuilt:
     def close(self, last_for_server: bool) -> None:
         if last_for_server:
             with self.settings.model_copy():
-                prefect_internals.drain(_DRAIN_SECONDS)
+                prefect_engine.drain(_DRAIN_SECONDS)
         self.api.client.__exit__(None, None, None)
         self._route.close()
 
@@ -118,7 +118,7 @@ def entered(run_context: RunContext, context: PlacementContext) -> Iterator[None
     try:
         with ExitStack() as stack:
             stack.enter_context(live.settings.model_copy())
-            stack.enter_context(prefect_internals.using_api_client(live.api))
+            stack.enter_context(prefect_engine.using_api_client(live.api))
             if live.flow:
                 own = {"task_runner": run_context.runner.duplicate(), "run_results": {}}
                 stack.enter_context(live.flow.model_copy(update=own)).task_runner.__enter__()
@@ -140,10 +140,10 @@ def _end(run: str) -> None:
                 live.close(all(other.url != live.url for other in _rebuilt.values()))
 
 
-def _portable(value: Any, context: PlacementContext, cargo: Cargo | None) -> Any:
+def _portable(value: Any, context: PlacementContext, plan: CodePlan | None) -> Any:
     """A parameter that cannot be pickled matters only to a task that is given it."""
     try:
-        pack(value, context.annotation, cargo=cargo)
+        pack(value, context.annotation, plan=plan)
     except Exception:
         return f"<{type(value).__name__}>"
     return value

@@ -10,7 +10,7 @@ import dask
 from distributed import Future
 
 from prefect_hetero.execution.outcomes import Outcome
-from prefect_hetero.execution.remote import Ticket, run_prefect_task
+from prefect_hetero.execution.remote import TaskHeader, run_prefect_task
 from prefect_hetero.placement import confinement
 from prefect_hetero.placement.annotation import SENT, PlacementAnnotation
 from prefect_hetero.placement.context import PlacementContext
@@ -18,35 +18,35 @@ from prefect_hetero.placement.pools import Resources
 from prefect_hetero.placement.scheduler import DESCRIPTION
 from prefect_hetero.placement.worker import EXECUTOR
 
-_LARGEST_LOT = 32
+_LARGEST_BATCH = 32
 
 
 @dataclass(frozen=True)
-class Letter:
+class TaskMessage:
     """All that the scheduler gets of one task."""
 
-    ticket: Ticket
+    header: TaskHeader
     annotation: PlacementAnnotation
     description: tuple[Any, ...]
-    job: bytes = field(repr=False)
+    payload: bytes = field(repr=False)
 
 
-class _Lot:
+class _Batch:
     """Tasks of one `.map` that are yet to be sent. The first lots are small, to start soon."""
 
     def __init__(self, task: object) -> None:
         self.task = task
-        self._waiting: list[tuple[Letter, Future[Outcome]]] = []
+        self._waiting: list[tuple[TaskMessage, Future[Outcome]]] = []
         self._size = 1
 
     def add(
-        self, letter: Letter, need: Resources | None, context: PlacementContext
+        self, message: TaskMessage, need: Resources | None, context: PlacementContext
     ) -> Future[Outcome]:
         self._need, self._context = need, context
-        future: Future[Outcome] = Future(letter.annotation.task, context.client)
-        self._waiting.append((letter, future))
+        future: Future[Outcome] = Future(message.annotation.task, context.client)
+        self._waiting.append((message, future))
         if len(self._waiting) == self._size:
-            self._size = min(2 * self._size, _LARGEST_LOT)
+            self._size = min(2 * self._size, _LARGEST_BATCH)
             self.flush()
         return future
 
@@ -54,62 +54,62 @@ class _Lot:
         waiting, self._waiting = self._waiting, []
         try:
             if waiting:
-                _post([letter for letter, _ in waiting], (), self._need, self._context)
+                _submit([message for message, _ in waiting], (), self._need, self._context)
         except BaseException:
             # Or they would be waited for without end.
             confinement.release(future for _, future in waiting)
             raise
 
 
-_lot: ContextVar[_Lot | None] = ContextVar("hetero_lot", default=None)
+_batch: ContextVar[_Batch | None] = ContextVar("hetero_lot", default=None)
 
 
 @contextmanager
-def in_lots(task: object) -> Iterator[None]:
+def batching(task: object) -> Iterator[None]:
     """Let the runs of this task wait for each other to be sent."""
-    token = _lot.set(lot := _Lot(task))
+    token = _batch.set(batch := _Batch(task))
     try:
         yield
     finally:
         # Copies of this context live on.
-        lot.task = None
-        _lot.reset(token)
-        lot.flush()
+        batch.task = None
+        _batch.reset(token)
+        batch.flush()
 
 
 def send(
     task: object,
-    letter: Letter,
+    message: TaskMessage,
     inputs: Sequence[Any],
     need: Resources | None,
     context: PlacementContext,
 ) -> Future[Outcome]:
     # A task with inputs goes alone, as Dask drops a whole graph if one of its inputs is gone.
-    lot = _lot.get()
-    lot = lot if lot and lot.task is task and not inputs else None
-    future = lot.add(letter, need, context) if lot else _post([letter], inputs, need, context)[0]
+    batch = _batch.get()
+    batch = batch if batch and batch.task is task and not inputs else None
+    future = batch.add(message, need, context) if batch else _submit([message], inputs, need, context)[0]
     context.futures.add(future)
     return future
 
 
-def _post(
-    letters: Sequence[Letter],
+def _submit(
+    messages: Sequence[TaskMessage],
     inputs: Sequence[Any],
     need: Resources | None,
     context: PlacementContext,
 ) -> list[Future[Outcome]]:
     confinement.free_slot()
-    by_key = {letter.annotation.task: letter for letter in letters}
-    for key, letter in by_key.items():
-        confinement.send_job(context.client, letter.annotation.run, key, letter.job)
+    by_key = {message.annotation.task: message for message in messages}
+    for key, message in by_key.items():
+        confinement.send_payload(context.client, message.annotation.run, key, message.payload)
     annotations = {
-        SENT: {key: letter.annotation.to_dict() for key, letter in by_key.items()}.get,
-        DESCRIPTION: {key: letter.description for key, letter in by_key.items()}.get,
+        SENT: {key: message.annotation.to_dict() for key, message in by_key.items()}.get,
+        DESCRIPTION: {key: message.description for key, message in by_key.items()}.get,
     }
     with dask.annotate(**annotations, executor=EXECUTOR):
         futures: list[Future[Outcome]] = context.client.map(
             run_prefect_task,
-            [letter.ticket for letter in letters],
+            [message.header for message in messages],
             *([each] for each in inputs),
             key=list(by_key),
             resources=dict(need or {}),

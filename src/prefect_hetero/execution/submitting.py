@@ -26,16 +26,16 @@ from prefect.utilities.collections import visit_collection
 from prefect.utilities.engine import collect_task_run_inputs_sync
 
 from prefect_hetero.errors import HeteroError, PlacementError
-from prefect_hetero.execution import prefect_internals
-from prefect_hetero.execution.buffers import Repeats
+from prefect_hetero._compat import prefect_engine
+from prefect_hetero.execution.buffers import RepeatedValues
 from prefect_hetero.execution.connection import Connection
 from prefect_hetero.execution.describing import describe
 from prefect_hetero.execution.futures import HeteroFuture
 from prefect_hetero.execution.outcomes import Failure, Outcome
-from prefect_hetero.execution.parcels import Parcel, Reduced, as_upstream, as_value, pack
-from prefect_hetero.execution.remote import Job, Ticket
+from prefect_hetero.execution.serialization import SerializedValue, Reduced, as_upstream, as_value, pack
+from prefect_hetero.execution.remote import TaskPayload, TaskHeader
 from prefect_hetero.execution.run_context import RunContext, elsewhere
-from prefect_hetero.execution.sending import Letter, send
+from prefect_hetero.execution.sending import TaskMessage, send
 from prefect_hetero.placement.annotation import PlacementAnnotation
 from prefect_hetero.placement.pools import CPU_POOL, Resources, pool_of
 from prefect_hetero.run_store.shared import Shared
@@ -54,7 +54,7 @@ class _Submission:
     task: Task[Any, Any]
     task_run_id: UUID
     need: Resources | None
-    job: bytes
+    payload: bytes
     run_context: Shared[RunContext]
     upstream: list[HeteroFuture[Any]]
     tolerant: bool
@@ -68,7 +68,7 @@ class Submitter:
     def __init__(self, connection: Connection, nested_runner: TaskRunner[Any]) -> None:
         self._connection, self._context = connection, connection.context
         self._nested_runner = nested_runner
-        self._repeats = Repeats(self._context)
+        self._repeats = RepeatedValues(self._context)
         self._pending: dict[HeteroFuture[Any], _Submission] = {}
         self._run_context: tuple[object, Shared[RunContext]] | None = None
         connection.on_failure.append(self._crash_all)
@@ -88,7 +88,7 @@ class Submitter:
         needs: set[str] = set()
         arguments = {name: self._repeats.argument(value) for name, value in parameters.items()}
         call = (task, arguments, dependencies, _own_context(task, task_run_id, parameters))
-        job = Job(
+        payload = TaskPayload(
             self._pack(task, call, upstream, needs),
             self._pack(task, wait_for, upstream, needs) if wait_for else None,
         )
@@ -96,7 +96,7 @@ class Submitter:
             task,
             task_run_id,
             need,
-            pickle.dumps(job),
+            pickle.dumps(payload),
             self._shared_context(task),
             upstream,
             bool(upstream) and _allows_failure((parameters, wait_for)),
@@ -134,7 +134,7 @@ class Submitter:
 
     def _pack(
         self, task: Task[Any, Any], value: Any, upstream: list[HeteroFuture[Any]], needs: set[str]
-    ) -> Parcel:
+    ) -> SerializedValue:
         def on_future(future: PrefectFuture[Any]) -> Reduced:
             if isinstance(future, HeteroFuture) and future.context.client is self._context.client:
                 upstream.append(future)
@@ -159,8 +159,8 @@ class Submitter:
     def _shared_context(self, task: Task[Any, Any]) -> Shared[RunContext]:
         settings = SettingsContext.get()
         if self._run_context is None or self._run_context[0] is not settings:
-            cargo = self._connection.project.cargo(task.fn)
-            captured = RunContext.capture(self._context, self._nested_runner, cargo)
+            plan = self._connection.project.plan(task.fn)
+            captured = RunContext.capture(self._context, self._nested_runner, plan)
             with self._context.entered():
                 self._run_context = (settings, Shared(captured))
         return self._run_context[1]
@@ -172,7 +172,7 @@ class Submitter:
             context.annotation.run, key, pool_of(need or CPU_POOL), context.annotation.held
         )
         held = (*annotation.held, *(name for name, amount in (need or {}).items() if amount))
-        ticket = Ticket(
+        header = TaskHeader(
             submission.task_run_id,
             replace(annotation, held=held),
             (*context.lineage, key),
@@ -181,9 +181,9 @@ class Submitter:
             context.tag_resources,
             submission.run_context,
         )
-        submission.inputs = tuple(up.stand_in or up.wrapped_future for up in submission.upstream)
-        letter = Letter(ticket, annotation, describe(task, submission.task_run_id), submission.job)
-        return send(task, letter, submission.inputs, need, context)
+        submission.inputs = tuple(up.local_outcome or up.wrapped_future for up in submission.upstream)
+        message = TaskMessage(header, annotation, describe(task, submission.task_run_id), submission.payload)
+        return send(task, message, submission.inputs, need, context)
 
     def _on_done(self, future: HeteroFuture[Any]) -> None:
         """Dask is done with a task. If it has no outcome, find out whose fault that is."""
@@ -193,19 +193,19 @@ class Submitter:
             return self._end(future, None)
         if waiting := next((up for up in submission.upstream if not up.settled), None):
             return waiting.add_done_callback(lambda _: self._on_done(future))
-        now = [up.stand_in or up.wrapped_future for up in submission.upstream]
+        now = [up.local_outcome or up.wrapped_future for up in submission.upstream]
         if self._connection.is_lost():
             return None
         if all(a is b for a, b in zip(now, submission.inputs, strict=True)):
             return self._end(future, _state_for(_error_of(future.wrapped_future)))
         # Dask has merely passed on the failure of an upstream task, for which we now have a state.
-        blocker = next((up for up in submission.upstream if up.stand_in), None)
-        if blocker and blocker.stand_in and not submission.tolerant:
+        blocker = next((up for up in submission.upstream if up.local_outcome), None)
+        if blocker and blocker.local_outcome and not submission.tolerant:
             message = (
                 f"Upstream task run '{blocker.task_run_id}' did not reach a 'COMPLETED' state."
             )
             state: State[Any] = states.Pending(name="NotReady", message=message)
-            return self._end(future, state, blocker.stand_in.failure)
+            return self._end(future, state, blocker.local_outcome.failure)
         future.rewrap(submission.variables.copy().run(self._send, submission))
         future.wrapped_future.add_done_callback(lambda _: self._on_done(future))
         return None
@@ -217,20 +217,20 @@ class Submitter:
         with _ending:
             if (submission := self._pending.get(future)) is None:
                 return
-            stand_in = None
+            local_outcome = None
             try:
                 if state is not None:
                     state.state_details.task_run_id = future.task_run_id
-                    stand_in = Outcome.of(state, self._context.annotation, cause=cause)
+                    local_outcome = Outcome.of(state, self._context.annotation, cause=cause)
                     if future.wrapped_future.status == "pending":
                         future.wrapped_future.release()
-                    record = prefect_internals.record_state
+                    record = prefect_engine.record_state
                     submission.variables.copy().run(
                         record, submission.task, future.task_run_id, state
                     )
             finally:
                 del self._pending[future]
-        future.settle(stand_in, self._connection.results.pop(future.wrapped_future.key, None))
+        future.settle(local_outcome, self._connection.results.pop(future.wrapped_future.key, None))
 
 
 _ending = threading.RLock()

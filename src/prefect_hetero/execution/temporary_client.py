@@ -7,7 +7,7 @@ from typing import Any, cast
 
 from distributed import Client, Security, get_worker
 
-from prefect_hetero.execution.project import share_project
+from prefect_hetero.execution.code_upload import share_project
 from prefect_hetero.placement import confinement
 from prefect_hetero.placement.context import PlacementContext
 

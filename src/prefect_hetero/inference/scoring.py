@@ -16,7 +16,7 @@ from prefect_hetero.dataset.transfer import as_block
 from prefect_hetero.diagnostics.progress import log_notice
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.execution.cudf_frames import InPlace
-from prefect_hetero.execution.provenance import bookkeeping_columns
+from prefect_hetero._compat.provenance import bookkeeping_columns
 from prefect_hetero.models import categories
 from prefect_hetero.models.columns import check_numeric
 from prefect_hetero.models.metadata import ModelMetadata

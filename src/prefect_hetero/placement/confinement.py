@@ -26,7 +26,7 @@ from distributed.worker_state_machine import SecedeEvent
 from prefect_hetero.execution import gpu_graphs
 from prefect_hetero.placement.annotation import APPLIED, SENT, PlacementAnnotation
 from prefect_hetero.placement.context import PlacementContext, current_context
-from prefect_hetero.run_store.plugin import JOB, RESULT, WANT
+from prefect_hetero.run_store.plugin import PAYLOAD, RESULT, WANT
 
 # The scopes of the Prefect tasks running in this process, by Dask key.
 running: dict[str, PlacementContext] = {}
@@ -51,7 +51,7 @@ def install() -> None:
     shared_expression: Any = SingletonExpr.__new__
 
     @functools.wraps(submit_graph)
-    def labelled(client: Client, expr: Expr, *args: Any, **kwargs: Any) -> Any:
+    def annotated(client: Client, expr: Expr, *args: Any, **kwargs: Any) -> Any:
         context = current_context() or _context_of_plain_thread()
         annotation = (
             context.annotation
@@ -88,7 +88,7 @@ def install() -> None:
         return _expressions.setdefault((owner, cls, made._name), made)
 
     SingletonExpr.__new__ = staticmethod(own_expression)  # type: ignore[method-assign]
-    Client._graph_to_futures = labelled  # type: ignore[method-assign,assignment]
+    Client._graph_to_futures = annotated  # type: ignore[method-assign,assignment]
     SyncMethodMixin.sync = seceded  # type: ignore[method-assign]
 
 
@@ -154,9 +154,9 @@ def adopt(client: Client, keys: Iterable[Key]) -> dict[Key, Future[Any]]:
     return futures
 
 
-def send_job(client: Client, run: str, task: str, job: bytes) -> None:
+def send_payload(client: Client, run: str, task: str, payload: bytes) -> None:
     """Leave a task's inputs with the scheduler, ahead of the task and without waiting."""
-    client._send_to_scheduler({"op": JOB, "run": run, "task": task, "job": job})
+    client._send_to_scheduler({"op": PAYLOAD, "run": run, "task": task, "job": payload})
 
 
 def collect_results(client: Client) -> dict[Key, bytes]:

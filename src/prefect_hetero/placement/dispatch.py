@@ -22,7 +22,7 @@ class Dispatcher:
         self.leases: dict[str, Lease] = {}
         self.remark = ""
         self.gated: set[TaskState] = set()
-        self._homeless_since: dict[TaskState, float] = {}
+        self._unplaceable_since: dict[TaskState, float] = {}
 
     def gate(self, ts: TaskState) -> None:
         self.gated.add(ts)
@@ -69,38 +69,38 @@ class Dispatcher:
     def review(self) -> None:
         """Refuse work that has had no fitting worker for longer than its run allows."""
         now = time.monotonic()
-        since, self._homeless_since = self._homeless_since, {}
+        since, self._unplaceable_since = self._unplaceable_since, {}
         for ts, annotation, run in self._unplaced():
             if ts.state != "no-worker":
                 continue
-            if restrictions.unstick(self._scheduler, ts):
+            if restrictions.loosen(self._scheduler, ts):
                 restrictions.start(self._scheduler, ts)
-            elif not self._has_home(ts):
-                self._homeless_since[ts] = since.get(ts, now)
-                if now - self._homeless_since[ts] >= run.wait_seconds:
+            elif not self._has_fitting_worker(ts):
+                self._unplaceable_since[ts] = since.get(ts, now)
+                if now - self._unplaceable_since[ts] >= run.wait_seconds:
                     restrictions.refuse(self._scheduler, ts, self._explain(ts, annotation, run))
 
     def waiting(self, run: RunPolicy) -> dict[str, str]:
         """Say what each of a run's Prefect tasks is held up by."""
         reasons = {}
         for ts, annotation, owner in self._unplaced():
-            if owner is run and (ts in self._homeless_since or is_gated(ts)):
+            if owner is run and (ts in self._unplaceable_since or is_gated(ts)):
                 need = show_need(ts.resource_restrictions or {})
                 event = f"join, for up to {run.wait_seconds:g} s"
                 reasons[annotation.task] = (
-                    f"{need} to {event if ts in self._homeless_since else 'be free'}"
+                    f"{need} to {event if ts in self._unplaceable_since else 'be free'}"
                 )
         return reasons
 
     def _unplaced(self) -> list[tuple[TaskState, PlacementAnnotation, RunPolicy]]:
-        labelled = ((ts, annotation_of(ts)) for ts in self._scheduler.unrunnable)
+        annotated = ((ts, annotation_of(ts)) for ts in self._scheduler.unrunnable)
         return [
             (ts, annotation, self._runs[annotation.run])
-            for ts, annotation in labelled
+            for ts, annotation in annotated
             if annotation and annotation.run in self._runs
         ]
 
-    def _has_home(self, ts: TaskState) -> bool:
+    def _has_fitting_worker(self, ts: TaskState) -> bool:
         if ts.host_restrictions:
             return bool(self._scheduler.valid_workers(ts))
         named = None if is_gated(ts) else ts.worker_restrictions

@@ -28,7 +28,7 @@ from dask.utils import key_split
 from prefect_hetero._compat.cudf_expressions import Detached
 from prefect_hetero.placement.annotation import PlacementAnnotation
 from prefect_hetero.placement.context import PlacementContext
-from prefect_hetero.placement.handover import Handover, handover
+from prefect_hetero._compat.handover import Handover, handover
 
 C = TypeVar("C")
 
@@ -91,14 +91,14 @@ def unpin(collection: C) -> tuple[C, PlacementAnnotation | None]:
     return collection, None
 
 
-def hand_over(collection: C, maker: PlacementAnnotation, context: PlacementContext) -> C:
+def hand_over(collection: C, producer: PlacementAnnotation, context: PlacementContext) -> C:
     """Return a collection that `scope` can use, and that is still computed under `maker`."""
-    if maker.pool == context.annotation.pool:
+    if producer.pool == context.annotation.pool:
         return collection
     if isinstance(collection, FrameBase) and not is_repeatable(collection.expr):
-        with context.on_behalf_of(maker).entered():
+        with context.on_behalf_of(producer).entered():
             collection = context.client.persist(collection.optimize())
-    return pin(collection, maker)
+    return pin(collection, producer)
 
 
 def is_repeatable(expr: Expr) -> bool:

@@ -20,7 +20,7 @@ from prefect_hetero.placement.annotation import (
     PlacementAnnotation,
     borrow,
 )
-from prefect_hetero.placement.handover import annotation_handed_over
+from prefect_hetero._compat.handover import annotation_handed_over
 from prefect_hetero.placement.policy import RunPolicy
 from prefect_hetero.placement.pools import Resources, WorkerInfo, fits
 
@@ -36,24 +36,24 @@ def annotation_of(ts: TaskState) -> PlacementAnnotation | None:
 
 def take_annotations(tasks: Iterable[TaskState]) -> dict[TaskState, PlacementAnnotation]:
     """Return the label of each new task: the sender's, or that of a handover downstream of it."""
-    labels = {
+    annotations = {
         ts: PlacementAnnotation.from_dict(ts.annotations.pop(SENT))
         for ts in tasks
         if ts.annotations and SENT in ts.annotations
     }
     handed_over: set[TaskState] = set()
-    ends = {ts: annotation for ts in labels if (annotation := annotation_handed_over(ts.run_spec))}
-    for end, maker in ends.items():
-        annotation = replace(maker, run=labels[end].run, held=labels[end].held)
+    ends = {ts: annotation for ts in annotations if (annotation := annotation_handed_over(ts.run_spec))}
+    for end, producer in ends.items():
+        annotation = replace(producer, run=annotations[end].run, held=annotations[end].held)
         upstream = list(end.dependencies)
         while upstream:
             ts = upstream.pop()
-            if ts in labels and ts not in handed_over:
+            if ts in annotations and ts not in handed_over:
                 handed_over.add(ts)
-                labels[ts] = annotation
+                annotations[ts] = annotation
                 if ts not in ends:
                     upstream.extend(ts.dependencies)
-    return labels
+    return annotations
 
 
 def confine(
@@ -88,7 +88,7 @@ def is_gated(ts: TaskState) -> bool:
     return ts.worker_restrictions == {GATE}
 
 
-def unstick(scheduler: Scheduler, ts: TaskState) -> bool:
+def loosen(scheduler: Scheduler, ts: TaskState) -> bool:
     """Let a task that allows other workers go to the rest of its pool, once its own are gone."""
     movable = bool(ts.annotations and ts.annotations.get(_MOVABLE))
     if movable and ts.worker_restrictions and ts.worker_restrictions.isdisjoint(scheduler.workers):

@@ -13,7 +13,7 @@ from typing import Any
 from dask.typing import Key
 from distributed import Worker, WorkerPlugin
 
-from prefect_hetero._compat.fetching import drop_idle_connections, fail_dependents
+from prefect_hetero._compat.dask_cluster import drop_idle_connections, fail_dependents
 from prefect_hetero.execution import gpu_graphs, resident
 from prefect_hetero.placement import confinement
 from prefect_hetero.placement.annotation import APPLIED

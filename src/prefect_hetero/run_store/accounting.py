@@ -14,7 +14,7 @@ from prefect_hetero.run_store.records import Progress, Run, Usage, WorkerLog
 
 
 @dataclass(frozen=True)
-class News:
+class Updates:
     """What the flow's process passes on to Prefect.
 
     Attributes:
@@ -89,11 +89,11 @@ def note_progress(run: Run, task: str, progress: Progress) -> None:
         run.trainings[task] = progress
 
 
-def take_news(run: Run) -> News:
+def take_updates(run: Run) -> Updates:
     lines, trainings = run.lines.take(), run.trainings
     run.trainings = {}
     keys = {line.task for line in lines} | trainings.keys()
-    return News(lines, trainings, {key: run.usage[key] for key in keys if key in run.usage})
+    return Updates(lines, trainings, {key: run.usage[key] for key in keys if key in run.usage})
 
 
 def _usage(run: Run, annotation: PlacementAnnotation) -> Usage:

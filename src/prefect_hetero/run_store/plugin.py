@@ -27,7 +27,7 @@ from prefect_hetero.run_store.records import (
 from prefect_hetero.run_store.relay import RELAY, Relay
 
 WANT = "prefect-hetero-want"
-JOB = "prefect-hetero-job"
+PAYLOAD = "prefect-hetero-job"
 LINE = "prefect-hetero-line"
 RESULT = "prefect-hetero-result"
 
@@ -53,7 +53,7 @@ class RunStore(SchedulerPlugin):
         serve(scheduler, self)
         scheduler.handlers[RELAY] = Relay().handle
         scheduler.stream_handlers[WANT] = self._want
-        scheduler.stream_handlers[JOB] = self._take_job
+        scheduler.stream_handlers[PAYLOAD] = self._take_payload
         scheduler.stream_handlers[LINE] = self._take_line
         self._sampling = PeriodicCallback(self._sample_memory, _SAMPLE_MS)
         self._sampling.start()
@@ -159,17 +159,17 @@ class RunStore(SchedulerPlugin):
         accounting.note_workers(self._scheduler, record)
         return list(record.usage.values()), record.workers, record.notices
 
-    def news(self, run: str) -> accounting.News:
-        return accounting.take_news(self._run(run))
+    def news(self, run: str) -> accounting.Updates:
+        return accounting.take_updates(self._run(run))
 
     def _run(self, run: str) -> Run:
         if run not in self._runs:
             raise HeteroError(ENDED)
         return self._runs[run]
 
-    def _take_job(self, run: str, task: str, job: bytes, client: str) -> None:
+    def _take_payload(self, run: str, task: str, payload: bytes, client: str) -> None:
         if run in self._runs:
-            self._runs[run].attempts[task] = Attempts(job=job)
+            self._runs[run].attempts[task] = Attempts(payload=payload)
 
     def _take_line(self, run: str, line: tuple[Any, ...], worker: str) -> None:
         if run in self._runs:

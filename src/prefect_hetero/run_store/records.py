@@ -90,7 +90,7 @@ class Attempts:
         copy: The result, if it is small.
     """
 
-    job: bytes = b""
+    payload: bytes = b""
     count: int = 0
     finished: bool = False
     copy: bytes | None = None
@@ -118,7 +118,7 @@ class Run:
 
     def finish(self, task: str, copy: bytes | None) -> None:
         attempts = self.attempts.setdefault(task, Attempts())
-        attempts.finished, attempts.job = True, b""
+        attempts.finished, attempts.payload = True, b""
         attempts.notes.clear()
         if copy is not None and self.copied + len(copy) <= COPIES_PER_RUN:
             attempts.copy = copy

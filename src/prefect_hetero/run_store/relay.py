@@ -24,7 +24,7 @@ class Relay:
     """The scheduler's part."""
 
     def __init__(self) -> None:
-        self._bells: dict[str, Comm] = {}
+        self._listeners: dict[str, Comm] = {}
         self._calls: dict[str, tuple[asyncio.Future[Comm], asyncio.Event]] = {}
 
     async def handle(self, comm: Comm, action: str, name: str) -> None:
@@ -35,18 +35,18 @@ class Relay:
             await comm.close()
 
     async def _listen(self, comm: Comm, run: str) -> None:
-        self._bells[run] = comm
+        self._listeners[run] = comm
         try:
             await comm.write("listening")
             await comm.read()
         finally:
-            del self._bells[run]
+            del self._listeners[run]
 
     async def _dial(self, comm: Comm, run: str) -> None:
         call = uuid.uuid4().hex
         answer, over = self._calls[call] = asyncio.Future[Comm](), asyncio.Event()
         try:
-            await self._bells[run].write(call)
+            await self._listeners[run].write(call)
             other = await asyncio.wait_for(answer, _ANSWER_SECONDS)
             await splice((comm.read, comm.write), (other.read, other.write))
         finally:

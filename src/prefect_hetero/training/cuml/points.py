@@ -17,7 +17,7 @@ from prefect_hetero.dataset.packing import complete, pack_table
 from prefect_hetero.diagnostics.progress import warn
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.execution.cudf_frames import unconverted
-from prefect_hetero.execution.provenance import bookkeeping_columns
+from prefect_hetero._compat.provenance import bookkeeping_columns
 from prefect_hetero.models.columns import check_numeric
 from prefect_hetero.placement.context import PlacementContext
 from prefect_hetero.placement.pinning import unpin

@@ -19,7 +19,7 @@ from prefect_hetero.dataset.scatter import Feed
 from prefect_hetero.diagnostics.progress import ProgressReporter, log_notice, warn
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.execution.cudf_frames import unconverted
-from prefect_hetero.execution.provenance import bookkeeping_columns
+from prefect_hetero._compat.provenance import bookkeeping_columns
 from prefect_hetero.models import categories
 from prefect_hetero.models.columns import Columns, choose_columns
 from prefect_hetero.models.metadata import ModelMetadata

@@ -18,7 +18,7 @@ from typing import Any
 
 import cloudpickle
 
-from prefect_hetero.execution.sources import Bundle, fetch
+from prefect_hetero.execution.code_bundles import Bundle, fetch
 
 CachedFunction = type(functools.cache(len))
 
@@ -26,7 +26,7 @@ _lock = threading.RLock()
 
 
 @dataclass(frozen=True)
-class Cargo:
+class CodePlan:
     """How the flow's own modules travel.
 
     Attributes:
@@ -45,50 +45,50 @@ class Cargo:
 class Pickler(cloudpickle.Pickler):
     """With no cargo, this is cloudpickle's."""
 
-    def __init__(self, file: Any, cargo: Cargo | None = None, **options: Any) -> None:
+    def __init__(self, file: Any, plan: CodePlan | None = None, **options: Any) -> None:
         super().__init__(file, **{"protocol": pickle.HIGHEST_PROTOCOL} | options)
-        self._cargo = cargo
+        self._plan = plan
 
     def dump(self, obj: Any) -> None:
-        with _by_value(self._cargo.modules if self._cargo else {}):
+        with _by_value(self._plan.modules if self._plan else {}):
             super().dump(obj)
 
     def reducer_override(self, obj: Any) -> Any:
-        if self._cargo is not None:
+        if self._plan is not None:
             if isinstance(obj, FunctionType | type | CachedFunction):
-                return self._definition(obj, self._cargo)
+                return self._definition(obj, self._plan)
             if isinstance(obj, ModuleType):
-                return self._module(obj, self._cargo)
+                return self._module(obj, self._plan)
             if type(obj) is logging.Logger and obj.level and not obj.name.startswith("prefect"):
                 # Its module does not run there, and with it the call that set its level.
                 return _logger, (obj.name, obj.level)
         return super().reducer_override(obj)
 
-    def _definition(self, obj: Any, cargo: Cargo) -> Any:
-        home, bundle = getattr(obj, "__module__", None) or "", cargo.bundle
-        module = cargo.modules.get(home)
-        if module and bundle and home in bundle.files and (path := _path_to(obj, module)):
-            return fetch, (f"{bundle.name}.{home}", path)
+    def _definition(self, obj: Any, plan: CodePlan) -> Any:
+        module_name, bundle = getattr(obj, "__module__", None) or "", plan.bundle
+        module = plan.modules.get(module_name)
+        if module and bundle and module_name in bundle.files and (path := _path_to(obj, module)):
+            return fetch, (f"{bundle.name}.{module_name}", path)
         if module and isinstance(obj, CachedFunction):
             raise pickle.PicklingError(f"{obj!r} can only be pickled by its name")
         reduced = super().reducer_override(obj)
         if reduced is NotImplemented:
-            cargo.needs.add(home.partition(".")[0])
+            plan.needs.add(module_name.partition(".")[0])
         elif bundle and isinstance(obj, FunctionType):
             owner, namespace = obj.__globals__.get("__name__"), reduced[1][1]
-            if owner == "__main__" or owner in cargo.modules:
+            if owner == "__main__" or owner in plan.modules:
                 package = obj.__globals__.get("__package__") or ""
                 namespace["__package__"] = f"{bundle.name}.{package}".rstrip(".")
         return reduced
 
-    def _module(self, module: ModuleType, cargo: Cargo) -> Any:
-        name, bundle = module.__name__, cargo.bundle
-        if name not in cargo.modules:
+    def _module(self, module: ModuleType, plan: CodePlan) -> Any:
+        name, bundle = module.__name__, plan.bundle
+        if name not in plan.modules:
             if name in sys.modules:
-                cargo.needs.add(name.partition(".")[0])
+                plan.needs.add(name.partition(".")[0])
             return NotImplemented
         # A package's attributes include modules that the bundle may lack.
-        is_plain = not hasattr(module, "__path__") or name in cargo.whole
+        is_plain = not hasattr(module, "__path__") or name in plan.whole
         if bundle and name in bundle.files and is_plain:
             return import_module, (f"{bundle.name}.{name}",)
         # As its content comes second, modules may refer to each other.

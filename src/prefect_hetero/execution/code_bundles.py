@@ -48,7 +48,7 @@ class Bundle:
         return PREFIX + digest.hexdigest()[:12]
 
 
-class Delivery(SchedulerPlugin):
+class BundleUpload(SchedulerPlugin):
     """Keeps a bundle on the scheduler and on all workers, late ones too, until its run ends."""
 
     def __init__(self, bundle: Bundle, run: str) -> None:
@@ -57,7 +57,7 @@ class Delivery(SchedulerPlugin):
 
     async def start(self, scheduler: Scheduler) -> None:
         _add(self._bundle, self)
-        plugin = pickle.dumps(_Holder(self._bundle))
+        plugin = pickle.dumps(_BundleOnWorker(self._bundle))
         sending = scheduler.register_worker_plugin(None, plugin, self.name, idempotent=True)
         # A frozen or dying worker must not hold the run up.
         with suppress(OSError):
@@ -69,7 +69,7 @@ class Delivery(SchedulerPlugin):
             _remove(self._bundle, self)
 
 
-class _Holder(WorkerPlugin):
+class _BundleOnWorker(WorkerPlugin):
     def __init__(self, bundle: Bundle) -> None:
         self._bundle = bundle
 

@@ -21,9 +21,9 @@ from distributed.protocol import pickle as dask_pickle
 from prefect.context import FlowRunContext
 
 from prefect_hetero.clusters.versions import run_on_workers
-from prefect_hetero.execution import sources
-from prefect_hetero.execution.imports import Tree
-from prefect_hetero.execution.shipping import CachedFunction, Cargo, Pickler
+from prefect_hetero.execution import code_bundles
+from prefect_hetero.execution.import_graph import ImportGraph
+from prefect_hetero.execution.code_pickling import CachedFunction, CodePlan, Pickler
 from prefect_hetero.placement import confinement
 from prefect_hetero.placement.context import PlacementContext
 from prefect_hetero.placement.pools import Resources
@@ -38,7 +38,7 @@ _EVERYWHERE = {
     *("", "cloudpickle", "dask", "distributed", "fsspec", "numpy", "pandas", "prefect"),
     *("prefect_dask", "pyarrow", "pydantic", "pydantic_core", "typing_extensions", "xgboost"),
 }
-_STAY_AT_HOME = (
+_UNPICKLABLE = (
     CachedFunction,
     type(threading.Lock()),
     type(threading.RLock()),
@@ -51,7 +51,7 @@ _STAY_AT_HOME = (
 _projects: weakref.WeakKeyDictionary[Client, "weakref.ref[Project]"] = weakref.WeakKeyDictionary()
 
 
-class Project:
+class ProjectCode:
     """The code of one run: the modules under its working folder, its flow's and its tasks'.
 
     Args:
@@ -63,8 +63,8 @@ class Project:
         self._roots = {Path(context.folder).resolve()}
         self._entries: set[str] = set()
         self._flows: set[str] = set()
-        self._unfit: frozenset[str] = frozenset()
-        self._cargo = Cargo()
+        self._unpicklable: frozenset[str] = frozenset()
+        self._plan = CodePlan()
         self._planned_for: list[int] = []
         self._sent: set[str] = set()
         self._lacks: dict[tuple[str, ...], dict[str, list[str]]] = {}
@@ -73,50 +73,50 @@ class Project:
             _projects[context.flow_client] = weakref.ref(self)
             _watch_graphs()
 
-    def cargo(self, function: Callable[..., Any] | None = None) -> Cargo | None:
+    def plan(self, function: Callable[..., Any] | None = None) -> CodePlan | None:
         """Say how the code of the current flow and of this task is to be pickled."""
         if self._context.lineage:
             # Inside a task, all of the project's code has arrived in a form that can go on.
             return None
         run = FlowRunContext.get()
-        flows = {_home(run.flow.fn)} if run and run.flow else set()
+        flows = {_module_of(run.flow.fn)} if run and run.flow else set()
         with self._lock:
-            if new := {*flows, _home(function)} - self._entries:
+            if new := {*flows, _module_of(function)} - self._entries:
                 self._entries |= new
                 self._flows |= flows
                 self._roots.update(filter(None, map(_root_of, new)))
             if self._planned_for != self._imports():
-                self._adopt(self._plan(self._unfit))
-            return self._cargo
+                self._adopt(self._make_plan(self._unpicklable))
+            return self._plan
 
     def pack(
         self, function: Callable[..., Any] | None, needs: set[str], dump: Callable[[Any], T]
     ) -> T:
         """Call `dump` with a cargo that works, and add the packages that it needs to `needs`."""
-        if (cargo := self.cargo(function)) is None:
+        if (plan := self.plan(function)) is None:
             return dump(None)
         try:
-            return dump(replace(cargo, needs=needs))
+            return dump(replace(plan, needs=needs))
         except Exception:
-            unfit = {name for name, module in cargo.modules.items() if _holds_unpicklable(module)}
-            if unfit <= self._unfit:
+            unpicklable = {name for name, module in plan.modules.items() if _holds_unpicklable(module)}
+            if unpicklable <= self._unpicklable:
                 raise
         with self._lock:
-            cargo = self._plan(self._unfit | unfit)
-            packed = dump(replace(cargo, needs=needs))
-            self._unfit |= unfit
-            self._adopt(cargo)
+            plan = self._make_plan(self._unpicklable | unpicklable)
+            packed = dump(replace(plan, needs=needs))
+            self._unpicklable |= unpicklable
+            self._adopt(plan)
         return packed
 
     def refusal(self, what: str, needs: set[str], pool: Resources) -> str | None:
         """Name the workers of a pool that lack one of these packages."""
-        needs = {name for name in needs - _EVERYWHERE if not name.startswith(sources.PREFIX)}
+        needs = {name for name in needs - _EVERYWHERE if not name.startswith(code_bundles.PREFIX)}
         if self._shared_path or not needs:
             return None
         known = self._lacks.setdefault(tuple(sorted(pool)), {})
         if new := sorted(needs - known.keys()):
             names = {worker.address: worker.name for worker in self._context.workers(pool)}
-            found = run_on_workers(self._context.client, sources.lacking, new, workers=list(names))
+            found = run_on_workers(self._context.client, code_bundles.lacking, new, workers=list(names))
             for package in new:
                 known[package] = [names[at] for at, lacks in found.items() if package in lacks]
         if missing := sorted(package for package in needs if known[package]):
@@ -128,7 +128,7 @@ class Project:
             )
         return None
 
-    def _plan(self, unfit: frozenset[str]) -> Cargo:
+    def _make_plan(self, unpicklable: frozenset[str]) -> CodePlan:
         """Send as source what a function imports when it runs, and what cannot go by value."""
         files = {
             name: file
@@ -137,27 +137,27 @@ class Project:
         }
         modules = {name: module for name in files if (module := sys.modules.get(name))}
         script = _file_of("__main__", sys.modules.get("__main__"))
-        tree = Tree(self._is_own, files | ({"__main__": script} if script else {}))
-        reached = tree.reached_from(self._entries)
-        late = {name for each in reached for name in tree.imports_of(each).late}
+        graph = ImportGraph(self._is_own, files | ({"__main__": script} if script else {}))
+        reached = graph.reached_from(self._entries)
+        late = {name for each in reached for name in graph.imports_of(each).late}
         # The flow's own module is left for as long as can be: importing it may do anything.
         candidates = (reached.keys() & modules.keys()) - self._flows
-        unfit |= {name for name in candidates if _holds(modules[name], _STAY_AT_HOME)}
-        wanted = tree.reached_from((late | unfit) - {"__main__"})
+        unpicklable |= {name for name in candidates if _holds(modules[name], _UNPICKLABLE)}
+        wanted = graph.reached_from((late | unpicklable) - {"__main__"})
         wanted.pop("__main__", None)
         contents = {
             name: (str(file), file.read_bytes() if file.is_file() else b"")
             for name, file in wanted.items()
         }
-        return Cargo(modules, sources.Bundle(contents) if contents else None, unfit)
+        return CodePlan(modules, code_bundles.Bundle(contents) if contents else None, unpicklable)
 
-    def _adopt(self, cargo: Cargo) -> None:
-        if (bundle := cargo.bundle) and bundle.name not in self._sent:
+    def _adopt(self, plan: CodePlan) -> None:
+        if (bundle := plan.bundle) and bundle.name not in self._sent:
             self._context.client.register_plugin(
-                sources.Delivery(bundle, self._context.annotation.run)
+                code_bundles.BundleUpload(bundle, self._context.annotation.run)
             )
             self._sent.add(bundle.name)
-        self._cargo, self._planned_for = cargo, self._imports()
+        self._plan, self._planned_for = plan, self._imports()
 
     def _imports(self) -> list[int]:
         """Return something that changes when modules are imported or replaced."""
@@ -165,7 +165,7 @@ class Project:
 
     def _is_own(self, name: str, file: Path) -> bool:
         top = name.partition(".")[0]
-        if top in _NEVER_OWN or top.startswith(sources.PREFIX) or file.suffix != ".py":
+        if top in _NEVER_OWN or top.startswith(code_bundles.PREFIX) or file.suffix != ".py":
             return False
         file = file.resolve()
         return (
@@ -181,7 +181,7 @@ def share_project(flow_client: Client, other: Client) -> None:
     _projects[other] = _projects[flow_client]
 
 
-def _home(function: Callable[..., Any] | None) -> str:
+def _module_of(function: Callable[..., Any] | None) -> str:
     return getattr(function, "__module__", None) or ""
 
 
@@ -229,7 +229,7 @@ def _holds_unpicklable(module: ModuleType) -> bool:
         cloudpickle.dumps([value for value in _values(module) if not callable(value)])
     except Exception:
         return True
-    return _holds(module, _STAY_AT_HOME)
+    return _holds(module, _UNPICKLABLE)
 
 
 def _values(module: ModuleType) -> Iterable[Any]:
@@ -239,7 +239,7 @@ def _values(module: ModuleType) -> Iterable[Any]:
             yield value
             if isinstance(value, type) and value.__module__ == module.__name__:
                 inner = [getattr(each, "__func__", each) for each in vars(value).values()]
-                yield from (each for each in inner if isinstance(each, _STAY_AT_HOME))
+                yield from (each for each in inner if isinstance(each, _UNPICKLABLE))
 
 
 @functools.cache
@@ -252,18 +252,18 @@ def _watch_graphs() -> None:
         client = confinement.current_client.get()
         project = _projects[client]() if client and client in _projects else None
         is_on_loop = project and project._context.client.asynchronous
-        if not project or is_on_loop or not (cargo := project.cargo()) or not cargo.modules:
+        if not project or is_on_loop or not (plan := project.plan()) or not plan.modules:
             return stock(value, buffer_callback=buffer_callback, **options)
         buffers: list[Any] = []
         keep = buffer_callback and buffers.append
 
-        def dump(cargo: Cargo) -> bytes:
+        def dump(plan: CodePlan) -> bytes:
             buffers.clear()
-            Pickler(file := io.BytesIO(), cargo, buffer_callback=keep).dump(value)
+            Pickler(file := io.BytesIO(), plan, buffer_callback=keep).dump(value)
             return file.getvalue()
 
         pickled = stock(value, buffer_callback=keep, **options)
-        if _mention_of(tuple(cargo.modules)).search(pickled):
+        if _mention_of(tuple(plan.modules)).search(pickled):
             pickled = project.pack(None, set(), dump)
         for buffer in buffers:
             buffer_callback(buffer)

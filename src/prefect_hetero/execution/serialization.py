@@ -23,9 +23,9 @@ from prefect.futures import PrefectFuture
 from prefect.utilities.annotations import BaseAnnotation
 
 from prefect_hetero._compat.cudf_expressions import is_cudf
-from prefect_hetero.execution.buffers import LARGE, Buffer, Repeats
+from prefect_hetero.execution.buffers import LARGE, Buffer, RepeatedValues
 from prefect_hetero.execution.cudf_frames import portable, receive, reduce_plain
-from prefect_hetero.execution.shipping import Cargo, Pickler
+from prefect_hetero.execution.code_pickling import CodePlan, Pickler
 from prefect_hetero.placement import confinement
 from prefect_hetero.placement.annotation import PlacementAnnotation
 from prefect_hetero.placement.context import PlacementContext
@@ -37,7 +37,7 @@ _COLLECTIONS = (FrameBase, Array, Bag, Delayed)
 
 
 @dataclass(frozen=True)
-class Parcel:
+class SerializedValue:
     """A pickled value, with what must be restored around it.
 
     Attributes:
@@ -50,7 +50,7 @@ class Parcel:
     body: bytes = field(repr=False)
     collections: bytes = field(repr=False)
     keys: tuple[Key, ...]
-    maker: PlacementAnnotation
+    producer: PlacementAnnotation
     buffers: tuple[Buffer | Shared[Buffer], ...] = field(default=(), repr=False)
 
     @property
@@ -60,26 +60,26 @@ class Parcel:
 
     def open(self, context: PlacementContext, upstream: Callable[[int], Any] | None = None) -> Any:
         """Unpickle the value for use in `scope`. `upstream` resolves its Prefect futures."""
-        parts = _Parts(confinement.adopt(context.client, self.keys) if self.keys else {}, upstream)
-        context.futures.update(parts.futures.values())
-        token = _parts.set(parts)
+        restored = _Restored(confinement.adopt(context.client, self.keys) if self.keys else {}, upstream)
+        context.futures.update(restored.futures.values())
+        token = _restored.set(restored)
         try:
             if self.collections:
                 built = pickle.loads(self.collections)
-                parts.collections = [receive(each, self.maker, context) for each in built]
+                restored.collections = [receive(each, self.producer, context) for each in built]
             buffers = (each.get() if isinstance(each, Shared) else each for each in self.buffers)
             return pickle.loads(self.body, buffers=[buffer.copy() for buffer in buffers])
         finally:
-            _parts.reset(token)
+            _restored.reset(token)
 
 
 def pack(
     value: Any,
-    maker: PlacementAnnotation,
+    producer: PlacementAnnotation,
     on_future: Callable[[PrefectFuture[Any]], Reduced] | None = None,
-    cargo: Cargo | None = None,
-    repeats: Repeats | None = None,
-) -> Parcel:
+    plan: CodePlan | None = None,
+    repeats: RepeatedValues | None = None,
+) -> SerializedValue:
     """Pickle a value. A Prefect future in it becomes its result, unless `on_future` says how."""
     keys: dict[Key, None] = {}
     collections: list[Any] = []
@@ -92,12 +92,12 @@ def pack(
 
     def dump(what: Any, found: list[Any] | None, **options: Any) -> bytes:
         file = io.BytesIO()
-        _Pickler(file, keys, found, on_future or _as_result, cargo, **options).dump(what)
+        _Pickler(file, keys, found, on_future or _as_result, plan, **options).dump(what)
         return file.getvalue()
 
     body = dump(value, collections, buffer_callback=stays_inside)
-    apart = dump([portable(each, maker) for each in collections], None) if collections else b""
-    return Parcel(body, apart, tuple(keys), maker, tuple(buffers))
+    apart = dump([portable(each, producer) for each in collections], None) if collections else b""
+    return SerializedValue(body, apart, tuple(keys), producer, tuple(buffers))
 
 
 def as_upstream(index: int) -> Reduced:
@@ -115,10 +115,10 @@ class _Pickler(Pickler):
         keys: dict[Key, None],
         collections: list[Any] | None,
         on_future: Callable[[PrefectFuture[Any]], Reduced],
-        cargo: Cargo | None,
+        plan: CodePlan | None,
         **options: Any,
     ) -> None:
-        super().__init__(file, cargo, **options)
+        super().__init__(file, plan, **options)
         self._keys, self._collections, self._on_future = keys, collections, on_future
 
     def reducer_override(self, obj: Any) -> Any:
@@ -141,13 +141,13 @@ class _Pickler(Pickler):
 
 
 @dataclass
-class _Parts:
+class _Restored:
     futures: dict[Key, Future[Any]]
     upstream: Callable[[int], Any] | None
     collections: list[Any] = field(default_factory=list)
 
 
-_parts: ContextVar[_Parts] = ContextVar("hetero_parcel")
+_restored: ContextVar[_Restored] = ContextVar("hetero_parcel")
 
 
 def _as_result(future: PrefectFuture[Any]) -> Reduced:
@@ -168,15 +168,15 @@ def _our_task(module: str, name: str) -> Any:
 
 
 def _future(key: Key) -> Future[Any]:
-    return _parts.get().futures[key]
+    return _restored.get().futures[key]
 
 
 def _collection(index: int) -> Any:
-    return _parts.get().collections[index]
+    return _restored.get().collections[index]
 
 
 def _upstream(index: int) -> Any:
-    upstream = _parts.get().upstream
+    upstream = _restored.get().upstream
     assert upstream is not None
     return upstream(index)
 

@@ -14,17 +14,17 @@ from prefect import State, Task, states
 from prefect.transactions import get_transaction
 
 from prefect_hetero.clusters.gpus import current_gpu
-from prefect_hetero.clusters.stand_in import fall_back_to_cpu
+from prefect_hetero.clusters.local_outcome import fall_back_to_cpu
 from prefect_hetero.diagnostics.progress import run_logger
 from prefect_hetero.errors import HeteroError
-from prefect_hetero.execution.parcels import Parcel, pack
+from prefect_hetero.execution.serialization import SerializedValue, pack
 from prefect_hetero.placement import confinement
 from prefect_hetero.placement.context import Cancelled, PlacementContext
 from prefect_hetero.placement.interrupts import GRACE_SECONDS, raise_in
 from prefect_hetero.placement.pools import GPU_MARKER
 
 
-class Body:
+class TaskBody:
     """One task's function on this worker.
 
     Attributes:
@@ -35,7 +35,7 @@ class Body:
         self._context, self._attempt = context, attempt
         self._interrupt: Callable[[], object] | None = None
         self._lock = threading.Lock()
-        self.packed: tuple[Any, Parcel] | None = None
+        self.packed: tuple[Any, SerializedValue] | None = None
 
     def around(self, task: Task[Any, Any]) -> Task[Any, Any]:
         """Return a copy of the task that runs its function through this object."""
@@ -69,9 +69,9 @@ class Body:
             return
         self._context.cancelled.set()
         confinement.release(self._context.futures)
-        _later(GRACE_SECONDS, self._insist)
+        _later(GRACE_SECONDS, self._interrupt_now)
 
-    def _insist(self) -> None:
+    def _interrupt_now(self) -> None:
         with self._lock:
             if self._interrupt:
                 self._interrupt()
@@ -79,7 +79,7 @@ class Body:
     @contextmanager
     def _running(self, task: Task[Any, Any], interrupt: Callable[[], object]) -> Iterator[None]:
         self._context.check_cancelled()
-        self._introduce()
+        self._log_start()
         inherited = set(self._context.futures)
 
         def release_own() -> None:
@@ -100,7 +100,7 @@ class Body:
             if alarm:
                 alarm.cancel()
 
-    def _introduce(self) -> None:
+    def _log_start(self) -> None:
         worker = get_worker()
         pool = "GPU" if GPU_MARKER in worker.state.total_resources else "CPU"
         run_logger().info("Running on the %s worker %s.", pool, worker.name)
@@ -118,17 +118,17 @@ class Body:
         if isinstance(result, State):
             return result
         try:
-            parcel = pack(result, self._context.annotation)
+            serialized = pack(result, self._context.annotation)
         except (TypeError, AttributeError, ValueError, RuntimeError) as error:
             raise HeteroError(
                 f"A task's result must be pickled to leave its worker, but this "
                 f"{type(result).__name__} cannot be: {error}. Return plain data or a Dask "
                 "collection, and no client, lock or open file."
             ) from error
-        if parcel.keys and (transaction := get_transaction()):
+        if serialized.keys and (transaction := get_transaction()):
             # It points into the cluster's memory, which will be gone before a cache is read.
             transaction.write_on_commit = False
-        self.packed = (result, parcel)
+        self.packed = (result, serialized)
         return result
 
     def _cancelled_or_raise(self, error: BaseException) -> State[Any]:

@@ -41,7 +41,7 @@ def imports_in(source: bytes | str, package: str) -> Imports:
     return Imports(frozenset(every), frozenset(late))
 
 
-class Tree:
+class ImportGraph:
     """The files of a project's own modules, by name."""
 
     def __init__(self, is_own: Callable[[str, Path], bool], loaded: dict[str, Path]) -> None:
