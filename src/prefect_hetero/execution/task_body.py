@@ -14,7 +14,7 @@ from prefect import State, Task, states
 from prefect.transactions import get_transaction
 
 from prefect_hetero.clusters.gpus import current_gpu
-from prefect_hetero.clusters.local_outcome import fall_back_to_cpu
+from prefect_hetero.clusters.stand_in import fall_back_to_cpu
 from prefect_hetero.diagnostics.progress import run_logger
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.execution.serialization import SerializedValue, pack
