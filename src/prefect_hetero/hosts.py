@@ -7,12 +7,12 @@ from typing import Any
 from prefect import Flow
 
 from prefect_hetero.clusters.base import load_cluster
-from prefect_hetero.clusters.hosts.job import find_job
 from prefect_hetero.clusters.hosts.sagemaker import SageMakerCluster
-from prefect_hetero.clusters.hosts.together import follow, lead_hosts
 from prefect_hetero.clusters.sagemaker import channels
+from prefect_hetero.clusters.sagemaker.job import find_job, follow, lead_hosts
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.models.model import Model
+from prefect_hetero.preload import worker_preload
 from prefect_hetero.runner import HeteroTaskRunner
 
 
@@ -35,9 +35,9 @@ def run_on_hosts(
     try:
         with channels.announced(job.channels):
             if job.current != job.hosts[0]:
-                follow(block, job)
+                follow(block, job, worker_preload())
                 raise SystemExit(0)
-            with lead_hosts(block, job):
+            with lead_hosts(block, job, worker_preload()):
                 runner: Any = HeteroTaskRunner(block)
                 result = flow.with_options(task_runner=runner)(**parameters)
                 result = asyncio.run(result) if flow.isasync else result

@@ -18,8 +18,8 @@ from prefect_dask.task_runners import PrefectDaskFuture
 from prefect_hetero._compat.prefect_dask import intercept_clients
 from prefect_hetero.clusters.base import ClusterBlock, ClusterSettings
 from prefect_hetero.clusters.choice import choose_cluster, cluster_parameter
+from prefect_hetero.clusters.lifecycle import open_as_dask_would, open_cluster
 from prefect_hetero.clusters.local import LocalMixedCluster
-from prefect_hetero.clusters.stock import open_as_dask_would
 from prefect_hetero.diagnostics.progress import run_logger
 from prefect_hetero.execution import buffers
 from prefect_hetero._compat import prefect_engine
@@ -32,6 +32,7 @@ from prefect_hetero.placement import confinement
 from prefect_hetero.placement.context import current_context
 from prefect_hetero.placement.pools import CPU_POOL, Resources, pool_of
 from prefect_hetero.placement.tags import need_of
+from prefect_hetero.preload import worker_preload
 from prefect_hetero.report import performance
 from prefect_hetero.report.reporter import Reporter
 
@@ -216,7 +217,7 @@ class HeteroTaskRunner(DaskTaskRunner):
         with ExitStack() as stack:
             if isinstance(choice, ClusterBlock):
                 settings: ClusterSettings = choice
-                target = stack.enter_context(choice._open_early())
+                target = stack.enter_context(open_cluster(choice, worker_preload(), wait=False))
             else:
                 live = None if isinstance(choice, tuple) else choice
                 # Dask's arguments describe the runner's cluster, and not that of a parameter.

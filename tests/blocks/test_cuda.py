@@ -2,8 +2,7 @@
 
 import pytest
 
-from prefect_hetero.clusters.cuda import incompatibility
-from prefect_hetero.clusters.gpus import GPUInfo
+from prefect_hetero.clusters.gpus import GPUInfo, incompatibility
 
 CUDA_13, CUDA_12 = {"cupy": 13, "cudf": 13, "xgboost": 12}, {"cupy": 12, "xgboost": 12}
 

@@ -7,9 +7,9 @@ from pydantic import ValidationError
 
 from prefect_hetero import ExistingCluster, HeteroError, LocalMixedCluster, RMMConfig
 from prefect_hetero.clusters.gpus import GPUInfo
-from prefect_hetero.clusters.local_plan import plan_workers
-from prefect_hetero.clusters.rmm_setup import reason_to_leave
-from prefect_hetero.clusters.sizes import in_bytes
+from prefect_hetero.clusters.local.plan import plan_workers
+from prefect_hetero.clusters.rmm import in_bytes
+from prefect_hetero.clusters.rmm_setup import reason_to_skip
 
 GB = 10**9
 CARDS = [GPUInfo(str(n), "H100", 80 * GB, 80 * GB) for n in range(2)]
@@ -127,5 +127,5 @@ def test_a_pool_that_would_starve_xgboost_is_warned_of(size):
     ],
 )
 def test_only_an_idle_bare_worker_gets_our_rmm_settings(current, busy, expected):
-    reason = reason_to_leave({"rmm_pool_size": 0.25}, current, busy, 80 * GB)
+    reason = reason_to_skip({"rmm_pool_size": 0.25}, current, busy, 80 * GB)
     assert expected in reason if expected else reason == expected

@@ -5,8 +5,8 @@ from distributed import Security
 
 import prefect_hetero
 from prefect_hetero import EC2Cluster, ExistingCluster, LocalMixedCluster
+from prefect_hetero.clusters.ephemeral import Identity
 from prefect_hetero.clusters.kubernetes import manifests
-from prefect_hetero.clusters.life_cycle import Identity
 from prefect_hetero.clusters.rmm import dask_cuda_options
 from tests.examples.pages import runs
 

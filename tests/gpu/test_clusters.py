@@ -141,7 +141,7 @@ def test_ucx_opens_no_cuda_context_in_the_processes_that_have_no_gpu(tmp_path):
     code = f"""
 import dask, sys
 from prefect_hetero import LocalMixedCluster
-from prefect_hetero.clusters.local_start import prepare_protocol
+from prefect_hetero.clusters.local.start import prepare_protocol
 sys.path.append({str(tmp_path)!r})
 prepare_protocol(LocalMixedCluster(protocol="ucx", enable_nvlink=True))
 for name in ("tcp", "create-cuda-context", "cuda-copy", "nvlink"):

@@ -18,14 +18,13 @@ from prefect_hetero import (
 )
 from prefect_hetero.cli.arguments import build_parser
 from prefect_hetero.cli.hosting import settings_of
-from prefect_hetero.clusters.adaptive.local import parts_of
 from prefect_hetero.clusters.adaptive.policy import Limits, Unit, size_for, to_retire
 from prefect_hetero.clusters.base import load_cluster
 from prefect_hetero.clusters.ephemeral import worker_arguments
 from prefect_hetero.clusters.gpus import GPUInfo
 from prefect_hetero.clusters.hosts.serving import named
-from prefect_hetero.clusters.kubernetes.diagnosis import explain_pod
-from prefect_hetero.clusters.local_plan import plan_workers
+from prefect_hetero.clusters.kubernetes.provider import explain_pod
+from prefect_hetero.clusters.local.plan import parts_of, plan_workers
 from prefect_hetero.clusters.sagemaker import channels
 
 EC2 = {"image": "hetero:1", "ami": "ami-1", "instance_profile": "dask"}
@@ -202,9 +201,12 @@ def test_the_blocks_need_no_platform_library_until_they_are_used():
 import sys
 sys.modules.update(dask_kubernetes=None, kr8s=None, dask_cloudprovider=None, distributed=None)
 from prefect_hetero._blocks import *
-for block in KubernetesCluster(image="a"), EC2Cluster(**{EC2}):
+blocks = KubernetesCluster(image="a"), EC2Cluster(**{EC2})
+del sys.modules["distributed"]
+from prefect_hetero.clusters.lifecycle import open_cluster
+for block in blocks:
     try:
-        block._open().__enter__()
+        open_cluster(block)
     except Exception as error:
         print(error)
 """

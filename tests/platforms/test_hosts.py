@@ -20,6 +20,7 @@ from prefect_hetero import (
     scale,
 )
 from prefect_hetero.cli import main
+from prefect_hetero.clusters.lifecycle import open_cluster
 from tests.platforms.helpers import COMMAND, Process, certificates, flags, free_port
 from tests.witness import here
 
@@ -126,7 +127,7 @@ def test_a_job_that_cannot_start_says_why(prefect_api, tmp_path):
     with pytest.raises(HeteroError, match="this is no SageMaker job"):
         run_on_hosts(SageMakerCluster(root=tmp_path), nothing)
     with pytest.raises(HeteroError, match="Have every host call `run_on_hosts"):
-        SageMakerCluster()._open().__enter__()
+        open_cluster(SageMakerCluster())
 
     (config := tmp_path / "input" / "config").mkdir(parents=True)
     (tmp_path / "output").mkdir()

@@ -21,9 +21,9 @@ from prefect_hetero import (
     scale,
     train_xgboost,
 )
+from prefect_hetero.clusters.adaptive.controller import Scaler, Trouble
+from prefect_hetero.clusters.adaptive.plugin import install
 from prefect_hetero.clusters.adaptive.policy import Limits
-from prefect_hetero.clusters.adaptive.scaler import Scaler, Trouble
-from prefect_hetero.clusters.adaptive.sizer import install
 from prefect_hetero.clusters.rpc import Line
 from tests.support import wait_until
 from tests.witness import here, log_of, this_run

@@ -16,9 +16,9 @@ from scipy import stats
 from prefect_hetero import HeteroError, LocalMixedCluster, RMMConfig
 from prefect_hetero.cli import main
 from prefect_hetero.clusters.gpus import GPUInfo
-from prefect_hetero.clusters.local_plan import plan_workers
+from prefect_hetero.clusters.local.plan import plan_workers
 from prefect_hetero.clusters.rmm import dask_cuda_options
-from prefect_hetero.clusters.rmm_setup import reason_to_leave
+from prefect_hetero.clusters.rmm_setup import reason_to_skip
 from prefect_hetero.dataset.partitions import Facts
 from prefect_hetero.flows import sweep_results
 from prefect_hetero.flows.sweep_results import Interval, Sample, appended, paths_for
@@ -94,8 +94,8 @@ def test_pytorch_and_cupy_are_given_to_dask_cuda():
 
     wanted, pool = dask_cuda_options(rmm), {"rmm_pool_size": 0.25}
     reordered = pool | {"rmm_allocator_external_lib_list": ["torch", "cupy"]}
-    assert reason_to_leave(wanted, reordered, False, 0) == ""
-    assert "set up otherwise" in reason_to_leave(wanted, pool, False, 0)
+    assert reason_to_skip(wanted, reordered, False, 0) == ""
+    assert "set up otherwise" in reason_to_skip(wanted, pool, False, 0)
     with pytest.raises(ValidationError, match="need a pool"):
         RMMConfig(torch_allocator=True)
 

@@ -11,16 +11,20 @@ from pathlib import Path
 
 from distributed import Scheduler
 from distributed.core import Status
+from tornado.httpserver import HTTPServer
+from tornado.web import Application, RequestHandler
 
 from prefect_hetero.cli import hosting
-from prefect_hetero.clusters.adaptive.sizer import install
+from prefect_hetero.clusters.adaptive.plugin import Sizer, install
 from prefect_hetero.clusters.hosts import network
-from prefect_hetero.clusters.hosts.attendance import Attendance
 from prefect_hetero.clusters.hosts.serving import lead, without_stand_in
 from prefect_hetero.errors import HeteroError
+from prefect_hetero.preload import worker_preload
 
 _POLL_SECONDS = 0.5
 _DISMISSAL_SECONDS = 5
+# A client whose machine has lost power may seem connected for hours.
+_SILENCE_SECONDS = 180
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -38,7 +42,7 @@ def run(arguments: argparse.Namespace) -> None:
         raise HeteroError(f"The folder of {arguments.scheduler_file} cannot be written to.")
 
     with ExitStack() as stack:
-        target = stack.enter_context(lead(block, host, arguments.port, security))
+        target = stack.enter_context(lead(block, host, arguments.port, security, worker_preload()))
         stop, cluster = hosting.stop_signal(), target.cluster
         sizer = cluster.sync(install, cluster.scheduler) if arguments.no_workers else None
         attendance = Attendance(cluster.scheduler, sizer)
@@ -79,3 +83,41 @@ def _written(path: Path, address: str) -> Iterator[None]:
         yield
     finally:
         path.unlink(missing_ok=True)
+
+
+class Attendance:
+    """Its methods run on the scheduler's event loop.
+
+    Args:
+        sizer: The scaling plugin, if its steps come from the process of a flow that owns the
+            cluster. They count as attendance, as that flow connects only once workers have joined.
+    """
+
+    def __init__(self, scheduler: Scheduler, sizer: Sizer | None) -> None:
+        self._scheduler, self._sizer = scheduler, sizer
+        self._last = time.monotonic()
+
+    async def absence(self) -> float:
+        """Return for how many seconds no flow has been there. Ask at least every few seconds."""
+        if any(
+            name in self._scheduler.client_comms
+            and not name.startswith("Client-worker-")
+            and time.time() - client.last_seen < _SILENCE_SECONDS
+            for name, client in self._scheduler.clients.items()
+        ):
+            self._last = time.monotonic()
+        return time.monotonic() - max(self._last, self._sizer.last_step if self._sizer else 0)
+
+    async def publish(self, host: str, port: int) -> HTTPServer:
+        """Answer Kubernetes' probes, and the question by which the Dask operator ends a cluster.
+
+        Dask's own HTTP API could answer too, but lets anybody retire workers.
+        """
+        absence = self.absence
+
+        class Status(RequestHandler):
+            async def get(self) -> None:
+                self.write({"idle_since": time.time() - await absence()})
+
+        routes = Application([("/health|/api/v1/check_idle", Status)], log_function=lambda _: None)
+        return routes.listen(port, host)

@@ -8,9 +8,9 @@ from distributed import Client
 
 from prefect_hetero.cli.common import cluster_of, listen
 from prefect_hetero.clusters.base import ClusterBlock, ClusterSettings, Target, load_cluster
-from prefect_hetero.clusters.cuda import incompatibility
 from prefect_hetero.clusters.existing import ExistingCluster
-from prefect_hetero.clusters.gpus import GPUInfo
+from prefect_hetero.clusters.gpus import GPUInfo, incompatibility
+from prefect_hetero.clusters.lifecycle import open_cluster
 from prefect_hetero.clusters.local import LocalMixedCluster
 from prefect_hetero.clusters.versions import Mismatch, ask_all, mismatches
 from prefect_hetero.execution.connection import address_of, open_client
@@ -21,6 +21,7 @@ from prefect_hetero.placement.pools import (
     show_resources,
     start_command,
 )
+from prefect_hetero.preload import worker_preload
 
 # A dask-cuda worker has this plugin, but no GPU resource until a run gives it one.
 _IS_DASK_CUDA = (
@@ -32,7 +33,7 @@ _IS_DASK_CUDA = (
 def run(arguments: argparse.Namespace) -> int:
     given = cluster_of(arguments) or LocalMixedCluster()
     block = load_cluster(given) if isinstance(given, str) else given
-    with block._open() as target:
+    with open_cluster(block, worker_preload()) as target:
         with open_client(target) as client:
             address, problems = client.scheduler.address, _survey(client, block.require_gpu)
         problems += [Mismatch(warning, False) for warning in target.warnings]

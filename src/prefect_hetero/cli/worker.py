@@ -18,6 +18,7 @@ from prefect_hetero.clusters.hosts import network
 from prefect_hetero.clusters.hosts.serving import join, without_stand_in
 from prefect_hetero.clusters.rpc import Line
 from prefect_hetero.errors import HeteroError
+from prefect_hetero.preload import worker_preload
 
 _POLL_SECONDS = 0.25
 
@@ -43,7 +44,7 @@ def run(arguments: argparse.Namespace) -> None:
     address = _find(address, file, security, arguments.insecure, block.wait_seconds)
     # Batch systems may start several of these on one machine.
     name = arguments.name or f"{socket.gethostname().partition('.')[0]}-{uuid.uuid4().hex[:4]}"
-    with join(block, address, name, host, security) as member:
+    with join(block, address, name, host, security, worker_preload()) as member:
         stop = hosting.stop_signal()
         hosting.say(
             *(f"Warning: {warning}" for warning in member.warnings),

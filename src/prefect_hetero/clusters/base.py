@@ -1,8 +1,10 @@
 """What all cluster Blocks share."""
 
+import logging
 import re
+from collections.abc import Iterator
 from concurrent.futures import Future
-from contextlib import AbstractContextManager
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -99,14 +101,6 @@ class ClusterBlock(ClusterSettings):
         }
         return schema | {"properties": fields}
 
-    def _open(self) -> AbstractContextManager[Target]:
-        """Start or find the cluster. Leaving the context removes what entering it created."""
-        raise TypeError(f"{type(self).__name__} does not say how to reach a cluster.")
-
-    def _open_early(self) -> AbstractContextManager[Target]:
-        """The same, but workers may still be `starting`."""
-        return self._open()
-
 
 def is_block_name(value: object) -> bool:
     """Say whether a value is meant as a cluster Block's "type-slug/name"."""
@@ -139,3 +133,21 @@ def load_cluster(name: str) -> ClusterBlock:
             "such as 'hetero-existing-cluster/NAME' or 'hetero-local-cluster/NAME'."
         )
     return block
+
+
+def dask_log_level() -> str:
+    """Return the level for a cluster that we start: the one in Dask's configuration, if any."""
+    import dask
+
+    return str(dask.config.get("logging.distributed", "error")).upper()
+
+
+@contextmanager
+def quiet_dask() -> Iterator[None]:
+    logger = logging.getLogger("distributed")
+    before = logger.level
+    logger.setLevel(dask_log_level())
+    try:
+        yield
+    finally:
+        logger.setLevel(before)

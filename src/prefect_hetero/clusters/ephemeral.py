@@ -2,11 +2,24 @@
 
 import json
 import os
-from typing import Any, Self
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any, Protocol
 
-from pydantic import Field, model_validator
+from distributed import Security
+from prefect.context import FlowRunContext
 
-from prefect_hetero.clusters.pooled import ElasticCluster
+from prefect_hetero.clusters.adaptive.controller import Platform, Scaler, Trouble
+from prefect_hetero.clusters.adaptive.policy import Limits, prospects
+from prefect_hetero.clusters.base import Target, quiet_dask
+from prefect_hetero.clusters.pooled import EphemeralCluster, max_workers
+from prefect_hetero.clusters.rmm import starvation_warning
+from prefect_hetero.clusters.rpc import Line
+from prefect_hetero.diagnostics.progress import run_logger
+from prefect_hetero.errors import HeteroError
 
 PORT = 8786
 # The label, or tag, of all that a run creates.
@@ -14,56 +27,10 @@ FLOW_RUN = "prefect.io/flow-run-id"
 
 # Only on the scheduler's own loopback, as the dashboard asks for no password.
 _DASHBOARD = "127.0.0.1:8788"
+_POLL_SECONDS = 0.5
 
 
-class RentedCluster(ElasticCluster):
-    """A cluster whose scheduler and workers run from a container image, linked by TLS."""
-
-    image: str = Field(
-        pattern=r"^[A-Za-z0-9][\w./:@-]*$",
-        title="Image",
-        description="A container image with prefect-hetero, in the same versions as the flow has.",
-    )
-    cpu_workers: int = Field(
-        default=2, ge=0, title="CPU Workers", description="How many pods, or instances, to keep."
-    )
-    gpu_workers: int = Field(
-        default=1,
-        ge=0,
-        title="GPU Workers",
-        description="How many pods, or instances, to keep. With a maximum, it may be 0.",
-    )
-    wait_seconds: float = Field(
-        default=900,
-        ge=0,
-        allow_inf_nan=False,
-        title="Wait (Seconds)",
-        description="How long the scheduler, or a new worker, may take to start.",
-    )
-    idle_timeout_seconds: int = Field(
-        default=600,
-        ge=10,
-        title="Idle Timeout (Seconds)",
-        description="If the flow's process is killed, the cluster ends itself after this time.",
-    )
-
-    @model_validator(mode="after")
-    def _options_fit_a_command_line(self) -> Self:
-        for name in ("scheduler_options", "cpu_worker_options", "gpu_worker_options"):
-            options = getattr(self, name)
-            if found := sorted(options.keys() & {"env", "security", "host"}):
-                raise ValueError(
-                    f"{name} go on a command line that others can read, and cannot hold "
-                    f"{found[0]!r}. The Block sets up TLS itself, and has fields for secrets."
-                )
-            try:
-                json.dumps(options)
-            except TypeError as error:
-                raise ValueError(f"{name} must be plain JSON values: {error}.") from None
-        return self
-
-
-def scheduler_arguments(block: RentedCluster) -> list[str]:
+def scheduler_arguments(block: EphemeralCluster) -> list[str]:
     """Return the arguments of `prefect-hetero` for the scheduler, less those for TLS."""
     options = {"dashboard_address": _DASHBOARD} | block.scheduler_options
     listening = ["--host", "0.0.0.0", "--port", str(PORT)]
@@ -71,7 +38,7 @@ def scheduler_arguments(block: RentedCluster) -> list[str]:
 
 
 def worker_arguments(
-    block: RentedCluster, pool: str, count: int, address: str, name: str
+    block: EphemeralCluster, pool: str, count: int, address: str, name: str
 ) -> list[str]:
     """Return the same for a pod or instance that has `count` workers of one pool."""
     own = ["threads", "memory_limit", "resources", "worker_options"]
@@ -98,3 +65,121 @@ def tls_arguments(folder: str) -> list[str]:
 
 def _settings(settings: dict[str, Any]) -> list[str]:
     return ["--settings", json.dumps(settings)]
+
+
+@dataclass(frozen=True)
+class Identity:
+    """What sets one run's cluster apart.
+
+    Attributes:
+        labels: For all that is created.
+        security: A certificate made for this run, which every process of the cluster shows.
+    """
+
+    name: str
+    labels: dict[str, str]
+    security: Security
+
+    @property
+    def tls_files(self) -> dict[str, str]:
+        pem = self.security.get_tls_config_for_role("worker")
+        return {"tls.crt": pem["cert"], "tls.key": pem["key"]}
+
+
+class Provider(Platform, Protocol):
+    """A platform that runs the scheduler too."""
+
+    def workers_per_unit(self, pool: str) -> int:
+        """Known once the scheduler has been asked for."""
+
+    def start_scheduler(self) -> None:
+        """Create the scheduler and what it needs. It may answer later."""
+
+    def scheduler_address(self) -> str | None:
+        """Return the address at which this process can try it, once there is one."""
+
+    def scheduler_trouble(self) -> Trouble | None:
+        """Look into a scheduler that does not answer."""
+
+    def remove_all(self) -> None:
+        """Remove all that was created, however far that got."""
+
+
+@contextmanager
+def start_ephemeral_cluster(
+    block: EphemeralCluster, provide: Callable[[Identity], Provider]
+) -> Iterator[Target]:
+    identity = _new_identity()
+    provider = provide(identity)
+    with ExitStack() as stack:
+        stack.enter_context(quiet_dask())
+        stack.callback(_remove, provider, identity)
+        run_logger().info("Starting the cluster %s.", identity.name)
+        provider.start_scheduler()
+        # Workers come second, so that none is paid for while the scheduler cannot end it.
+        line = _reach(provider, identity.security, block.wait_seconds, stack)
+        limits = {pool: _limits(block, pool, provider) for pool in ("cpu", "gpu")}
+        scaler = Scaler(line, provider, limits, block.scale_down_seconds, block.wait_seconds)
+        scaler.fill()
+        stack.enter_context(scaler.running())
+        warning = block.rmm and starvation_warning(block.rmm, 0)
+        yield Target(
+            line.address,
+            client_options={"security": identity.security},
+            expect={pool: each.minimum * each.workers for pool, each in limits.items()},
+            fixed=True,
+            on_demand=prospects(limits),
+            rmm_applied=True,
+            warnings=(warning,) if warning else (),
+        )
+
+
+def _new_identity() -> Identity:
+    run = FlowRunContext.get()
+    labels = {FLOW_RUN: str(run.flow_run.id)} if run and run.flow_run else {}
+    return Identity(f"hetero-{uuid.uuid4().hex[:10]}", labels, Security.temporary())
+
+
+def _limits(block: EphemeralCluster, pool: str, provider: Provider) -> Limits:
+    least, resources = getattr(block, f"{pool}_workers"), getattr(block, f"{pool}_resources")
+    workers = provider.workers_per_unit(pool)
+    return Limits.of(
+        pool, least, max_workers(block, pool) or 0, resources, block.cpu_threads, workers
+    )
+
+
+def _reach(provider: Provider, security: Security, seconds: float, stack: ExitStack) -> Line:
+    deadline = time.monotonic() + seconds
+    line, silence, told = None, "", set()
+    while True:
+        if line is None and (address := provider.scheduler_address()):
+            line = stack.enter_context(Line(address, security))
+        if line and not (silence := line.silence()):
+            return line
+        trouble = provider.scheduler_trouble()
+        if trouble and trouble.fatal:
+            raise HeteroError(f"The cluster's scheduler failed to start. {trouble.text}")
+        if time.monotonic() >= deadline:
+            reason = f"Nothing answers at {line.address} ({silence})." if line else ""
+            raise HeteroError(
+                f"The cluster's scheduler did not start within {seconds:g} s. "
+                f"{trouble.text if trouble else reason} Change the cluster's Block, or raise "
+                "wait_seconds."
+            )
+        if trouble and trouble.text not in told:
+            told.add(trouble.text)
+            run_logger().info("%s", trouble.text)
+        time.sleep(_POLL_SECONDS)
+
+
+def _remove(provider: Provider, identity: Identity) -> None:
+    """A failure here must not hide how the flow ended."""
+    try:
+        provider.remove_all()
+    except Exception as error:
+        run_logger().error(
+            "The cluster %s could not be removed in full. %s Whatever of it still runs ends "
+            "itself after its idle timeout.",
+            identity.name,
+            error,
+        )

@@ -1,9 +1,8 @@
 """The Block for a cluster that somebody else runs."""
 
 import json
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
@@ -11,6 +10,7 @@ from pydantic import ConfigDict, Field, model_validator
 
 from prefect_hetero.clusters.base import ClusterBlock, Target, shown_address
 from prefect_hetero.errors import HeteroError
+from prefect_hetero.utils.waiting import wait_until
 
 
 class ExistingCluster(ClusterBlock):
@@ -80,41 +80,47 @@ class ExistingCluster(ClusterBlock):
             )
         return self
 
-    @contextmanager
-    def _open(self) -> Iterator[Target]:
-        yield Target(
-            self.address or self._address_from_file(),
-            client_options={"timeout": max(self.wait_seconds, 2), **self._security()},
-            expect={"cpu": self.cpu_workers, "gpu": self.gpu_workers},
-        )
 
-    def _address_from_file(self) -> str:
-        # Dask's own client would wait for this file for ever.
-        path = Path(str(self.scheduler_file)).expanduser()
-        deadline = time.monotonic() + self.wait_seconds
-        while True:
-            with suppress(OSError, ValueError, KeyError, TypeError):
-                return str(json.loads(path.read_text())["address"])
-            if time.monotonic() >= deadline:
-                state = "holds no address" if path.exists() else "does not exist"
-                raise HeteroError(
-                    f"The scheduler file {path} {state}, after {self.wait_seconds:g} s. Start "
-                    "`dask scheduler` with that --scheduler-file, or raise wait_seconds."
-                )
-            time.sleep(0.1)
+def find_cluster(block: ExistingCluster) -> Target:
+    """Return the Block's cluster, after waiting for its scheduler file if it has one."""
+    return Target(
+        block.address or _wait_for_scheduler_file(block),
+        client_options={"timeout": max(block.wait_seconds, 2), **_security(block)},
+        expect={"cpu": block.cpu_workers, "gpu": block.gpu_workers},
+    )
 
-    def _security(self) -> dict[str, Any]:
-        from distributed import Security
 
-        if not self.tls_ca_file:
-            return {}
-        files = {
-            "tls_ca_file": self.tls_ca_file,
-            "tls_client_cert": self.tls_cert_file,
-            "tls_client_key": self.tls_key_file,
-        }
-        paths = {name: Path(path).expanduser() for name, path in files.items() if path}
-        if missing := [str(path) for path in paths.values() if not path.is_file()]:
-            raise HeteroError(f"The TLS file {missing[0]} does not exist where the flow runs.")
-        options = {name: str(path) for name, path in paths.items()}
-        return {"security": Security(**options, require_encryption=True)}
+def read_scheduler_file(file: str | Path) -> str | None:
+    """Return the address in a scheduler file, or None if the file is missing or holds none."""
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        return str(json.loads(Path(os.path.expanduser(file)).read_text())["address"])
+    return None
+
+
+def _wait_for_scheduler_file(block: ExistingCluster) -> str:
+    # Dask's own client would wait for this file for ever.
+    path = Path(str(block.scheduler_file)).expanduser()
+    if address := wait_until(lambda: read_scheduler_file(path), block.wait_seconds):
+        return address
+    state = "holds no address" if path.exists() else "does not exist"
+    raise HeteroError(
+        f"The scheduler file {path} {state}, after {block.wait_seconds:g} s. Start "
+        "`dask scheduler` with that --scheduler-file, or raise wait_seconds."
+    )
+
+
+def _security(block: ExistingCluster) -> dict[str, Any]:
+    from distributed import Security
+
+    if not block.tls_ca_file:
+        return {}
+    files = {
+        "tls_ca_file": block.tls_ca_file,
+        "tls_client_cert": block.tls_cert_file,
+        "tls_client_key": block.tls_key_file,
+    }
+    paths = {name: Path(path).expanduser() for name, path in files.items() if path}
+    if missing := [str(path) for path in paths.values() if not path.is_file()]:
+        raise HeteroError(f"The TLS file {missing[0]} does not exist where the flow runs.")
+    options = {name: str(path) for name, path in paths.items()}
+    return {"security": Security(**options, require_encryption=True)}

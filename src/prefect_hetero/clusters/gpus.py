@@ -1,22 +1,37 @@
-"""The NVIDIA cards that this process may use. Looking creates no CUDA context."""
+"""The NVIDIA GPUs of this process, whether our libraries run on them, and the CPU fallback.
+
+Nothing here creates a CUDA context.
+"""
 
 import functools
 import glob
 import os
+import re
 import socket
 import sys
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from importlib import metadata
+from typing import TYPE_CHECKING, Any
 from uuid import UUID
 
 import pynvml
 
 from prefect_hetero.errors import HeteroError
 
+if TYPE_CHECKING:
+    from prefect_hetero.placement.context import PlacementContext
+
 _NO_DRIVER = (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
 # What a sound driver answers to a question that it has no answer to.
 _UNKNOWN = (pynvml.NVMLError_NotSupported, pynvml.NVMLError_FunctionNotFound)
+RAPIDS = ("cupy", "cudf")
+LIBRARIES = (*RAPIDS, "xgboost")
+
+# The least driver and compute capability that RAPIDS supports, by CUDA's major version.
+_LEAST = {12: (535, 7.0), 13: (580, 7.5)}
+_BUILDS = {"cupy": "cupy-cuda{}x", "cudf": "cudf-cu{}"}
 
 
 @dataclass(frozen=True)
@@ -152,3 +167,70 @@ def free_cupy_pool() -> None:
         and current_gpu()
     ):
         cupy.get_default_memory_pool().free_all_blocks()
+
+
+def installed_builds(libraries: Iterable[str] = LIBRARIES) -> dict[str, int]:
+    """Return the major version of CUDA that each library was built for, without importing it."""
+    builds = {}
+    for library in libraries:
+        for major in _LEAST:
+            with suppress(metadata.PackageNotFoundError):
+                if library in _BUILDS:
+                    metadata.distribution(_BUILDS[library].format(major))
+                    builds[library] = major
+                # XGBoost's wheel shows its CUDA only in the NCCL that it requires.
+                elif re.search(rf"nccl-cu{major}\b", " ".join(metadata.requires(library) or ())):
+                    builds[library] = major
+    return builds
+
+
+def incompatibility(gpu: GPUInfo, builds: Mapping[str, int]) -> str | None:
+    """Say why these builds cannot run on a GPU. What the driver does not report passes."""
+    if not builds:
+        return None
+    major = max(builds.values())
+    names = " and ".join(library for library in builds if builds[library] == major)
+    driver, capability = _LEAST[major]
+    older = f"nstall the `gpu-cu{major - 1}` extra of prefect-hetero in place of `gpu`"
+    least_driver, least_capability = _LEAST[min(_LEAST)]
+    if 0 < gpu.capability < capability:
+        remedy = f"I{older}" if gpu.capability >= least_capability else "Use a newer GPU"
+        return (
+            f"The CUDA {major} build of {names} needs compute capability {capability}, but the "
+            f"{gpu.name} has {gpu.capability}. {remedy}."
+        )
+    if gpu.cuda and gpu.cuda[0] < major:
+        remedy = f", or i{older}" if gpu.cuda[0] in _LEAST else f" to at least {least_driver}"
+        return (
+            f"The CUDA {major} build of {names} needs driver {driver} or later, but driver "
+            f"{gpu.driver} runs only CUDA {gpu.cuda[0]}.{gpu.cuda[1]}. Upgrade the driver{remedy}."
+        )
+    return None
+
+
+def check_builds(gpus: Iterable[GPUInfo], libraries: Iterable[str]) -> None:
+    """Raise now what CUDA would raise in the middle of a run, and with no remedy."""
+    for gpu in gpus:
+        if problem := incompatibility(gpu, installed_builds(libraries)):
+            raise HeteroError(problem)
+
+
+@functools.cache
+def usable_gpu() -> GPUInfo | None:
+    """Return this process's GPU, once it is known that our libraries can run on it."""
+    if gpu := current_gpu():
+        check_builds([gpu], LIBRARIES)
+    return gpu
+
+
+def fall_back_to_cpu(context: "PlacementContext", worker: str) -> None:
+    """Deal with a GPU worker that has no card, as the cluster's settings ask."""
+    # The version probe imports this module on the scheduler, where importing Prefect would stall.
+    from prefect_hetero.diagnostics.progress import warn
+
+    if context.require_gpu:
+        raise HeteroError(
+            f"The cluster has require_gpu=True, but the GPU worker {worker} has no card. Check "
+            "`nvidia-smi` and CUDA_VISIBLE_DEVICES there, or turn require_gpu off."
+        )
+    warn(f"The GPU worker {worker} has no card, so its CPU stands in for one.", once=True)

@@ -1,11 +1,12 @@
 """The description of the two pools, for every Block that starts workers."""
 
+import json
 from typing import Any, Self
 
 from pydantic import Field, model_validator
 
 from prefect_hetero.clusters.base import ClusterBlock
-from prefect_hetero.clusters.sizes import Size
+from prefect_hetero.clusters.rmm import Size
 from prefect_hetero.placement.tags import check_resources
 
 
@@ -82,18 +83,13 @@ class PooledCluster(ClusterBlock):
         description="Passed on to dask_cuda.CUDAWorker, or to distributed.Nanny for a stand-in.",
     )
 
-    def _most(self, pool: str) -> int | None:
-        """Return how large a pool can get, or None if that depends on the machine."""
-        count: int | None = getattr(self, f"{pool}_workers")
-        return count
-
     @model_validator(mode="after")
     def _describes_two_pools(self) -> Self:
         from dask.utils import parse_bytes
 
-        if self._most("cpu") == 0 and self._most("gpu") == 0:
+        if max_workers(self, "cpu") == 0 and max_workers(self, "gpu") == 0:
             raise ValueError("cpu_workers and gpu_workers are both 0. A cluster needs a worker.")
-        if self.require_gpu and self._most("gpu") == 0:
+        if self.require_gpu and max_workers(self, "gpu") == 0:
             raise ValueError("require_gpu is set, but the other settings leave no GPU to use.")
         if "GPU" in self.cpu_resources:
             raise ValueError("A worker with the resource GPU is a GPU worker: use gpu_workers.")
@@ -129,10 +125,6 @@ class ElasticCluster(PooledCluster):
         description="How long a worker above its pool's minimum may be idle before it is retired.",
     )
 
-    def _most(self, pool: str) -> int | None:
-        most: int | None = getattr(self, f"max_{pool}_workers")
-        return super()._most(pool) if most is None else most
-
     @model_validator(mode="after")
     def _minimum_is_within_maximum(self) -> Self:
         for name in ("cpu_workers", "gpu_workers"):
@@ -145,3 +137,57 @@ class ElasticCluster(PooledCluster):
                     "raise the second."
                 )
         return self
+
+
+class EphemeralCluster(ElasticCluster):
+    """A cluster whose scheduler and workers run from a container image, linked by TLS."""
+
+    image: str = Field(
+        pattern=r"^[A-Za-z0-9][\w./:@-]*$",
+        title="Image",
+        description="A container image with prefect-hetero, in the same versions as the flow has.",
+    )
+    cpu_workers: int = Field(
+        default=2, ge=0, title="CPU Workers", description="How many pods, or instances, to keep."
+    )
+    gpu_workers: int = Field(
+        default=1,
+        ge=0,
+        title="GPU Workers",
+        description="How many pods, or instances, to keep. With a maximum, it may be 0.",
+    )
+    wait_seconds: float = Field(
+        default=900,
+        ge=0,
+        allow_inf_nan=False,
+        title="Wait (Seconds)",
+        description="How long the scheduler, or a new worker, may take to start.",
+    )
+    idle_timeout_seconds: int = Field(
+        default=600,
+        ge=10,
+        title="Idle Timeout (Seconds)",
+        description="If the flow's process is killed, the cluster ends itself after this time.",
+    )
+
+    @model_validator(mode="after")
+    def _options_fit_a_command_line(self) -> Self:
+        for name in ("scheduler_options", "cpu_worker_options", "gpu_worker_options"):
+            options = getattr(self, name)
+            if found := sorted(options.keys() & {"env", "security", "host"}):
+                raise ValueError(
+                    f"{name} go on a command line that others can read, and cannot hold "
+                    f"{found[0]!r}. The Block sets up TLS itself, and has fields for secrets."
+                )
+            try:
+                json.dumps(options)
+            except TypeError as error:
+                raise ValueError(f"{name} must be plain JSON values: {error}.") from None
+        return self
+
+
+def max_workers(block: PooledCluster, pool: str) -> int | None:
+    """Return how large a pool can get, or None if that depends on the machine."""
+    maximum = getattr(block, f"max_{pool}_workers") if isinstance(block, ElasticCluster) else None
+    count: int | None = getattr(block, f"{pool}_workers") if maximum is None else maximum
+    return count

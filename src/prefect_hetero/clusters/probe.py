@@ -53,8 +53,7 @@ def _version(name: str) -> str | None:
 def _card() -> dict[str, Any] | None:
     if os.environ.get("CUDA_VISIBLE_DEVICES") == "" or not _version("prefect-hetero"):
         return None
-    from prefect_hetero.clusters.cuda import installed_builds
-    from prefect_hetero.clusters.gpus import current_gpu_now
+    from prefect_hetero.clusters.gpus import current_gpu_now, installed_builds
 
     gpu = current_gpu_now()
     return vars(gpu) | {"builds": installed_builds()} if gpu else None

@@ -1,9 +1,10 @@
-"""Applies an RMMConfig to the GPU workers of a cluster that we did not start."""
+"""Controls a worker's GPU memory allocators: RMM, and CUDA's own memory pools."""
 
 import logging
 import sys
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from typing import Any
 
@@ -15,9 +16,10 @@ from prefect_hetero.clusters.rmm import (
     RMMConfig,
     check_fits,
     dask_cuda_options,
+    in_bytes,
     starvation_warning,
+    with_bytes,
 )
-from prefect_hetero.clusters.sizes import in_bytes, with_bytes
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.placement.calls import call_async
 from prefect_hetero.placement.pools import GPU
@@ -37,9 +39,10 @@ _SETUP_NAMES = {
     LIBRARIES: "external_lib_list",
 }
 _applied: weakref.WeakKeyDictionary[Worker, Options] = weakref.WeakKeyDictionary()
+_UNAVAILABLE = (ImportError, AttributeError)
 
 
-def reason_to_leave(wanted: Options, current: Options, busy: bool, card_memory: int) -> str | None:
+def reason_to_skip(wanted: Options, current: Options, busy: bool, card_memory: int) -> str | None:
     """Say why a worker must keep its allocator: "" if it is as wanted, None if we may change it."""
     if current:
         if _in_blocks(current, card_memory) == _in_blocks(wanted, card_memory):
@@ -77,7 +80,7 @@ class RMMInstaller(WorkerPlugin):
         gpu, wanted = current_gpu(), dask_cuda_options(self._rmm)
         memory = gpu.memory if gpu else 0
         busy = bool(worker.state.all_running_tasks or worker.data)
-        reason = reason_to_leave(wanted, _current(worker, bool(gpu)), busy, memory)
+        reason = reason_to_skip(wanted, _current(worker, bool(gpu)), busy, memory)
         if reason is None and gpu is None:
             reason = "it has no card"
         if reason is None and self._rmm.torch_allocator and _torch_has_allocated():
@@ -137,3 +140,38 @@ def _in_blocks(options: Options, card_memory: int) -> Options:
         name: in_bytes(value, card_memory or 2**40) // 256 if name.endswith(sizes) else value
         for name, value in options.items()
     }
+
+
+def trim_rmm_pool() -> None:
+    """Have RMM's asynchronous allocator give back what is unused. It keeps its peak otherwise."""
+    with suppress(*_UNAVAILABLE, MemoryError):
+        import rmm
+        from cuda.bindings import driver
+
+        sample = rmm.DeviceBuffer(size=1)
+        its_pool = driver.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE
+        failed, pool = driver.cuPointerGetAttribute(its_pool, sample.ptr)
+        if not failed:
+            driver.cuMemPoolTrimTo(pool, 0)
+
+
+@contextmanager
+def default_pool_keeping_memory() -> Iterator[None]:
+    """By default the pool that XGBoost can use is emptied at each synchronization."""
+    _set_release_threshold(2**64 - 1)
+    try:
+        yield
+    finally:
+        _set_release_threshold(0)
+
+
+def _set_release_threshold(count: int) -> None:
+    with suppress(*_UNAVAILABLE):
+        from cuda.bindings import driver
+
+        driver.cuInit(0)
+        failed, pool = driver.cuDeviceGetDefaultMemPool(driver.cuDeviceGet(0)[1])
+        if not failed:
+            threshold = driver.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
+            driver.cuMemPoolSetAttribute(pool, threshold, driver.cuuint64_t(count))
+            driver.cuMemPoolTrimTo(pool, count)

@@ -10,7 +10,7 @@ from prefect import task
 from prefect.cache_policies import NO_CACHE
 
 from prefect_hetero._compat.cudf_expressions import ToPandas, is_cudf, new_collection
-from prefect_hetero.clusters.cuda import usable_gpu
+from prefect_hetero.clusters.gpus import usable_gpu
 from prefect_hetero.diagnostics.progress import warn
 from prefect_hetero.errors import HeteroError, PlacementError
 from prefect_hetero.execution.cudf_frames import as_cudf

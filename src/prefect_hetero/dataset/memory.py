@@ -6,10 +6,9 @@ from collections.abc import Sequence
 import xgboost
 from distributed import Worker, get_worker
 
-from prefect_hetero.clusters.async_pools import trim_rmm_pool
 from prefect_hetero.clusters.gpus import current_gpu_now, free_cupy_pool
-from prefect_hetero.clusters.rmm_setup import settings_of
-from prefect_hetero.clusters.sizes import in_bytes
+from prefect_hetero.clusters.rmm import in_bytes
+from prefect_hetero.clusters.rmm_setup import settings_of, trim_rmm_pool
 from prefect_hetero.clusters.versions import run_on_workers
 from prefect_hetero.data.devices import is_on_gpu
 from prefect_hetero.dataset.capacity import Memory

@@ -13,8 +13,7 @@ from distributed import get_worker
 from prefect import State, Task, states
 from prefect.transactions import get_transaction
 
-from prefect_hetero.clusters.gpus import current_gpu
-from prefect_hetero.clusters.stand_in import fall_back_to_cpu
+from prefect_hetero.clusters.gpus import current_gpu, fall_back_to_cpu
 from prefect_hetero.diagnostics.progress import run_logger
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.execution.serialization import SerializedValue, pack

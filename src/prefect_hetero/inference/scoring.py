@@ -7,7 +7,7 @@ from typing import Any
 
 import dask.dataframe as dd
 
-from prefect_hetero.clusters.cuda import usable_gpu
+from prefect_hetero.clusters.gpus import usable_gpu
 from prefect_hetero.data.columns import dtypes_of, find, listed
 from prefect_hetero.data.devices import moved
 from prefect_hetero.dataset.packing import pack_margins, pack_table

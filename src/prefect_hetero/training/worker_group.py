@@ -11,9 +11,7 @@ import psutil
 from distributed import Worker, get_worker
 
 from prefect_hetero.clusters.adaptive.requests import fill_pool
-from prefect_hetero.clusters.cuda import usable_gpu
-from prefect_hetero.clusters.gpus import GPUInfo, current_gpu_now
-from prefect_hetero.clusters.stand_in import fall_back_to_cpu
+from prefect_hetero.clusters.gpus import GPUInfo, current_gpu_now, fall_back_to_cpu, usable_gpu
 from prefect_hetero.clusters.versions import run_on_workers
 from prefect_hetero.diagnostics.progress import log_notice
 from prefect_hetero.errors import HeteroError, PlacementError

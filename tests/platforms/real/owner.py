@@ -5,8 +5,9 @@ import signal
 import sys
 
 import prefect_hetero
+from prefect_hetero.clusters.lifecycle import open_cluster
 
 if __name__ == "__main__":
-    with getattr(prefect_hetero, sys.argv[1])(**json.loads(sys.argv[2]))._open():
+    with open_cluster(getattr(prefect_hetero, sys.argv[1])(**json.loads(sys.argv[2]))):
         print("The cluster is up.", flush=True)
         signal.pause()

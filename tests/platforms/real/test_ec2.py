@@ -19,6 +19,7 @@ from prefect_aws import AwsCredentials
 
 from prefect_hetero import EC2Cluster, HeteroError, HeteroTaskRunner, PlacementError
 from prefect_hetero.clusters.ec2.account import CLUSTER_TAG, CREATED_TAG, Account
+from prefect_hetero.clusters.lifecycle import open_cluster
 from tests.platforms.helpers import Process
 from tests.support import wait_until
 from tests.witness import this_run
@@ -177,7 +178,7 @@ def test_instances_join_their_pools_and_go_after_a_failed_flow(aws, cloud, prefe
 
 def test_a_worker_that_ends_at_boot_fails_the_start_and_leaves_nothing(aws, cloud):
     block = EC2Cluster(**aws, cpu_workers=0, gpu_image="missing")
-    with pytest.raises(PlacementError, match=r"-gpu-0\) is terminated"), block._open():
+    with pytest.raises(PlacementError, match=r"-gpu-0\) is terminated"), open_cluster(block):
         pass
     assert len(cloud.booted) == 2
 
@@ -194,7 +195,7 @@ def test_what_cannot_work_is_refused_and_leaves_nothing(aws, cloud, prefect_api)
         ({"credentials": "aws-credentials/none"}, "could not be loaded"),
         ({"instance_profile": "none"}, "could not start a m6i.large instance"),
     ]:
-        with pytest.raises(HeteroError, match=message), EC2Cluster(**aws | settings)._open():
+        with pytest.raises(HeteroError, match=message), open_cluster(EC2Cluster(**aws | settings)):
             pass
 
 

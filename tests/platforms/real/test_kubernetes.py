@@ -16,6 +16,7 @@ from prefect_hetero import (
     RMMConfig,
     scale,
 )
+from prefect_hetero.clusters.lifecycle import open_cluster
 from tests.platforms.helpers import Process
 from tests.platforms.real.control_plane import control_plane
 from tests.platforms.real.kubelet import kubelet
@@ -160,7 +161,10 @@ def test_a_gpu_pod_that_stays_pending_gives_its_reason(fields, prefect_api, monk
     ],
 )
 def test_a_start_that_fails_says_why_and_leaves_nothing(fields, settings, message):
-    with pytest.raises(HeteroError, match=message), KubernetesCluster(**fields | settings)._open():
+    with (
+        pytest.raises(HeteroError, match=message),
+        open_cluster(KubernetesCluster(**fields | settings)),
+    ):
         pass
 
 

@@ -5,8 +5,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from prefect_hetero.clusters.adaptive.plugin import SCALING, PoolState, Sizer
 from prefect_hetero.clusters.adaptive.policy import Limits
-from prefect_hetero.clusters.adaptive.sizer import SCALING, PoolState, Sizer
 from prefect_hetero.diagnostics.progress import warn
 from prefect_hetero.errors import ScalingError
 from prefect_hetero.placement.context import PlacementContext

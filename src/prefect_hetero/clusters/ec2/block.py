@@ -1,19 +1,13 @@
 """The Block for a cluster of EC2 instances."""
 
 import ipaddress
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import partial
-from importlib.util import find_spec
 from typing import Self
 
 from prefect.blocks.fields import SecretDict
 from pydantic import Field, field_serializer, model_validator
 
 from prefect_hetero._compat.dumped_blocks import MASK
-from prefect_hetero.clusters.base import Target
-from prefect_hetero.clusters.ephemeral import RentedCluster
-from prefect_hetero.errors import HeteroError
+from prefect_hetero.clusters.pooled import EphemeralCluster
 
 _SHORTEST_PREFIX = 8
 
@@ -27,7 +21,7 @@ def is_wide_open(cidr: str) -> bool:
     return ipaddress.ip_network(cidr).prefixlen < _SHORTEST_PREFIX
 
 
-class EC2Cluster(RentedCluster):
+class EC2Cluster(EphemeralCluster):
     """A scheduler, CPU instances and GPU instances, started for the length of a run.
 
     Example:
@@ -137,16 +131,3 @@ class EC2Cluster(RentedCluster):
                     f"{cidr}. Give the address from which the flow connects, as in 203.0.113.7/32."
                 )
         return self
-
-    @contextmanager
-    def _open(self) -> Iterator[Target]:
-        if not (find_spec("dask_cloudprovider") and find_spec("aiobotocore")):
-            raise HeteroError(
-                "An EC2Cluster needs dask-cloudprovider. Install the `ec2` extra of prefect-hetero "
-                "where the flow runs, and in the image."
-            )
-        from prefect_hetero.clusters.ec2.provider import EC2
-        from prefect_hetero.clusters.life_cycle import rent
-
-        with rent(self, partial(EC2, self)) as target:
-            yield target

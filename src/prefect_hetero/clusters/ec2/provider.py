@@ -2,16 +2,20 @@
 
 import asyncio
 import json
+import shlex
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import dataclass
 from itertools import count as counter
 from typing import Any
 
 from botocore.exceptions import BotoCoreError, ClientError
+from dask_cloudprovider.aws.ec2 import EC2Instance
+from dask_cloudprovider.generic.vmcluster import VMCluster
 
 from prefect_hetero.clusters import ephemeral
-from prefect_hetero.clusters.adaptive.scaler import Trouble
+from prefect_hetero.clusters.adaptive.controller import Trouble
 from prefect_hetero.clusters.ec2 import boot
 from prefect_hetero.clusters.ec2.account import (
     CLUSTER_TAG,
@@ -21,8 +25,8 @@ from prefect_hetero.clusters.ec2.account import (
     parameter_of,
 )
 from prefect_hetero.clusters.ec2.block import EC2Cluster
-from prefect_hetero.clusters.ec2.instances import Setting, launch
-from prefect_hetero.clusters.life_cycle import Identity
+from prefect_hetero.clusters.ephemeral import Identity
+from prefect_hetero.clusters.pooled import max_workers
 from prefect_hetero.errors import HeteroError
 
 _LARGEST_PARAMETER = 8192
@@ -30,7 +34,7 @@ _LARGEST_PARAMETER = 8192
 _AT_ONCE = 5
 
 
-class EC2:
+class EC2Provider:
     """A `Provider` whose units are instances."""
 
     def __init__(self, block: EC2Cluster, identity: Identity) -> None:
@@ -120,7 +124,7 @@ class EC2:
         return text
 
     def _count_workers(self, pool: str) -> int:
-        if not self._block._most(pool):
+        if not max_workers(self._block, pool):
             return 1
         kind = getattr(self._block, f"{pool}_instance_type")
         cores, cards = self._account.describe_type(kind)
@@ -157,3 +161,67 @@ class EC2:
             if errors := [line for line in output.splitlines() if "Error" in line]:
                 return f"Its console says: {errors[-1].strip()[-400:]}"
         return f"`aws ec2 get-console-output --instance-id {id}` may say why."
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What all the instances of a cluster share."""
+
+    block: EC2Cluster
+    cluster: str
+    tags: dict[str, str]
+    region: str
+    vpc: str
+    subnet: str
+    groups: list[str]
+
+
+class _Manager:
+    """As much of a `VMCluster` as an `EC2Instance` uses."""
+
+    debug = False
+    render_cloud_init = VMCluster.render_cloud_init
+    render_process_cloud_init = VMCluster.render_process_cloud_init
+
+    def __init__(self, session: Any, name: str) -> None:
+        self.boto_session, self.uuid = session, name
+
+    def _log(self, message: str) -> None:
+        """The run's log says what matters."""
+
+
+async def launch(
+    session: Any, setting: Setting, role: str, name: str, command: list[str]
+) -> dict[str, Any]:
+    """Start an instance that runs a command in the image, and terminates when that ends."""
+    block, is_gpu = setting.block, role == "gpu"
+    profile = block.instance_profile
+    tags = setting.tags | {"Name": name}
+    instance = EC2Instance(
+        _Manager(session, setting.cluster),
+        {},
+        region=setting.region,
+        bootstrap=False,
+        # Each is an item of a YAML list, and JSON's strings are YAML's too.
+        extra_bootstrap=[json.dumps(line) for line in block.setup_commands],
+        ami=(is_gpu and block.gpu_ami) or block.ami,
+        docker_image=(is_gpu and block.gpu_image) or block.image,
+        docker_args="--init --ipc=host",
+        env_vars={},
+        instance_type=getattr(block, f"{role}_instance_type"),
+        gpu_instance=is_gpu,
+        vpc=setting.vpc,
+        subnet_id=setting.subnet,
+        security_groups=setting.groups,
+        filesystem_size=block.disk_gb,
+        iam_instance_profile={"Arn" if profile.startswith("arn:") else "Name": profile},
+        instance_tags=tags,
+        volume_tags=tags,
+        use_private_ip=not block.public_ip,
+        enable_detailed_monitoring=False,
+        spot=block.spot and role != "scheduler",
+    )
+    # The template puts the command between YAML's single quotes.
+    instance.name, instance.command = name, shlex.join(command).replace("'", "''")
+    await instance.create_vm()
+    return dict(instance.instance)

@@ -1,18 +1,10 @@
 """The Block for hosts that all run one script."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import replace
 from typing import Self
 
 from pydantic import Field, model_validator
 
-from prefect_hetero.clusters.base import Target
 from prefect_hetero.clusters.pooled import PooledCluster
-from prefect_hetero.errors import HeteroError
-
-# The cluster that this process leads, for as long as it does.
-led: list[Target] = []
 
 
 class SageMakerCluster(PooledCluster):
@@ -98,12 +90,3 @@ class SageMakerCluster(PooledCluster):
         if uses_tls and self.insecure:
             raise ValueError("insecure and the TLS files exclude each other. Remove one.")
         return self
-
-    @contextmanager
-    def _open(self) -> Iterator[Target]:
-        if not led:
-            raise HeteroError(
-                "On a SageMakerCluster only the first host runs the flow, and the others serve "
-                "it. Have every host call `run_on_hosts(cluster, flow, ...)` in the flow's place."
-            )
-        yield replace(led[0], client_options=dict(led[0].client_options))

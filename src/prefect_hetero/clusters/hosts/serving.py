@@ -2,8 +2,8 @@
 
 import errno
 import socket
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,10 +15,11 @@ from distributed.utils import get_ip
 
 from prefect_hetero.clusters.base import Target
 from prefect_hetero.clusters.local import LocalMixedCluster
-from prefect_hetero.clusters.local_plan import Plan, plan_workers
-from prefect_hetero.clusters.local_start import (
+from prefect_hetero.clusters.local.plan import Plan, plan_workers
+from prefect_hetero.clusters.local.start import (
     gpus_for,
     prepare_protocol,
+    start_local_cluster,
     start_workers,
 )
 from prefect_hetero.clusters.pooled import PooledCluster
@@ -54,7 +55,11 @@ def without_stand_in(block: LocalMixedCluster) -> LocalMixedCluster:
 
 @contextmanager
 def lead(
-    block: LocalMixedCluster, host: str, port: int, security: Security | None
+    block: LocalMixedCluster,
+    host: str,
+    port: int,
+    security: Security | None,
+    preload: Sequence[str] = (),
 ) -> Iterator[Target]:
     """Run a scheduler here, with the Block's workers."""
     listening: dict[str, Any] = {"host": host, "scheduler_port": port}
@@ -63,13 +68,18 @@ def lead(
     block = _reachable(block, None if host in ("", "0.0.0.0") else host, security)
     block = block.model_copy(update={"scheduler_options": block.scheduler_options | listening})
     _check_free(host, port)
-    with block._open() as target:
+    with start_local_cluster(block, preload) as target:
         yield target
 
 
 @contextmanager
 def join(
-    block: LocalMixedCluster, address: str, name: str, host: str | None, security: Security | None
+    block: LocalMixedCluster,
+    address: str,
+    name: str,
+    host: str | None,
+    security: Security | None,
+    preload: Sequence[str],
 ) -> Iterator[Member]:
     """Run the Block's workers here, as `NAME-cpu-0` and so on.
 
@@ -81,8 +91,7 @@ def join(
     if plan.devices:
         prepare_protocol(block)
     seconds = max(block.wait_seconds, _LEAST_START_SECONDS)
-    with ExitStack() as stack:
-        is_running = stack.enter_context(start_workers(address, named(plan, name), seconds))
+    with start_workers(address, named(plan, name), seconds, preload) as is_running:
         yield Member(plan.counts, plan.warnings, is_running)
 
 

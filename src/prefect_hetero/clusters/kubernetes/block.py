@@ -1,17 +1,11 @@
 """The Block for a cluster that the Dask operator runs."""
 
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import partial
-from importlib.util import find_spec
 from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from prefect_hetero.clusters.base import Target
-from prefect_hetero.clusters.ephemeral import RentedCluster
-from prefect_hetero.errors import HeteroError
+from prefect_hetero.clusters.pooled import EphemeralCluster
 
 
 def _quantity(value: object) -> str:
@@ -63,7 +57,7 @@ class PodSettings(BaseModel):
         return self
 
 
-class KubernetesCluster(RentedCluster):
+class KubernetesCluster(EphemeralCluster):
     """A CPU and a GPU worker group, which the Dask operator runs for the length of a run.
 
     Example:
@@ -111,16 +105,3 @@ class KubernetesCluster(RentedCluster):
                     "Ask for more gpu_workers instead."
                 )
         return self
-
-    @contextmanager
-    def _open(self) -> Iterator[Target]:
-        if find_spec("dask_kubernetes") is None:
-            raise HeteroError(
-                "A KubernetesCluster needs dask-kubernetes. Install the `kubernetes` extra of "
-                "prefect-hetero where the flow runs."
-            )
-        from prefect_hetero.clusters.kubernetes.provider import Kubernetes
-        from prefect_hetero.clusters.life_cycle import rent
-
-        with rent(self, partial(Kubernetes, self)) as target:
-            yield target

@@ -7,12 +7,12 @@ from dask_kubernetes.operator import make_cluster_spec, make_worker_spec
 
 from prefect_hetero.clusters.ephemeral import (
     PORT,
+    Identity,
     scheduler_arguments,
     tls_arguments,
     worker_arguments,
 )
 from prefect_hetero.clusters.kubernetes.block import KubernetesCluster, PodSettings
-from prefect_hetero.clusters.life_cycle import Identity
 
 Manifest = dict[str, Any]
 

@@ -8,7 +8,7 @@ import json
 import os
 import socket
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
@@ -18,13 +18,11 @@ import kr8s
 from kr8s._async_utils import as_sync_func
 from kr8s.objects import Deployment, Event, Pod, Secret, Service, new_class
 
-from prefect_hetero.clusters.adaptive.scaler import Trouble
-from prefect_hetero.clusters.ephemeral import PORT
+from prefect_hetero.clusters.adaptive.controller import Trouble
+from prefect_hetero.clusters.ephemeral import PORT, Identity
 from prefect_hetero.clusters.kubernetes import manifests
 from prefect_hetero.clusters.kubernetes.block import KubernetesCluster
-from prefect_hetero.clusters.kubernetes.diagnosis import explain_deployment, explain_pod
 from prefect_hetero.clusters.kubernetes.manifests import CLUSTER_LABEL, GROUPS
-from prefect_hetero.clusters.life_cycle import Identity
 from prefect_hetero.errors import HeteroError
 
 DaskCluster = new_class("DaskCluster", "kubernetes.dask.org/v1", asyncio=False)
@@ -35,9 +33,14 @@ _HANDLED = "kopf.zalando.org/last-handled-configuration"
 _OPERATOR_SECONDS = 45
 _POLL_SECONDS = 0.25
 _INSTALL = "https://kubernetes.dask.org/en/latest/installing.html"
+Raw = Mapping[str, Any]
+
+_HOPELESS = ("InvalidImageName", "ErrImageNeverPull", "CrashLoopBackOff")
+_ORDINARY = ("ContainerCreating", "PodInitializing")
+_MOST_CHARACTERS = 600
 
 
-class Kubernetes:
+class KubernetesProvider:
     """A `Provider` whose units are the operator's Deployments, of one pod each."""
 
     def __init__(self, block: KubernetesCluster, identity: Identity) -> None:
@@ -230,3 +233,42 @@ def _wait(condition: Callable[[], bool], seconds: float) -> bool:
     while not (met := condition()) and time.monotonic() < deadline:
         time.sleep(_POLL_SECONDS)
     return met
+
+
+def explain_pod(pod: Raw, events: Sequence[Raw]) -> Trouble | None:
+    name, status = pod["metadata"]["name"], pod.get("status", {})
+    phase = status.get("phase", "Pending")
+    for condition in status.get("conditions") or ():
+        if condition["type"] == "PodScheduled" and condition["status"] == "False":
+            return Trouble(f"The pod {name} is {phase}: {_reason(condition)}")
+    containers = [*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())]
+    for container in containers:
+        waiting = container.get("state", {}).get("waiting")
+        if waiting and waiting.get("reason") not in _ORDINARY:
+            text = f"The pod {name} is {phase}: {_reason(waiting)}"
+            if last := container.get("lastState", {}).get("terminated"):
+                text += f" It last ended with code {last.get('exitCode')}: {_reason(last)}"
+            return Trouble(text, fatal=waiting.get("reason") in _HOPELESS)
+    warnings = [event for event in events if event.get("type") == "Warning"]
+    # A pod that has a node by now has outgrown its scheduling failures.
+    warnings = [event for event in warnings if event.get("reason") != "FailedScheduling"]
+    if phase == "Pending" and warnings:
+        last = max(warnings, key=lambda event: event.get("lastTimestamp") or "")
+        return Trouble(f"The pod {name} is Pending: {_reason(last)}")
+    if phase != "Running":
+        return Trouble(f"The pod {name} is {phase}: {_reason(status) or 'it is starting.'}")
+    return None
+
+
+def explain_deployment(deployment: Raw) -> Trouble | None:
+    """A quota, a policy or a missing service account can keep a pod from being made at all."""
+    for condition in deployment.get("status", {}).get("conditions") or ():
+        if condition["type"] == "ReplicaFailure" and condition["status"] == "True":
+            return Trouble(f"{deployment['metadata']['name']} has no pod: {_reason(condition)}")
+    return None
+
+
+def _reason(state: Raw) -> str:
+    message = " ".join(str(state.get("message") or "").split())[-_MOST_CHARACTERS:]
+    text = ": ".join(filter(None, [state.get("reason"), message]))
+    return text and f"{text.rstrip('.')}."

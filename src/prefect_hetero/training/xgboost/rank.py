@@ -17,8 +17,8 @@ from distributed import get_worker, secede
 from xgboost import collective
 from xgboost.core import XGBoostError
 
-from prefect_hetero.clusters.async_pools import default_pool_keeping_memory
 from prefect_hetero.clusters.gpus import current_gpu
+from prefect_hetero.clusters.rmm_setup import default_pool_keeping_memory
 from prefect_hetero.data.devices import is_on_gpu, moved
 from prefect_hetero.dataset import disk, partitions
 from prefect_hetero.dataset.capacity import Tier, is_out_of_memory

@@ -9,8 +9,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from prefect_hetero.clusters.adaptive.plugin import SCALING, Orders, Report, Sizer
 from prefect_hetero.clusters.adaptive.policy import Limits
-from prefect_hetero.clusters.adaptive.sizer import SCALING, Orders, Report, Sizer
 from prefect_hetero.clusters.rpc import Line
 from prefect_hetero.diagnostics.progress import run_logger
 from prefect_hetero.errors import HeteroError, PlacementError

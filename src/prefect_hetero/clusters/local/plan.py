@@ -1,12 +1,16 @@
 """Which workers a local cluster gets on a given machine. No I/O."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from prefect_hetero.clusters.gpus import GPUInfo
 from prefect_hetero.clusters.local import LocalMixedCluster
-from prefect_hetero.clusters.rmm import check_fits, dask_cuda_options, starvation_warning
-from prefect_hetero.clusters.sizes import with_bytes
+from prefect_hetero.clusters.rmm import (
+    check_fits,
+    dask_cuda_options,
+    starvation_warning,
+    with_bytes,
+)
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.placement.pools import GPU, show_resources
 
@@ -122,3 +126,21 @@ def _cuda_options(block: LocalMixedCluster) -> dict[str, Any]:
 def _nanny(name: str, options: dict[str, Any]) -> dict[str, Any]:
     # A worker that is not there for the cards must never open a context on one.
     return {**options, "name": name, "env": {"CUDA_VISIBLE_DEVICES": "", **options.get("env", {})}}
+
+
+def parts_of(plan: Plan, names: list[str]) -> list[tuple[list[str], Plan]]:
+    """Return the plans that start just these workers, each with the names of its own."""
+    cards = [index for index in range(len(plan.devices)) if f"gpu-{index}" in names]
+    nannies = [nanny for nanny in plan.nannies if nanny["name"] in names]
+    # dask-cuda numbers its workers from 0, so only the first cards can start together.
+    together = len(cards) > 1 and cards == list(range(len(cards)))
+    first = replace(plan, nannies=nannies, cuda_worker={}, devices=[])
+    if together:
+        first = replace(first, cuda_worker=plan.cuda_worker, devices=plan.devices[: len(cards)])
+        return [(names, first)]
+    parts = [([nanny["name"] for nanny in nannies], first)] if nannies else []
+    for index in cards:
+        worker = plan.cuda_worker | {"name": f"gpu-{index}"}
+        alone = replace(plan, nannies=[], cuda_worker=worker, devices=[plan.devices[index]])
+        parts.append(([f"gpu-{index}"], alone))
+    return parts

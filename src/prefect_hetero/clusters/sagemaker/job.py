@@ -1,22 +1,22 @@
-"""How the hosts of a job meet and part. They leave word for each other on the scheduler.
+"""What one host knows of the job that it is part of."""
 
-Each host says which workers it has started, and in the end the first gives the outcome, which the
-others acknowledge.
-"""
-
+import json
+import os
 import socket
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from distributed import Security
 
 from prefect_hetero.clusters.base import Target
 from prefect_hetero.clusters.hosts import network
-from prefect_hetero.clusters.hosts.job import Job
-from prefect_hetero.clusters.hosts.sagemaker import SageMakerCluster, led
+from prefect_hetero.clusters.hosts.network import is_own
+from prefect_hetero.clusters.hosts.sagemaker import SageMakerCluster
 from prefect_hetero.clusters.hosts.serving import as_local, join, lead, without_stand_in
 from prefect_hetero.clusters.rpc import Line
 from prefect_hetero.errors import HeteroError
@@ -29,9 +29,86 @@ _REMEDY = (
     "hosts can reach each other."
 )
 
+# The cluster whose scheduler this process runs, for as long as it does.
+_running: list[Target] = []
+
+
+@dataclass(frozen=True)
+class Job:
+    """The hosts that run one script, of which the first leads.
+
+    Attributes:
+        channels: For each input channel's folder, whether it is sharded.
+        failure_file: Where SageMaker looks for the reason of a failure.
+    """
+
+    hosts: list[str]
+    current: str
+    interface: str | None = None
+    model_dir: str | None = None
+    failure_file: Path | None = None
+    channels: dict[str, bool] = field(default_factory=dict)
+
+
+def find_job(block: SageMakerCluster) -> Job:
+    """Take the hosts from the Block, or else from SageMaker's files."""
+    if block.hosts:
+        own = block.current_host or _find_self(block.hosts)
+        return Job(block.hosts, own, block.interface, block.model_dir)
+    root = Path(block.root)
+    config = Path(os.environ.get("SM_INPUT_CONFIG_DIR", root / "input" / "config"))
+    resources = _read(config / "resourceconfig.json")
+    hosts, current = resources.get("hosts"), resources.get("current_host")
+    if not isinstance(hosts, list) or current not in hosts:
+        raise HeteroError(
+            f"{config / 'resourceconfig.json'} must list `hosts`, with `current_host` among them."
+        )
+    inputs = config / "inputdataconfig.json"
+    channels = {}
+    for name, channel in (_read(inputs) if inputs.exists() else {}).items():
+        if channel.get("TrainingInputMode") == "Pipe":
+            raise HeteroError(
+                f"The channel {name!r} is in Pipe mode, which cannot be read as files. Use File "
+                "or FastFile mode."
+            )
+        folder = os.environ.get(f"SM_CHANNEL_{name.upper()}", root / "input" / "data" / name)
+        channels[os.path.abspath(folder)] = channel.get("S3DistributionType") == "ShardedByS3Key"
+    return Job(
+        hosts,
+        str(current),
+        block.interface or resources.get("network_interface_name"),
+        block.model_dir or os.environ.get("SM_MODEL_DIR", str(root / "model")),
+        Path(os.environ.get("SM_OUTPUT_DIR", root / "output")) / "failure",
+        channels,
+    )
+
+
+def _find_self(hosts: list[str]) -> str:
+    name = socket.gethostname()
+    own = [host for host in hosts if host in (name, name.partition(".")[0])]
+    own = own or list(filter(is_own, hosts))
+    if len(own) != 1:
+        raise HeteroError(
+            f"This machine ({name}) must be just one of the hosts {', '.join(hosts)}, but is "
+            f"{' and '.join(own) or 'none of them'}. Say which with current_host."
+        )
+    return own[0]
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_text()))
+    except FileNotFoundError:
+        raise HeteroError(
+            f"{path} does not exist, so this is no SageMaker job. Elsewhere, give the cluster's "
+            "Block its `hosts`."
+        ) from None
+    except (ValueError, TypeError) as error:
+        raise HeteroError(f"{path} must hold a JSON object, but: {error}.") from None
+
 
 @contextmanager
-def lead_hosts(block: SageMakerCluster, job: Job) -> Iterator[None]:
+def lead_hosts(block: SageMakerCluster, job: Job, preload: Sequence[str]) -> Iterator[None]:
     """Run the scheduler and wait for every host. Leaving tells them how the flow ended."""
     security = _security(block, job)
     host = _own_address(job, block.wait_seconds)
@@ -41,9 +118,9 @@ def lead_hosts(block: SageMakerCluster, job: Job) -> Iterator[None]:
         line = stack.enter_context(Line(head.cluster.scheduler_address, security))
         outcome = {"failure": ""}
         try:
-            target = _assemble(block, job, line, host, security, stack)
-            led.append(target)
-            stack.callback(led.remove, target)
+            target = _assemble(block, job, line, host, security, preload, stack)
+            _running.append(target)
+            stack.callback(_running.remove, target)
             yield
         except BaseException as error:
             # Only its kind: the text of a flow's error may hold what other hosts must not log.
@@ -56,7 +133,17 @@ def lead_hosts(block: SageMakerCluster, job: Job) -> Iterator[None]:
                 _poll(lambda: _have_left(line), _PARTING_SECONDS)
 
 
-def follow(block: SageMakerCluster, job: Job) -> None:
+def running_cluster() -> Target:
+    """Return the cluster that `run_on_hosts` has started from this process."""
+    if not _running:
+        raise HeteroError(
+            "On a SageMakerCluster only the first host runs the flow, and the others serve "
+            "it. Have every host call `run_on_hosts(cluster, flow, ...)` in the flow's place."
+        )
+    return replace(_running[0], client_options=dict(_running[0].client_options))
+
+
+def follow(block: SageMakerCluster, job: Job, preload: Sequence[str]) -> None:
     """Serve the first host's flow until it ends. Raises unless it ended well."""
     security, first = _security(block, job), job.hosts[0]
     address = f"{'tls' if security else 'tcp'}://{first}:{block.port}"
@@ -66,7 +153,9 @@ def follow(block: SageMakerCluster, job: Job) -> None:
         try:
             own = network.address_of(job.interface) if job.interface else None
             settings = without_stand_in(as_local(block))
-            member = stack.enter_context(join(settings, address, job.current, own, security))
+            member = stack.enter_context(
+                join(settings, address, job.current, own, security, preload)
+            )
         except Exception as error:
             with suppress(OSError):
                 _post(line, "hosts", job.current, {"failure": str(error) or repr(error)})
@@ -95,11 +184,12 @@ def _assemble(
     line: Line,
     host: str,
     security: Security | None,
+    preload: Sequence[str],
     stack: ExitStack,
 ) -> Target:
     deadline = time.monotonic() + block.wait_seconds
     settings = without_stand_in(as_local(block))
-    member = stack.enter_context(join(settings, line.address, job.current, host, security))
+    member = stack.enter_context(join(settings, line.address, job.current, host, security, preload))
     counts, warnings = Counter(member.counts), list(member.warnings)
     for report in _reports(line, job.hosts[1:], deadline, block.wait_seconds):
         counts.update(report["counts"])
@@ -107,7 +197,9 @@ def _assemble(
     if block.gpu_workers is None and not counts["gpu"]:
         # No host has a card. This starts a stand-in, or refuses to.
         stand_in = as_local(block, cpu_workers=0)
-        member = stack.enter_context(join(stand_in, line.address, job.current, host, security))
+        member = stack.enter_context(
+            join(stand_in, line.address, job.current, host, security, preload)
+        )
         counts.update(member.counts)
         warnings += member.warnings
     return Target(

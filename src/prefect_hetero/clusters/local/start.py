@@ -11,9 +11,9 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from contextvars import copy_context
 from functools import partial
 from typing import Any, BinaryIO
@@ -25,15 +25,15 @@ from distributed import LocalCluster
 from distributed.system import MEMORY_LIMIT
 
 from prefect_hetero.clusters import PRELOAD, SCRATCH
-from prefect_hetero.clusters.adaptive.local import at_maximum, local_pools, pool_limits
-from prefect_hetero.clusters.adaptive.policy import prospects
-from prefect_hetero.clusters.adaptive.sizer import install
-from prefect_hetero.clusters.base import Target
-from prefect_hetero.clusters.cuda import RAPIDS, check_builds
-from prefect_hetero.clusters.gpus import GPUInfo, visible_gpus
+from prefect_hetero.clusters.adaptive.controller import Scaler, Trouble
+from prefect_hetero.clusters.adaptive.plugin import install
+from prefect_hetero.clusters.adaptive.policy import Limits, prospects
+from prefect_hetero.clusters.base import Target, dask_log_level, quiet_dask
+from prefect_hetero.clusters.gpus import RAPIDS, GPUInfo, check_builds, visible_gpus
 from prefect_hetero.clusters.local import LocalMixedCluster
-from prefect_hetero.clusters.local_plan import Plan, plan_workers
-from prefect_hetero.clusters.quiet import dask_log_level, quiet_dask
+from prefect_hetero.clusters.local.plan import Plan, parts_of, plan_workers
+from prefect_hetero.clusters.pooled import max_workers
+from prefect_hetero.clusters.rpc import Line
 from prefect_hetero.errors import HeteroError
 
 # wait_seconds may be set very low, to refuse tasks quickly. Processes still need time to start.
@@ -41,15 +41,16 @@ _LEAST_START_SECONDS = 60
 _STOP_SECONDS = 10
 # The fork server listens in a subfolder, and the whole path of a socket may have 107 bytes.
 _LONGEST_SOCKET_FOLDER = 70
-_WORKERS_IMPORT = tuple(
-    f"prefect_hetero.{layer}." for layer in ("data", "models", "dataset", "training", "inference")
-)
 # With any of the last three, UCX opens a CUDA context.
 _UCX_WITHOUT_CUDA = {"tcp": True, "create-cuda-context": False, "cuda-copy": False, "nvlink": False}
+Launch = Callable[[Plan], AbstractContextManager[object]]
 
 
 @contextmanager
-def start_local_cluster(block: LocalMixedCluster) -> Iterator[Target]:
+def start_local_cluster(
+    block: LocalMixedCluster, preload: Sequence[str], *, wait: bool = True
+) -> Iterator[Target]:
+    """Run the Block's cluster. The other arguments are those of `open_cluster`."""
     plan = plan_workers(at_maximum(block), CPU_COUNT, MEMORY_LIMIT, gpus_for(block))
     options = {
         "host": "127.0.0.1",
@@ -65,7 +66,11 @@ def start_local_cluster(block: LocalMixedCluster) -> Iterator[Target]:
         seconds = max(block.wait_seconds, _LEAST_START_SECONDS)
         abandoned, limits = threading.Event(), pool_limits(block, plan)
         launch = partial(
-            start_workers, cluster.scheduler_address, seconds=seconds, abandoned=abandoned
+            start_workers,
+            cluster.scheduler_address,
+            seconds=seconds,
+            preload=preload,
+            abandoned=abandoned,
         )
         cluster.sync(install, cluster.scheduler)
         pools = stack.enter_context(ExitStack())
@@ -74,6 +79,8 @@ def start_local_cluster(block: LocalMixedCluster) -> Iterator[Target]:
         starter = stack.enter_context(ThreadPoolExecutor(1, "hetero-start"))
         starting = starter.submit(copy_context().run, pools.enter_context, started)
         stack.callback(abandoned.set)
+        if wait:
+            starting.result()
         yield Target(
             cluster,
             expect={pool: each.minimum for pool, each in limits.items()},
@@ -89,7 +96,7 @@ def start_local_cluster(block: LocalMixedCluster) -> Iterator[Target]:
 def gpus_for(block: LocalMixedCluster) -> list[GPUInfo]:
     chosen = block.visible_devices
     gpus = visible_gpus(None if chosen is None else ",".join(map(str, chosen)))
-    check_builds(gpus[: block._most("gpu")], RAPIDS)
+    check_builds(gpus[: max_workers(block, "gpu")], RAPIDS)
     return gpus
 
 
@@ -111,7 +118,11 @@ def prepare_protocol(block: LocalMixedCluster) -> str:
 
 @contextmanager
 def start_workers(
-    address: str, plan: Plan, seconds: float, abandoned: threading.Event | None = None
+    address: str,
+    plan: Plan,
+    seconds: float,
+    preload: Sequence[str],
+    abandoned: threading.Event | None = None,
 ) -> Iterator[Callable[[], bool]]:
     """Run a plan's workers, and give a function that says whether any is still running."""
     with ExitStack() as stack:
@@ -131,7 +142,9 @@ def start_workers(
             environment["CUDA_VISIBLE_DEVICES"] = ",".join(devices)
             # The devices' indexes are NVML's.
             environment |= (
-                _forking(nannies, scratch) if nannies else {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+                _forking(nannies, scratch, preload)
+                if nannies
+                else {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
             )
             launchers.append(stack.enter_context(_launch((address, nannies, cuda), environment)))
         verdicts = [verdict for _, verdict in launchers]
@@ -167,20 +180,18 @@ def _environment(scratch: str, own_config: dict[str, Any]) -> dict[str, str]:
     }
 
 
-def _forking(nannies: list[dict[str, Any]], scratch: str) -> dict[str, str]:
+def _forking(nannies: list[dict[str, Any]], scratch: str, preload: Sequence[str]) -> dict[str, str]:
     """Return the variables that have workers forked, with their imports done once for all."""
     if sys.platform != "linux" or len(os.fsencode(scratch)) > _LONGEST_SOCKET_FOLDER:
         return {}
     if any(len(each.get("env", ())) > 1 for each in nannies):
         # A variable of the user's may be meant for a library's import.
         return {}
-    # A flow that has imported these will have its workers import them.
-    ours = [name for name in list(sys.modules) if name.startswith(_WORKERS_IMPORT)]
     early = {"PYTHONHASHSEED": 6640, **dask.config.get("distributed.nanny.pre-spawn-environ")}
     return {
         **{name: os.environ.get(name, str(v)) for name, v in early.items() if v is not None},
         "DASK_DISTRIBUTED__WORKER__MULTIPROCESSING_METHOD": "forkserver",
-        PRELOAD: " ".join(["prefect_hetero.execution.remote", *ours]),
+        PRELOAD: " ".join(preload),
     }
 
 
@@ -215,3 +226,74 @@ def _launch(
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
+
+
+def at_maximum(block: LocalMixedCluster) -> LocalMixedCluster:
+    """Return the Block of the largest cluster that this one can become."""
+    return block.model_copy(update={f"{p}_workers": max_workers(block, p) for p in ("cpu", "gpu")})
+
+
+class LocalUnits:
+    """The workers of a plan that are running, and the launchers that run them."""
+
+    def __init__(self, plan: Plan, launch: Launch) -> None:
+        self._plan, self._launch = plan, launch
+        self._launchers: dict[str, ExitStack] = {}
+
+    def units(self) -> dict[str, str]:
+        return {name: name.partition("-")[0] for name in self._launchers}
+
+    def start(self, pool: str, count: int) -> None:
+        places = (f"{pool}-{index}" for index in range(self._plan.counts[pool]))
+        self.launch([name for name in places if name not in self._launchers][:count])
+
+    def launch(self, names: list[str]) -> None:
+        def start(own: list[str], part: Plan) -> None:
+            launcher = ExitStack()
+            launcher.enter_context(self._launch(part))
+            self._launchers.update(dict.fromkeys(own, launcher))
+
+        with ThreadPoolExecutor(max(len(names), 1)) as threads:
+            for each in [threads.submit(start, *part) for part in parts_of(self._plan, names)]:
+                each.result()
+
+    def stop(self, unit: str) -> None:
+        launcher = self._launchers.pop(unit)
+        if launcher not in self._launchers.values():
+            launcher.close()
+
+    def trouble(self, unit: str) -> Trouble | None:
+        return None
+
+    def close(self) -> None:
+        with ExitStack() as stack:
+            for launcher in set(self._launchers.values()):
+                stack.push(launcher)
+
+
+def pool_limits(block: LocalMixedCluster, plan: Plan) -> dict[str, Limits]:
+    limits = {}
+    for pool, most in plan.counts.items():
+        least, resources = getattr(block, f"{pool}_workers"), getattr(block, f"{pool}_resources")
+        least = most if least is None else least
+        limits[pool] = Limits.of(pool, least, most, resources, block.cpu_threads)
+    return limits
+
+
+@contextmanager
+def local_pools(
+    cluster: LocalCluster, block: LocalMixedCluster, plan: Plan, launch: Launch, seconds: float
+) -> Iterator[None]:
+    """Start each pool's minimum out of a plan for its maximum, and scale it from then on."""
+    limits = pool_limits(block, plan)
+    with ExitStack() as stack:
+        # The scheduler of a Kubernetes or EC2 cluster has no workers here, and another owner.
+        if any(plan.counts.values()):
+            units = LocalUnits(plan, launch)
+            stack.callback(units.close)
+            units.launch([f"{p}-{i}" for p, each in limits.items() for i in range(each.minimum)])
+            line = stack.enter_context(Line(cluster.scheduler_address, cluster.security))
+            scaler = Scaler(line, units, limits, block.scale_down_seconds, seconds)
+            scaler.fill()
+            stack.enter_context(scaler.running())
+        yield

@@ -1,13 +1,10 @@
 """The Block for a mixed cluster on this machine."""
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
 from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
-from prefect_hetero.clusters.base import Target
-from prefect_hetero.clusters.pooled import ElasticCluster
+from prefect_hetero.clusters.pooled import ElasticCluster, max_workers
 
 
 class LocalMixedCluster(ElasticCluster):
@@ -42,22 +39,10 @@ class LocalMixedCluster(ElasticCluster):
     def _refuse_contradictions(self) -> Self:
         if self.require_gpu and self.visible_devices == []:
             raise ValueError("require_gpu is set, but the other settings leave no GPU to use.")
-        if self.visible_devices and (self._most("gpu") or 0) > len(self.visible_devices):
+        if self.visible_devices and (max_workers(self, "gpu") or 0) > len(self.visible_devices):
             raise ValueError("gpu_workers is more than the number of visible_devices.")
         if self.enable_nvlink and self.protocol != "ucx":
             raise ValueError("enable_nvlink needs protocol='ucx'.")
         if self.enable_nvlink and self.rmm and self.rmm.managed_memory:
             raise ValueError("enable_nvlink and RMM's managed_memory exclude each other.")
         return self
-
-    @contextmanager
-    def _open(self) -> Iterator[Target]:
-        with self._open_early() as target:
-            assert target.starting
-            target.starting.result()
-            yield target
-
-    def _open_early(self) -> AbstractContextManager[Target]:
-        from prefect_hetero.clusters.local_start import start_local_cluster
-
-        return start_local_cluster(self)
