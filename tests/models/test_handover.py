@@ -21,7 +21,7 @@ from prefect import flow, task
 
 from prefect_hetero import HeteroError, make_dmatrix, read_data, train_xgboost
 from prefect_hetero.data.columns import dtypes_of
-from prefect_hetero.data.expressions import without_pandas
+from prefect_hetero.data.loading import without_pandas
 from prefect_hetero.dataset import disk, packing, partitions, transfer
 from prefect_hetero.dataset.scatter import separate
 from prefect_hetero.models.columns import choose_columns

@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager, suppress
 import pytest
 
 from prefect_hetero import HDFS, HeteroError
-from prefect_hetero.data.publishing import Publication
+from prefect_hetero.data.staging import StagedWrite
 from prefect_hetero.storage.stores import Store
 from tests.hdfs.pair import PairedHDFS
 from tests.storage.servers import closed_port, silent_port
@@ -51,7 +51,7 @@ def test_a_frozen_namenode(hdfs, block, alice, folder):
 
 def test_a_failed_write_does_not_wait_for_a_frozen_namenode(hdfs, block, alice, folder):
     store = Store(block("alice", timeout_seconds=600))
-    output = Publication(f"{hdfs.url}{folder}/out", store, is_file=False, overwrite=False)
+    output = StagedWrite(f"{hdfs.url}{folder}/out", store, is_file=False, overwrite=False)
     with ExitStack() as outage:
         with suppress(ZeroDivisionError), output:
             outage.enter_context(frozen(hdfs, "namenode"))

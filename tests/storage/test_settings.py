@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from pydantic import ValidationError
 
 from prefect_hetero import HDFS, HeteroError
-from prefect_hetero.storage.hadoop.diagnosis import Kind, classify
-from prefect_hetero.storage.hadoop.keytabs import principals_in
+from prefect_hetero.storage.hadoop.diagnosis import FailureKind, classify
+from prefect_hetero.storage.hadoop.kerberos import principals_in
 from prefect_hetero.storage.hadoop.routes import find_route, plan_route
 from prefect_hetero.storage.hadoop.settings import Settings, from_options
 from prefect_hetero.storage.stores import Store, explained, is_local, redact
@@ -171,7 +171,7 @@ def test_mistaken_hadoop_settings(tmp_path):
 
 def test_a_file_s_name_is_not_taken_for_a_diagnosis():
     error = RuntimeError('RPCError("java.io.IOException", "Odd /logs/DataNode/SaslException")')
-    assert classify(error) is Kind.OTHER
+    assert classify(error) is FailureKind.OTHER
 
 
 @pytest.mark.parametrize("name", ["a#1?.csv", "a::b.csv", "a b%20c"])

@@ -28,7 +28,7 @@ def to_gpu(frame: dd.DataFrame) -> dd.DataFrame:
         moved = as_cudf(moved)
     elif unpin(moved)[1] is not None:
         # A frame that is still pinned would go on belonging to the pool that it came from.
-        moved = moved.map_partitions(_same, meta=moved._meta, enforce_metadata=False)
+        moved = moved.map_partitions(_identity, meta=moved._meta, enforce_metadata=False)
     return moved
 
 
@@ -46,7 +46,7 @@ def to_cpu(frame: dd.DataFrame) -> dd.DataFrame:
     if label and label.pool == CPU_POOL:
         return moved
     moved = pin(inner, label or context.annotation)
-    moved = moved.map_partitions(_same, meta=moved._meta, enforce_metadata=False)
+    moved = moved.map_partitions(_identity, meta=moved._meta, enforce_metadata=False)
     return pin(moved, context.using(CPU_POOL).annotation)
 
 
@@ -93,5 +93,5 @@ def _check_cudf(what: str, found: bool) -> bool:
     return found
 
 
-def _same(partition: Any) -> Any:
+def _identity(partition: Any) -> Any:
     return partition

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from prefect_hetero.data.options import Options
-from prefect_hetero.data.survey import TEXT, Facts, is_wide, shorten
+from prefect_hetero.data.metadata import TEXT, ColumnStats, exceeds_float64, shorten
+from prefect_hetero.data.options import FileOptions
 
 # These mean "missing" among numbers only. In a column of text, NA may be Namibia.
 MISSING: tuple[str, ...] = ("null", "NULL", "Null", "None", "NaT")
@@ -18,7 +18,7 @@ _SPACES = " \u00a0\u202f"
 _WITH_DECIMAL_COMMA = rf"[+-]?((\d+|\d{{1,3}}([.{_SPACES}]\d{{3}})+)(,\d+)?|,\d+)([eE][+-]?\d+)?"
 _NEVER_THOUSANDS = rf",(\d{{1,2}}|\d{{4,}})([eE]|$)|[.{_SPACES}]\d+,|^[+-]?(0|\d{{4,}}),"
 # Numbers as people write them: 1,234.5  12,5  (3)  3-  $4  5%  and with a typographic minus.
-_DRESSED = (
+_FORMATTED_NUMBER = (
     r"\(?[-+\x{2212}]?[$€£¥]? ?-?"
     rf"((\d+|\d{{1,3}}([,.'{_SPACES}]\d{{3}})+)([.,]\d+)?|[.,]\d+)([eE][+-]?\d+)? ?[-%€]?\)?"
 )
@@ -29,13 +29,13 @@ _RARE, _LATE = 0.1, 20
 
 
 @dataclass
-class Tally:
+class CellCounts:
     """What the cells of one column have been so far."""
 
     values: int = 0
     missing: int = 0
     numbers: int = 0
-    dressed: int = 0
+    formatted: int = 0
     placeholders: int = 0
     booleans: int = 0
     comma_numbers: int = 0
@@ -43,12 +43,12 @@ class Tally:
     fractions: bool = False
     leading_zeros: bool = False
     huge: bool = False
-    wide: bool = False
+    exceeds_float: bool = False
     first_text: str = ""
     first_text_row: int = 0
     numbers_before_text: int = 0
 
-    def add(self, cells: pa.ChunkedArray, options: Options) -> None:
+    def add(self, cells: pa.ChunkedArray, options: FileOptions) -> None:
         rows_before = self.values + self.missing
         cells = without_missing(cells)
         self.missing += cells.null_count
@@ -66,7 +66,7 @@ class Tally:
         self._add_numbers(plain.filter(is_number))
         self.booleans += _count(_matches(cells, "(?i:true|false)"))
         self.placeholders += _count(_matches(cells, _PLACEHOLDER))
-        self.dressed += _count(_matches(cells.filter(pc.invert(is_number)), _DRESSED))
+        self.formatted += _count(_matches(cells.filter(pc.invert(is_number)), _FORMATTED_NUMBER))
         if with_comma := _count(_matches(cells, _WITH_DECIMAL_COMMA)):
             self.comma_numbers += with_comma - _count(pc.and_(is_number, _matches(cells, r"-?\d+")))
             self.sure_comma |= _count(pc.match_substring_regex(cells, _NEVER_THOUSANDS)) > 0
@@ -84,7 +84,9 @@ class Tally:
         self.leading_zeros |= _count(padded) > 0
         if pc.max(lengths).as_py() > 15:
             try:
-                self.wide |= is_wide(*pc.min_max(_integers(numbers, pa.int64())).as_py().values())
+                self.exceeds_float |= exceeds_float64(
+                    *pc.min_max(_integers(numbers, pa.int64())).as_py().values()
+                )
             except pa.ArrowInvalid:
                 self.huge = True
 
@@ -93,21 +95,21 @@ class Tally:
         """Whether a comma in these cells can only be a decimal mark."""
         return self.sure_comma and self.comma_numbers * 2 > self.values - self.numbers
 
-    def facts(self, name: str) -> Facts:
-        facts = Facts(name, TEXT, nulls=self.missing > 0)
+    def stats(self, name: str) -> ColumnStats:
+        stats = ColumnStats(name, TEXT, nulls=self.missing > 0)
         texts = self.values - self.numbers
         if not self.values:
-            return facts._replace(type=pa.null(), empty=True)
+            return stats._replace(type=pa.null(), empty=True)
         if self.booleans == self.values:
-            return facts._replace(type=pa.bool_())
+            return stats._replace(type=pa.bool_())
         if not texts and self.fractions:
-            return facts._replace(type=pa.float64())
+            return stats._replace(type=pa.float64())
         if not texts and (self.leading_zeros or self.huge):
-            return facts._replace(digits=True)
+            return stats._replace(digits=True)
         if not texts:
-            return facts._replace(type=pa.int64(), wide=self.wide)
+            return stats._replace(type=pa.int64(), exceeds_float=self.exceeds_float)
         found = f"holds {shorten(self.first_text)} in row {self.first_text_row}"
-        if self.dressed == texts:
+        if self.formatted == texts:
             problem = (
                 f"{found}, which is not a plain number. Say how numbers are written with "
                 "`decimal` or `thousands`, or save them without formatting"
@@ -124,8 +126,8 @@ class Tally:
                 "it means missing"
             )
         else:
-            return facts
-        return facts._replace(type=pa.float64(), problem=problem)
+            return stats
+        return stats._replace(type=pa.float64(), problem=problem)
 
 
 def without_missing(cells: pa.ChunkedArray) -> pa.ChunkedArray:
@@ -137,7 +139,7 @@ def blank_out(cells: pa.ChunkedArray, values: tuple[str, ...]) -> pa.ChunkedArra
     return pc.if_else(found, pa.scalar(None, cells.type), cells) if _count(found) else cells
 
 
-def plain_numbers(cells: pa.ChunkedArray, options: Options) -> pa.ChunkedArray:
+def plain_numbers(cells: pa.ChunkedArray, options: FileOptions) -> pa.ChunkedArray:
     """Rewrite the numbers that follow the file's conventions, and spoil those that break them."""
     comma = options.decimal == ","
     marks = (options.thousands or "." + " ") if comma else options.thousands
@@ -150,7 +152,7 @@ def plain_numbers(cells: pa.ChunkedArray, options: Options) -> pa.ChunkedArray:
     return cells
 
 
-def parse_cells(cells: pa.ChunkedArray, type: pa.DataType, options: Options) -> pa.ChunkedArray:
+def parse_cells(cells: pa.ChunkedArray, type: pa.DataType, options: FileOptions) -> pa.ChunkedArray:
     """Convert text to a type, or raise ArrowInvalid."""
     cells = without_missing(cells)
     if pa.types.is_integer(type):

@@ -1,6 +1,8 @@
 """From one file's table to the frame's columns, with no value changed unseen. No I/O."""
 
-from collections.abc import Mapping, Sequence
+from bisect import bisect_left, bisect_right
+from collections.abc import Hashable, Mapping, Sequence
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -10,13 +12,13 @@ import pyarrow.compute as pc
 from dask.dataframe.utils import clear_known_categories
 
 from prefect_hetero.data.cells import parse_cells
-from prefect_hetero.data.options import Options
+from prefect_hetero.data.metadata import TEXT, UnreadableFile, is_bytes, is_text, shorten
+from prefect_hetero.data.options import FileOptions
 from prefect_hetero.data.schema import Column
-from prefect_hetero.data.survey import TEXT, Unreadable, is_bytes, is_text, shorten
 
 
 def conform(
-    table: pa.Table, columns: Sequence[Column], constants: Mapping[str, Any], options: Options
+    table: pa.Table, columns: Sequence[Column], constants: Mapping[str, Any], options: FileOptions
 ) -> pa.Table:
     """Return exactly these columns. Those that the table lacks are constant, or else missing."""
     if not columns:
@@ -28,7 +30,7 @@ def conform(
             arrays.append(_convert(present[column.name], column, options))
         else:
             one = pa.chunked_array([[constants.get(column.name)]], TEXT)
-            one = _convert(one, column, Options()) if len(table) else one[:0].cast(column.type)
+            one = _convert(one, column, FileOptions()) if len(table) else one[:0].cast(column.type)
             arrays.append(one.take(np.zeros(len(table), np.int32)))
     return pa.Table.from_arrays(arrays, [column.name for column in columns])
 
@@ -64,14 +66,14 @@ def _as_dtype(values: pa.ChunkedArray, dtype: Any) -> Any:
     return pd.Series(dtype.__from_arrow__(values), copy=False)
 
 
-def _convert(values: pa.ChunkedArray, column: Column, options: Options) -> pa.ChunkedArray:
+def _convert(values: pa.ChunkedArray, column: Column, options: FileOptions) -> pa.ChunkedArray:
     if values.type != column.type:
         try:
             values = _cast(values, column, options)
         except pa.ArrowException:
-            value = _first_misfit(values, column, options)
+            value = _first_invalid_value(values, column, options)
             remedy = "'bytes'" if isinstance(value, bytes) else "'str'"
-            raise Unreadable(
+            raise UnreadableFile(
                 f"The column {column.name!r} holds {shorten(value)}, which cannot be read as "
                 f"{column.dtype or column.type}. Correct the file, or declare a type that fits, "
                 f"as in dtypes={{{column.name!r}: {remedy}}}."
@@ -83,20 +85,20 @@ def _convert(values: pa.ChunkedArray, column: Column, options: Options) -> pa.Ch
 
 def _check_declared(values: pa.ChunkedArray, column: Column) -> None:
     if values.null_count and isinstance(column.dtype, np.dtype) and column.dtype.kind in "iub":
-        raise Unreadable(
+        raise UnreadableFile(
             f"The column {column.name!r} has missing values, which {column.dtype} cannot hold. "
             "Declare it in `dtypes` as 'Int64', 'boolean' or 'float64'."
         )
     if isinstance(column.dtype, pd.CategoricalDtype):
         known = pc.is_in(values, pa.array(column.dtype.categories))
         if len(others := values.filter(pc.invert(known)).drop_null()):
-            raise Unreadable(
+            raise UnreadableFile(
                 f"The column {column.name!r} holds {shorten(others[0].as_py())}, which is not "
                 "among its categories in `dtypes`. Add it, or declare plain 'category'."
             )
 
 
-def _cast(values: pa.ChunkedArray, column: Column, options: Options) -> pa.ChunkedArray:
+def _cast(values: pa.ChunkedArray, column: Column, options: FileOptions) -> pa.ChunkedArray:
     type = column.type
     if values.null_count == len(values):
         return pa.chunked_array([pa.nulls(len(values), type)])
@@ -118,7 +120,7 @@ def _cast(values: pa.ChunkedArray, column: Column, options: Options) -> pa.Chunk
     return values.cast(type, safe=not rounding)
 
 
-def _first_misfit(values: pa.ChunkedArray, column: Column, options: Options) -> Any:
+def _first_invalid_value(values: pa.ChunkedArray, column: Column, options: FileOptions) -> Any:
     while len(values) > 1:
         half = len(values) // 2
         try:
@@ -127,3 +129,46 @@ def _first_misfit(values: pa.ChunkedArray, column: Column, options: Options) -> 
         except pa.ArrowException:
             values = values[:half]
     return values[0].as_py()
+
+
+class ArrowRows:
+    """Gives plain numbers with no copy, and any other column as the pandas frame would have it."""
+
+    def __init__(self, table: pa.Table, columns: Sequence[Column]) -> None:
+        self._table = table
+        self._columns: dict[Hashable, Column] = {column.name: column for column in columns}
+
+    def __len__(self) -> int:
+        return len(self._table)
+
+    def __getitem__(self, name: Hashable) -> pd.Series:
+        return to_pandas(self._table.select([name]), [self._columns[name]])[name]
+
+    def __sizeof__(self) -> int:
+        return int(self._table.nbytes)
+
+    def numbers(self, name: Hashable) -> "Chunks | None":
+        """Return a column of integers or floats, with NaN for what is missing."""
+        values = self._table[name]
+        if not (pa.types.is_integer(values.type) or pa.types.is_floating(values.type)):
+            return None
+        return Chunks([chunk.to_numpy(zero_copy_only=False) for chunk in values.chunks])
+
+
+class Chunks:
+    """Arrays that can be sliced as one.
+
+    >>> Chunks([np.arange(3), np.arange(0), np.arange(3, 5)])[2:9]
+    array([2, 3, 4])
+    """
+
+    def __init__(self, arrays: Sequence[Any]) -> None:
+        self._arrays, self._edges = arrays, [0, *accumulate(map(len, arrays))]
+
+    def __getitem__(self, rows: slice) -> Any:
+        edges, start, stop = self._edges, rows.start, min(rows.stop, self._edges[-1])
+        cuts = [
+            self._arrays[at][max(start - edges[at], 0) : stop - edges[at]]
+            for at in range(bisect_right(edges, start) - 1, bisect_left(edges, stop))
+        ]
+        return cuts[0] if len(cuts) == 1 else np.concatenate(cuts)

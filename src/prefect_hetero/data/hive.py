@@ -7,13 +7,13 @@ from urllib.parse import quote, unquote
 
 import pyarrow as pa
 
-from prefect_hetero.data.cells import Tally
+from prefect_hetero.data.cells import CellCounts
 from prefect_hetero.data.conversion import conform
 from prefect_hetero.data.filters import apply_filters
-from prefect_hetero.data.options import Options
+from prefect_hetero.data.metadata import TEXT, ColumnStats, UnreadableFile
+from prefect_hetero.data.options import FileOptions
 from prefect_hetero.data.schema import unify
-from prefect_hetero.data.sources import Source
-from prefect_hetero.data.survey import TEXT, Facts, Unreadable
+from prefect_hetero.data.sources import SourceFile
 from prefect_hetero.errors import HeteroError
 
 _NULL = "__HIVE_DEFAULT_PARTITION__"
@@ -44,36 +44,38 @@ def folder_for(name: str, value: object) -> str:
     return f"{quote(name, safe='')}={_NULL if value is None else quote(str(value), safe='')}"
 
 
-def key_facts(sources: Sequence[Source]) -> dict[str, Facts]:
+def key_stats(sources: Sequence[SourceFile]) -> dict[str, ColumnStats]:
     """Give each key a type that fits all its values."""
     values: dict[str, set[str | None]] = {}
     for source in sources:
         for name, value in source.keys:
             values.setdefault(name, set()).add(value)
-    facts = {}
+    stats = {}
     for name, seen in values.items():
-        tally = Tally()
+        counts = CellCounts()
         # 01 is a month, a day or an hour. Longer numbers with leading zeros are codes.
         cells = [value and re.sub(r"^0(\d)$", r"\1", value) for value in seen]
-        tally.add(pa.chunked_array([cells], TEXT), Options())
-        found = tally.facts(name)
-        facts[name] = (Facts(name, TEXT) if found.problem or found.empty else found)._replace(
+        counts.add(pa.chunked_array([cells], TEXT), FileOptions())
+        found = counts.stats(name)
+        stats[name] = (ColumnStats(name, TEXT) if found.problem or found.empty else found)._replace(
             bookkeeping=True
         )
-    return facts
+    return stats
 
 
-def prune(sources: Sequence[Source], facts: dict[str, Facts], options: Options) -> list[Source]:
+def prune(
+    sources: Sequence[SourceFile], stats: dict[str, ColumnStats], options: FileOptions
+) -> list[SourceFile]:
     """Drop the files whose keys rule out all their rows."""
-    everywhere = set(facts).intersection(*(dict(source.keys) for source in sources))
+    everywhere = set(stats).intersection(*(dict(source.keys) for source in sources))
     filters = tuple(tuple(c for c in group if c[0] in everywhere) for group in options.filters)
     if not filters or not all(filters):
         return list(sources)
-    columns = unify([("", tuple(facts[name] for name in everywhere))], options.dtypes)
+    columns = unify([("", tuple(stats[name] for name in everywhere))], options.dtypes)
     cells = {name: pa.array([dict(s.keys)[name] for s in sources], TEXT) for name in everywhere}
     try:
-        table = conform(pa.table(cells), list(columns.values()), {}, Options())
-    except Unreadable as error:
+        table = conform(pa.table(cells), list(columns.values()), {}, FileOptions())
+    except UnreadableFile as error:
         raise HeteroError(f"Cannot read the partition keys of {sources[0].name}. {error}") from None
     kept = apply_filters(table.append_column("", pa.array(range(len(sources)))), filters)
     return [sources[i] for i in kept[""].to_pylist()]

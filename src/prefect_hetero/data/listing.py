@@ -13,9 +13,9 @@ from fsspec.utils import glob_translate
 
 from prefect_hetero.data.formats.detection import FORMATS, split_extension
 from prefect_hetero.data.hive import is_key, keys_of
-from prefect_hetero.data.options import Options
-from prefect_hetero.data.sources import Source
-from prefect_hetero.data.survey import show_some
+from prefect_hetero.data.metadata import show_some
+from prefect_hetero.data.options import FileOptions
+from prefect_hetero.data.sources import SourceFile
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.run_store.shared import Shared
 from prefect_hetero.storage.stores import Store, explained, is_local, redact
@@ -25,18 +25,18 @@ from prefect_hetero.utils.urls import WEB, protocol_of
 INCOMPLETE = "_INCOMPLETE"
 
 _MAGIC = re.compile(r"[*?\[]")
-_LITTER = re.compile(
+_TEMPORARY_FILES = re.compile(
     r"(?is).*(\.crc|\.tmp|\._COPYING_|\.inprogress|_\$folder\$|~)|~\$.*|thumbs\.db|desktop\.ini"
     r"|lost\+found"
 )
-_COMPANION = re.compile(
+_NON_DATA_FILES = re.compile(
     r"(?is)(readme|licen[cs]e)(\.\w+)?|.*\.(md|rst|pdf|html|png|jpg|py|ipynb|sh|log|ya?ml|md5|sha\d+)"
 )
 
 
 @dataclass
 class Listing:
-    sources: list[Source] = field(default_factory=list)
+    sources: list[SourceFile] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
 
@@ -52,7 +52,7 @@ def absolute(url: str, folder: str) -> str:
     return os.path.normpath(os.path.join(folder, os.path.expanduser(path)))
 
 
-def list_files(url: str, store: Store, options: Options) -> Listing:
+def list_files(url: str, store: Store, options: FileOptions) -> Listing:
     """List what an absolute path or a URL stands for, which may be nothing."""
     fs, path = store.open(url)
     with explained(url):
@@ -73,12 +73,14 @@ def list_files(url: str, store: Store, options: Options) -> Listing:
     return Listing([_source(f"{base}/{n}", sizes[n], keys_of(root, n)) for n in names], notes)
 
 
-def _source(url: str, size: int | None, keys: tuple[tuple[str, str | None], ...] = ()) -> Source:
+def _source(
+    url: str, size: int | None, keys: tuple[tuple[str, str | None], ...] = ()
+) -> SourceFile:
     shown = url if url.startswith("/") else redact(url)
-    return Source(shown, size or 0, keys, None if shown == url else Shared(url))
+    return SourceFile(shown, size or 0, keys, None if shown == url else Shared(url))
 
 
-def _list_web(fs: AbstractFileSystem, url: str, options: Options) -> Listing:
+def _list_web(fs: AbstractFileSystem, url: str, options: FileOptions) -> Listing:
     """A web server lists a folder, if at all, as a page of links."""
     try:
         if "?" in url or not (url.endswith("/") or "*" in url):
@@ -161,16 +163,18 @@ def _may_hold(folders: Sequence[str], pattern: Sequence[str]) -> bool:
 def _is_hidden(name: str, pattern: Sequence[str], folder: bool = True) -> bool:
     if name.startswith((".", "_")) and not (folder and name[0] == "_" and is_key(name)):
         return not any(part[:1] == name[0] and fnmatchcase(name, part) for part in pattern)
-    return bool(_LITTER.fullmatch(name)) and not (folder and is_key(name))
+    return bool(_TEMPORARY_FILES.fullmatch(name)) and not (folder and is_key(name))
 
 
 def _choose(
-    names: list[str], pattern: Sequence[str], options: Options, shown: str
+    names: list[str], pattern: Sequence[str], options: FileOptions, shown: str
 ) -> tuple[list[str], list[str]]:
     """Leave out the files that merely lie beside the data, and put the rest in order."""
     formats = {name: FORMATS.get(split_extension(name)[1]) for name in names}
     if not pattern or not split_extension(pattern[-1])[1].isalnum():
-        formats = {n: f for n, f in formats.items() if not _COMPANION.fullmatch(n.split("/")[-1])}
+        formats = {
+            n: f for n, f in formats.items() if not _NON_DATA_FILES.fullmatch(n.split("/")[-1])
+        }
     if options.format in formats.values() and options.format:
         formats = {n: f for n, f in formats.items() if f in (None, options.format)}
     examples = {format: name for name, format in formats.items() if format}

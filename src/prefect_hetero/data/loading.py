@@ -1,28 +1,44 @@
 """Reading one partition. This is what runs when the frame is computed."""
 
 import io
+import uuid
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+import dask.dataframe as dd
+import pandas as pd
 import pyarrow as pa
 
-from prefect_hetero.data.arrow_rows import ArrowRows
-from prefect_hetero.data.conversion import conform, empty_table, to_pandas
+from prefect_hetero._compat.read_expressions import plan_of, read_frame
+from prefect_hetero.data.conversion import ArrowRows, conform, empty_frame, empty_table, to_pandas
 from prefect_hetero.data.filters import apply_filters, filtered_columns
 from prefect_hetero.data.formats import delimited
-from prefect_hetero.data.options import Options
-from prefect_hetero.data.partitions import Partition, Piece
+from prefect_hetero.data.metadata import Span, UnreadableFile, is_text
+from prefect_hetero.data.options import FileOptions
+from prefect_hetero.data.scanning import READERS
 from prefect_hetero.data.schema import Column
-from prefect_hetero.data.sources import opened
-from prefect_hetero.data.survey import Unreadable, is_text
-from prefect_hetero.data.surveying import READERS
+from prefect_hetero.data.sources import SourceFile, open_source
 from prefect_hetero.errors import HeteroError
+from prefect_hetero.placement.annotation import PlacementAnnotation
 from prefect_hetero.storage.stores import Store
 
 
+@dataclass(frozen=True, slots=True)
+class FileSlice:
+    """The parts of one file that a partition holds."""
+
+    source: SourceFile
+    format: str
+    layout: Any
+    spans: tuple[Span, ...]
+
+
+Partition = tuple[FileSlice, ...]
+
+
 @dataclass(frozen=True)
-class Recipe:
+class ReadSpec:
     """What all the partitions of a read have in common.
 
     Attributes:
@@ -34,14 +50,14 @@ class Recipe:
     """
 
     store: Store
-    options: Options
+    options: FileOptions
     columns: tuple[Column, ...]
     extra: tuple[Column, ...] = ()
     filename: str | None = None
     on_gpu: bool = False
     as_arrow: bool = False
 
-    def select(self, names: Sequence[str]) -> "Recipe":
+    def select(self, names: Sequence[str]) -> "ReadSpec":
         known = {column.name: column for column in self.columns + self.extra}
         extra = [name for name in filtered_columns(self.options.filters) if name not in names]
         return replace(
@@ -50,68 +66,123 @@ class Recipe:
             extra=tuple(known[name] for name in extra),
         )
 
+    def meta(self) -> pd.DataFrame:
+        return empty_frame(self.columns)
+
     def check_conflicts(self) -> None:
         if conflicts := [c.conflict for c in self.columns + self.extra if c.conflict]:
             more = f" {len(conflicts) - 1} more columns have such faults." * (len(conflicts) > 1)
             raise HeteroError(conflicts[0] + more)
 
 
-def load(recipe: Recipe, partition: Partition) -> Any:
-    recipe.check_conflicts()
-    pieces = [piece for piece in partition if piece.spans]
-    if recipe.on_gpu and recipe.columns:
-        return _load_on_card(recipe, pieces)
-    tables = [table for piece in pieces for table in _tables(recipe, piece)]
-    if not recipe.columns:
+@dataclass(frozen=True, eq=False, repr=False)
+class ReadPlan:
+    """One call of `read_data`.
+
+    Attributes:
+        labels: Where each partition has to be read, if its files are node-local.
+        token: Unique, so that no read is given what another user or an earlier run computed.
+    """
+
+    spec: ReadSpec
+    partitions: tuple[Partition, ...]
+    annotations: tuple[PlacementAnnotation, ...] = ()
+    token: str = field(default_factory=lambda: uuid.uuid4().hex)
+
+    def __dask_tokenize__(self) -> str:
+        return self.token
+
+    def __repr__(self) -> str:
+        return f"<{len(self.partitions)} partitions>"
+
+    def read_call(self, spec: ReadSpec, index: int) -> tuple[Any, ...]:
+        return read_partition, spec, self.partitions[index]
+
+    def to_frame(self) -> dd.DataFrame:
+        """Return the lazy dataframe that this plan describes."""
+        names = [column.name for column in self.spec.columns]
+        bookkeeping = [column.name for column in self.spec.columns if column.bookkeeping]
+        return read_frame(self, names, bookkeeping)
+
+
+def without_pandas(
+    frame: dd.DataFrame, names: Sequence[Any]
+) -> tuple[dd.DataFrame, int | None] | None:
+    """Return a frame of these columns whose partitions are `ArrowRows`, and its number of rows.
+
+    The result is None unless `frame` comes straight from `read_data`, with at most a selection of
+    columns. The number of rows is None if the read has filters.
+    """
+    if not isinstance(plan := plan_of(frame), ReadPlan):
+        return None
+    spec = replace(plan.spec.select(names), as_arrow=True)
+    spans = (
+        span for slices in plan.partitions for file_slice in slices for span in file_slice.spans
+    )
+    rows = None if spec.options.filters else sum(span.rows for span in spans)
+    return ReadPlan(spec, plan.partitions, plan.annotations).to_frame(), rows
+
+
+def read_partition(spec: ReadSpec, partition: Partition) -> Any:
+    spec.check_conflicts()
+    slices = [file_slice for file_slice in partition if file_slice.spans]
+    if spec.on_gpu and spec.columns:
+        return _read_on_gpu(spec, slices)
+    tables = [table for file_slice in slices for table in _tables(spec, file_slice)]
+    if not spec.columns:
         # Arrow forgets the length of tables with no columns when it joins them.
         return to_pandas(pa.table([pa.nulls(sum(map(len, tables)))], [""]), ())
-    table = pa.concat_tables(tables) if tables else empty_table(recipe.columns)
-    return (ArrowRows if recipe.as_arrow else to_pandas)(table, recipe.columns)
+    table = pa.concat_tables(tables) if tables else empty_table(spec.columns)
+    return (ArrowRows if spec.as_arrow else to_pandas)(table, spec.columns)
 
 
-def _tables(recipe: Recipe, piece: Piece) -> Iterator[pa.Table]:
-    options, columns = recipe.options, recipe.columns + recipe.extra
-    if piece.format == "csv":
-        options = delimited.options_for(piece.layout, options)
+def _tables(spec: ReadSpec, file_slice: FileSlice) -> Iterator[pa.Table]:
+    options, columns = spec.options, spec.columns + spec.extra
+    if file_slice.format == "csv":
+        options = delimited.options_for(file_slice.layout, options)
     names = [column.name for column in columns]
-    constants = dict(piece.source.keys)
-    if recipe.filename:
-        constants[recipe.filename] = piece.source.name
-    with opened(piece.source, recipe.store) as file:
-        for span in piece.spans:
+    constants = dict(file_slice.source.keys)
+    if spec.filename:
+        constants[spec.filename] = file_slice.source.name
+    with open_source(file_slice.source, spec.store) as file:
+        for span in file_slice.spans:
             rows = 0
-            for table in READERS[piece.format].read(file, span, piece.layout, names, options):
+            for table in READERS[file_slice.format].read(
+                file, span, file_slice.layout, names, options
+            ):
                 rows += len(table)
                 table = apply_filters(conform(table, columns, constants, options), options.filters)
-                yield table.select(range(len(recipe.columns))) if recipe.extra else table
+                yield table.select(range(len(spec.columns))) if spec.extra else table
             if rows != span.rows:
                 raise _changed(rows, span.rows)
-        if piece.source.size and file.seek(0, io.SEEK_END) != piece.source.size:
-            raise Unreadable(f"Its size has changed since it was listed. {_READ_AGAIN}")
+        if file_slice.source.size and file.seek(0, io.SEEK_END) != file_slice.source.size:
+            raise UnreadableFile(f"Its size has changed since it was listed. {_READ_AGAIN}")
 
 
 _READ_AGAIN = "Call `read_data` again once it is completely written."
 
 
-def _changed(rows: int, expected: int) -> Unreadable:
-    return Unreadable(f"It has changed: {rows} rows are where {expected} were. {_READ_AGAIN}")
+def _changed(rows: int, expected: int) -> UnreadableFile:
+    return UnreadableFile(f"It has changed: {rows} rows are where {expected} were. {_READ_AGAIN}")
 
 
-def _load_on_card(recipe: Recipe, pieces: Sequence[Piece]) -> Any:
+def _read_on_gpu(spec: ReadSpec, slices: Sequence[FileSlice]) -> Any:
     import cudf
 
     parts = []
-    for piece in pieces:
-        if (decoded := _decode_on_card(recipe, piece)) is not None:
+    for file_slice in slices:
+        if (decoded := _decode_on_gpu(spec, file_slice)) is not None:
             parts.append(decoded)
         else:
-            parts.append(cudf.from_pandas(load(replace(recipe, on_gpu=False), (piece,))))
+            parts.append(
+                cudf.from_pandas(read_partition(replace(spec, on_gpu=False), (file_slice,)))
+            )
     if not parts:
-        return cudf.from_pandas(load(replace(recipe, on_gpu=False), ()))
+        return cudf.from_pandas(read_partition(replace(spec, on_gpu=False), ()))
     return cudf.concat(parts, ignore_index=True)
 
 
-def _decode_on_card(recipe: Recipe, piece: Piece) -> Any | None:
+def _decode_on_gpu(spec: ReadSpec, file_slice: FileSlice) -> Any | None:
     """Let cuDF decode the columns that a Parquet file has in the frame's types already.
 
     The others, such as the file's name and partition keys, are made on the host and copied over.
@@ -119,26 +190,28 @@ def _decode_on_card(recipe: Recipe, piece: Piece) -> Any | None:
     import cudf
     import pyarrow.parquet as pq
 
-    if piece.format != "parquet" or recipe.options.filters:
+    if file_slice.format != "parquet" or spec.options.filters:
         return None
-    with opened(piece.source, recipe.store) as file:
+    with open_source(file_slice.source, spec.store) as file:
         schema = pq.read_schema(file)
         stored = dict(zip(schema.names, schema.types, strict=True))
-        if not (names := [c.name for c in recipe.columns if _is_plain(c, stored.get(c.name))]):
+        if not (names := [c.name for c in spec.columns if _is_plain(c, stored.get(c.name))]):
             return None
         file.seek(0)
-        groups = [i for span in piece.spans for i in range(span.start, span.stop)]
-        content = piece.source.url if isinstance(file, pa.NativeFile) else io.BytesIO(file.read())
+        groups = [i for span in file_slice.spans for i in range(span.start, span.stop)]
+        content = (
+            file_slice.source.url if isinstance(file, pa.NativeFile) else io.BytesIO(file.read())
+        )
         frame = cudf.read_parquet(
             content, columns=names, row_groups=[groups], use_pandas_metadata=False
         )
-        if len(frame) != (expected := sum(span.rows for span in piece.spans)):
+        if len(frame) != (expected := sum(span.rows for span in file_slice.spans)):
             raise _changed(len(frame), expected)
-    if others := [column.name for column in recipe.columns if column.name not in names]:
-        rest = load(replace(recipe.select(others), on_gpu=False), (piece,))
+    if others := [column.name for column in spec.columns if column.name not in names]:
+        rest = read_partition(replace(spec.select(others), on_gpu=False), (file_slice,))
         # cuDF numbers the rows of a file from pandas by their place in it, and joins on that.
         frame = cudf.concat([frame.reset_index(drop=True), cudf.from_pandas(rest)], axis=1)
-    return frame[[column.name for column in recipe.columns]]
+    return frame[[column.name for column in spec.columns]]
 
 
 def _is_plain(column: Column, stored: pa.DataType | None) -> bool:

@@ -16,7 +16,7 @@ _SEPARATOR_NAMES = {"\\t": "\t", "tab": "\t", "\\s+": " ", "space": " "}
 
 
 @dataclass(frozen=True)
-class Options:
+class FileOptions:
     """The options of `read_data` that bear on a single file. None means "find out"."""
 
     format: str | None = None
@@ -41,13 +41,15 @@ class Options:
         if self.reader is not None and (self.format or not callable(self.reader)):
             raise HeteroError("`reader` must be a function, and takes the place of `format`.")
         if not isinstance(self.header, int | None) or (self.header or 0) < 0:
-            raise refusal("header", "True, False or the number of lines above it", self.header)
+            raise invalid_option(
+                "header", "True, False or the number of lines above it", self.header
+            )
         if self.sep is not None and not _is_mark(self.sep):
-            raise refusal("sep", "one ASCII character, such as ';'", self.sep)
+            raise invalid_option("sep", "one ASCII character, such as ';'", self.sep)
         if self.decimal not in (None, ".", ","):
-            raise refusal("decimal", "'.' or ','", self.decimal)
+            raise invalid_option("decimal", "'.' or ','", self.decimal)
         if self.thousands not in (None, ",", ".", " ", "'"):
-            raise refusal("thousands", "a comma, point, space or apostrophe", self.thousands)
+            raise invalid_option("thousands", "a comma, point, space or apostrophe", self.thousands)
         if self.thousands == (self.decimal or "."):
             raise HeteroError(f"{self.thousands!r} cannot mark both `thousands` and the `decimal`.")
         check_count("skip_footer", self.skip_footer, least=0)
@@ -55,16 +57,18 @@ class Options:
             "".encode(self.encoding or "utf-8")
             codecs.lookup(self.encoding or "utf-8")
         except (LookupError, TypeError):
-            raise refusal("encoding", "a codec's name, such as 'cp1252'", self.encoding) from None
+            raise invalid_option(
+                "encoding", "a codec's name, such as 'cp1252'", self.encoding
+            ) from None
 
 
-def refusal(option: str, needed: str, found: object) -> HeteroError:
+def invalid_option(option: str, needed: str, found: object) -> HeteroError:
     return HeteroError(f"`{option}` must be {needed}, but is {found!r}.")
 
 
 def check_count(option: str, value: int | None, least: int) -> None:
     if value is not None and (type(value) is not int or value < least):
-        raise refusal(option, f"a whole number, {least} or more", value)
+        raise invalid_option(option, f"a whole number, {least} or more", value)
 
 
 def parse_names(option: str, value: str | int | Iterable[str | int]) -> tuple[str, ...]:
@@ -75,7 +79,7 @@ def parse_names(option: str, value: str | int | Iterable[str | int]) -> tuple[st
     """
     names = tuple(map(str, [value] if isinstance(value, str | int) else value))
     if not names or len(set(names)) < len(names):
-        raise refusal(option, "one or more names, each given once", list(names))
+        raise invalid_option(option, "one or more names, each given once", list(names))
     return names
 
 
@@ -96,14 +100,14 @@ def parse_blocksize(value: int | str | None) -> int | None:
     except (ValueError, TypeError, AttributeError):
         size = 0
     if size < 1:
-        raise refusal("blocksize", "a size such as '128MB'", value)
+        raise invalid_option("blocksize", "a size such as '128MB'", value)
     return size
 
 
 def parse_dtypes(dtypes: Mapping[Any, Any] | None) -> dict[str, Any]:
     """Return pandas types by column name."""
     if not isinstance(dtypes, Mapping | None):
-        raise refusal("dtypes", "a dict such as {'zip': 'str'}", dtypes)
+        raise invalid_option("dtypes", "a dict such as {'zip': 'str'}", dtypes)
     parsed = {}
     for name, dtype in (dtypes or {}).items():
         alias = {"datetime": "datetime64[us]", "text": "str", "object": "str"}
@@ -111,7 +115,7 @@ def parse_dtypes(dtypes: Mapping[Any, Any] | None) -> dict[str, Any]:
             parsed[str(name)] = pd.api.types.pandas_dtype(alias.get(str(dtype), dtype))
         except (TypeError, ValueError):
             needed = "a pandas type such as 'float32', 'Int64', 'str' or 'category'"
-            raise refusal(f"dtypes[{name!r}]", needed, dtype) from None
+            raise invalid_option(f"dtypes[{name!r}]", needed, dtype) from None
     return parsed
 
 

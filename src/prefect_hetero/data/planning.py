@@ -10,17 +10,15 @@ import pyarrow as pa
 
 from prefect_hetero.data import hive
 from prefect_hetero.data.conversion import empty_table
-from prefect_hetero.data.expressions import Plan
 from prefect_hetero.data.filters import apply_filters, filtered_columns
 from prefect_hetero.data.listing import Listing, absolute, list_files
-from prefect_hetero.data.loading import Recipe
-from prefect_hetero.data.options import Options
-from prefect_hetero.data.partitions import Partition, group_bytes, group_files
+from prefect_hetero.data.loading import FileSlice, Partition, ReadPlan, ReadSpec
+from prefect_hetero.data.metadata import TEXT, ColumnStats, Span, join_spans, show_some
+from prefect_hetero.data.options import FileOptions
+from prefect_hetero.data.scanning import ScannedFile, count_threads, scan_files
 from prefect_hetero.data.schema import Column, check_known, unify
-from prefect_hetero.data.shards import find_shards, label_for
-from prefect_hetero.data.sources import Source
-from prefect_hetero.data.survey import TEXT, Facts, show_some
-from prefect_hetero.data.surveying import Surveyed, count_threads, survey_files
+from prefect_hetero.data.shards import annotation_for, find_shards
+from prefect_hetero.data.sources import SourceFile
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.placement.annotation import PlacementAnnotation
 from prefect_hetero.placement.context import current_context
@@ -29,7 +27,7 @@ from prefect_hetero.storage.stores import Store, is_local, redact
 
 
 @dataclass(frozen=True)
-class Request:
+class ReadRequest:
     """The arguments of `read_data` that bear on the files as a whole."""
 
     urls: Sequence[str]
@@ -40,34 +38,36 @@ class Request:
     strict: bool = False
 
 
-def plan_read(request: Request, store: Store, options: Options) -> tuple[Plan, list[str]]:
+def plan_read(
+    request: ReadRequest, store: Store, options: FileOptions
+) -> tuple[ReadPlan, list[str]]:
     """Return the plan, and the warnings for the log."""
     context = current_context()
-    places: dict[Source, PlacementAnnotation] = {}
+    placements: dict[SourceFile, PlacementAnnotation] = {}
     if request.node_local and context:
-        listing, places = find_shards(request.urls, options, context)
+        listing, placements = find_shards(request.urls, options, context)
     else:
         listing = _list(request.urls, store, options, context.folder if context else os.getcwd())
-    keys = hive.key_facts(listing.sources)
+    keys = hive.key_stats(listing.sources)
     # If the filters rule out every file, one still has to show the columns.
     sources = hive.prune(listing.sources, keys, options) or listing.sources[:1]
-    files = survey_files(sources, store, options, places)
+    files = scan_files(sources, store, options, placements)
     warnings = list(listing.notes)
-    if found := next((file for file in files if file.survey.decimal_comma), None):
+    if found := next((file for file in files if file.metadata.decimal_comma), None):
         options = replace(options, decimal_comma_found=True)
-        files = survey_files(sources, store, options, places)
+        files = scan_files(sources, store, options, placements)
         warnings.append(f"{found.source.name}: Read commas as decimal marks, as in 1.234,5.")
     warnings += _gather_notes(files, request.strict)
-    files = [file for file in files if file.survey.columns]
+    files = [file for file in files if file.metadata.columns]
 
-    recipe = _recipe(request, store, options, _unify(files, keys, options))
-    warnings += _check_columns(recipe, request)
-    partitions, labels = _divide(files, request, options, places)
-    return Plan(recipe, tuple(partitions) or ((),), tuple(labels)), warnings
+    spec = _make_spec(request, store, options, _unify(files, keys, options))
+    warnings += _check_columns(spec, request)
+    partitions, annotations = _partition(files, request, options, placements)
+    return ReadPlan(spec, tuple(partitions) or ((),), tuple(annotations)), warnings
 
 
-def _list(urls: Sequence[str], store: Store, options: Options, folder: str) -> Listing:
-    sources: dict[str, Source] = {}
+def _list(urls: Sequence[str], store: Store, options: FileOptions, folder: str) -> Listing:
+    sources: dict[str, SourceFile] = {}
     notes = []
     for url in urls:
         listing = list_files(absolute(url, folder), store, options)
@@ -93,14 +93,14 @@ def _nothing_matches(url: str, folder: str) -> HeteroError:
     return HeteroError(f"No file matches {redact(full)}{where}. {remedy}")
 
 
-def _gather_notes(files: Sequence[Surveyed], strict: bool) -> list[str]:
+def _gather_notes(files: Sequence[ScannedFile], strict: bool) -> list[str]:
     """Say each thing once, however many files it is true of."""
-    empty = [file.source.name for file in files if not file.survey.columns]
+    empty = [file.source.name for file in files if not file.metadata.columns]
     if len(empty) == len(files) or (empty and strict):
         raise HeteroError(f"{empty[0]} is empty: it has no columns. Write it again, or remove it.")
     about = {"Skipped, as empty.": empty} if empty else {}
     for file in files:
-        for note in file.survey.notes:
+        for note in file.metadata.notes:
             about.setdefault(note, []).append(file.source.name)
     return [
         f"{names[0]}{f' and {len(names) - 1} more' * (len(names) > 1)}: {note}"
@@ -109,25 +109,25 @@ def _gather_notes(files: Sequence[Surveyed], strict: bool) -> list[str]:
 
 
 def _unify(
-    files: Sequence[Surveyed], keys: dict[str, Facts], options: Options
+    files: Sequence[ScannedFile], keys: dict[str, ColumnStats], options: FileOptions
 ) -> dict[str, Column]:
     _check_positions(files)
     _check_related(files)
-    combined: dict[tuple[int, tuple[str, ...]], tuple[Facts, ...]] = {}
+    combined: dict[tuple[int, tuple[str, ...]], tuple[ColumnStats, ...]] = {}
     described = []
     for file in files:
-        own, in_path = file.survey.columns, tuple(name for name, _ in file.source.keys)
+        own, in_path = file.metadata.columns, tuple(name for name, _ in file.source.keys)
         if (kind := (id(own), in_path)) not in combined:
-            names = {facts.name for facts in own}
+            names = {stats.name for stats in own}
             combined[kind] = own + tuple(keys[name] for name in in_path if name not in names)
         described.append((file.source.name, combined[kind]))
     columns = unify(described, options.dtypes)
     return {n: replace(c, bookkeeping=True) if n in keys else c for n, c in columns.items()}
 
 
-def _check_related(files: Sequence[Surveyed]) -> None:
-    kinds = {id(file.survey.columns): file for file in files}.values()
-    names = {file.source.name: {facts.name for facts in file.survey.columns} for file in kinds}
+def _check_related(files: Sequence[ScannedFile]) -> None:
+    kinds = {id(file.metadata.columns): file for file in files}.values()
+    names = {file.source.name: {stats.name for stats in file.metadata.columns} for file in kinds}
     counts = Counter(name for own in set(map(frozenset, names.values())) for name in own)
     for file, own in names.items():
         if len(own) < len(counts) and all(counts[name] == 1 for name in own):
@@ -137,28 +137,30 @@ def _check_related(files: Sequence[Surveyed]) -> None:
             )
 
 
-def _check_positions(files: Sequence[Surveyed]) -> None:
+def _check_positions(files: Sequence[ScannedFile]) -> None:
     """Columns with no names cannot be matched by name, so their files must all be alike."""
-    first = next((file for file in files if file.survey.positional), None)
+    first = next((file for file in files if file.metadata.positional), None)
     for file in files if first else ():
         assert first
-        if not file.survey.positional:
-            own = [facts.name for facts in file.survey.columns]
-            if own != [facts.name for facts in first.survey.columns]:
+        if not file.metadata.positional:
+            own = [stats.name for stats in file.metadata.columns]
+            if own != [stats.name for stats in first.metadata.columns]:
                 raise HeteroError(
                     f"{file.source.name} has a header, but {first.source.name} has none. Pass "
                     "`names` for the columns of both, or say which is true with `header`."
                 )
-        shorter, longer = sorted((first.survey.columns, file.survey.columns), key=len)
-        if not all(facts.optional and facts.empty for facts in longer[len(shorter) :]):
+        shorter, longer = sorted((first.metadata.columns, file.metadata.columns), key=len)
+        if not all(stats.optional and stats.empty for stats in longer[len(shorter) :]):
             raise HeteroError(
-                f"{first.source.name} has {len(first.survey.columns)} columns and "
-                f"{file.source.name} has {len(file.survey.columns)}. With no header they cannot "
+                f"{first.source.name} has {len(first.metadata.columns)} columns and "
+                f"{file.source.name} has {len(file.metadata.columns)}. With no header they cannot "
                 "be matched. Add headers, or read them apart."
             )
 
 
-def _recipe(request: Request, store: Store, options: Options, columns: dict[str, Column]) -> Recipe:
+def _make_spec(
+    request: ReadRequest, store: Store, options: FileOptions, columns: dict[str, Column]
+) -> ReadSpec:
     if name := request.filename:
         if name in columns:
             raise HeteroError(
@@ -170,14 +172,14 @@ def _recipe(request: Request, store: Store, options: Options, columns: dict[str,
     check_known("dtypes", options.dtypes, list(columns))
     check_known("filters", filtered_columns(options.filters), list(columns))
     wanted = dict.fromkeys([*(request.columns or columns), *filter(None, [name])])
-    return Recipe(store, options, tuple(columns.values()), filename=name).select(list(wanted))
+    return ReadSpec(store, options, tuple(columns.values()), filename=name).select(list(wanted))
 
 
-def _check_columns(recipe: Recipe, request: Request) -> list[str]:
+def _check_columns(spec: ReadSpec, request: ReadRequest) -> list[str]:
     """Raise for what is sure to fail, and warn of what may."""
-    used = recipe.columns + recipe.extra
-    (recipe if request.columns or request.strict else recipe.select([])).check_conflicts()
-    apply_filters(empty_table(used), recipe.options.filters)
+    used = spec.columns + spec.extra
+    (spec if request.columns or request.strict else spec.select([])).check_conflicts()
+    apply_filters(empty_table(used), spec.options.filters)
     gaps: dict[str, list[str]] = {}
     for column in used:
         if column.gap:
@@ -197,24 +199,79 @@ def _check_columns(recipe: Recipe, request: Request) -> list[str]:
     ]
 
 
-def _divide(
-    files: Sequence[Surveyed],
-    request: Request,
-    options: Options,
-    places: dict[Source, PlacementAnnotation],
+def _partition(
+    files: Sequence[ScannedFile],
+    request: ReadRequest,
+    options: FileOptions,
+    placements: dict[SourceFile, PlacementAnnotation],
 ) -> tuple[list[Partition], list[PlacementAnnotation]]:
     """Return the partitions, and for node-local files their labels. None spans two hosts."""
     context = current_context()
-    partitions, labels = [], []
-    for _, grouped in groupby(files, lambda f: places[f.source].pool if places else None):
+    partitions, annotations = [], []
+    for _, grouped in groupby(files, lambda f: placements[f.source].pool if placements else None):
         group = list(grouped)
-        place = places.get(group[0].source)
+        placement = placements.get(group[0].source)
         if request.files_per_partition:
             made = group_files(group, request.files_per_partition)
         else:
-            threads = count_threads(context, place or context.annotation) if context else 2
+            threads = count_threads(context, placement or context.annotation) if context else 2
             made = group_bytes(group, options.blocksize, threads)
         partitions += made
-        if place:
-            labels += [label_for(place, [piece.source for piece in one]) for one in made]
-    return partitions, labels
+        if placement:
+            annotations += [
+                annotation_for(placement, [file_slice.source for file_slice in one]) for one in made
+            ]
+    return partitions, annotations
+
+
+_MAX_PARTITION_BYTES = 128 * 2**20
+_MAX_FILES_PER_PARTITION = 64
+# Two for each thread even out the load, and more would only add tasks.
+_PARTITIONS_PER_THREAD = 2
+
+
+def group_files(files: Sequence[ScannedFile], count: int) -> list[Partition]:
+    """Put `count` whole files in each partition."""
+    slices = [_file_slice(file, file.metadata.spans) for file in files]
+    return [tuple(slices[i : i + count]) for i in range(0, len(slices), count)]
+
+
+def group_bytes(
+    files: Sequence[ScannedFile], blocksize: int | None, threads: int
+) -> list[Partition]:
+    """Fill partitions in order. With no size given, make enough to keep all threads busy."""
+    parts = [(i, span) for i, file in enumerate(files) for span in file.metadata.spans if span.rows]
+    total = sum(span.size for _, span in parts)
+    wanted = max(
+        _PARTITIONS_PER_THREAD * threads,
+        -(-total // _MAX_PARTITION_BYTES),
+        -(-len(files) // _MAX_FILES_PER_PARTITION),
+    )
+    # A whole number of rounds leaves no thread idle at the end.
+    share = total / (-(-wanted // threads) * threads)
+    groups: list[list[tuple[int, Span]]] = []
+    filled = before = 0
+    last = -1.0
+    for i, span in parts:
+        if blocksize:
+            is_full = filled + span.size > blocksize
+        else:
+            slot = (before + span.size / 2) // (share or 1)
+            is_full, last = slot != last, slot
+        if is_full or not groups:
+            groups.append([])
+            filled = 0
+        groups[-1].append((i, span))
+        filled, before = filled + span.size, before + span.size
+    return [
+        tuple(
+            _file_slice(files[i], [span for _, span in spans])
+            for i, spans in groupby(group, key=lambda part: part[0])
+        )
+        for group in groups
+    ]
+
+
+def _file_slice(file: ScannedFile, spans: Sequence[Span]) -> FileSlice:
+    filled = [span for span in join_spans(spans) if span.rows]
+    return FileSlice(file.source, file.format, file.metadata.layout, tuple(filled))

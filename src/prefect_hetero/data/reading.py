@@ -14,10 +14,10 @@ from prefect.cache_policies import NO_CACHE
 from prefect_hetero.clusters.sagemaker.channels import is_node_local
 from prefect_hetero.data import options as parsing
 from prefect_hetero.data.backends import gpu_pool_has_cudf
-from prefect_hetero.data.expressions import Plan, frame_of
 from prefect_hetero.data.filters import parse_filters
 from prefect_hetero.data.formats.detection import is_json_lines, parse_format
-from prefect_hetero.data.planning import Request, plan_read
+from prefect_hetero.data.loading import ReadPlan
+from prefect_hetero.data.planning import ReadRequest, plan_read
 from prefect_hetero.diagnostics.progress import log_notice, warn
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.execution.cudf_frames import as_cudf
@@ -87,8 +87,8 @@ def read_data(
     if files_per_partition and blocksize is not None:
         raise HeteroError("Give `files_per_partition` or `blocksize`, not both.")
     if backend not in ("pandas", "cudf"):
-        raise parsing.refusal("backend", "'pandas' or 'cudf'", backend)
-    options = parsing.Options(
+        raise parsing.invalid_option("backend", "'pandas' or 'cudf'", backend)
+    options = parsing.FileOptions(
         format=parse_format(format),
         lines=is_json_lines(f"x.{format}"),
         blocksize=parsing.parse_blocksize(blocksize),
@@ -105,7 +105,7 @@ def read_data(
         skip_footer=skip_footer,
     )
     urls = _parse_paths(path, node_local)
-    request = Request(
+    request = ReadRequest(
         urls=urls,
         columns=None if columns is None else parsing.parse_names("columns", columns),
         node_local=is_node_local(urls, node_local),
@@ -121,8 +121,8 @@ def read_data(
     log_notice(_summary(plan))
 
     # A shard is read where it lies, which may be a host with no card.
-    plan = replace(plan, recipe=replace(plan.recipe, on_gpu=on_gpu and not plan.labels))
-    frame: dd.DataFrame = as_cudf(frame_of(plan)) if on_gpu else frame_of(plan)
+    plan = replace(plan, spec=replace(plan.spec, on_gpu=on_gpu and not plan.annotations))
+    frame: dd.DataFrame = as_cudf(plan.to_frame()) if on_gpu else plan.to_frame()
     if backend == "cudf" and (context := current_context()):
         return pin(frame, context.using(GPU_POOL).annotation)
     return frame
@@ -144,13 +144,13 @@ def _parse_paths(path: Any, node_local: bool) -> list[str]:
     return urls
 
 
-def _summary(plan: Plan) -> str:
-    pieces = [piece for partition in plan.partitions for piece in partition]
-    sources = {piece.source for piece in pieces}
-    rows = sum(span.rows for piece in pieces for span in piece.spans)
+def _summary(plan: ReadPlan) -> str:
+    slices = [file_slice for partition in plan.partitions for file_slice in partition]
+    sources = {file_slice.source for file_slice in slices}
+    rows = sum(span.rows for file_slice in slices for span in file_slice.spans)
     hosts = Counter(source.host for source in sources if source.host)
     return (
-        f"Found {'at most ' * bool(plan.recipe.options.filters)}{_count(rows, 'row')} in "
+        f"Found {'at most ' * bool(plan.spec.options.filters)}{_count(rows, 'row')} in "
         f"{_count(len(sources), 'file')}, to read as {_count(len(plan.partitions), 'partition')}."
         + "".join(f" {host} has {_count(n, 'file')}." for host, n in sorted(hosts.items()))
     )

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from prefect_hetero.data.survey import TEXT, Facts, is_bytes, is_text, show_some
+from prefect_hetero.data.metadata import TEXT, ColumnStats, is_bytes, is_text, show_some
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.utils.text import did_you_mean
 
@@ -38,20 +38,20 @@ class Column:
 
 
 def unify(
-    files: Iterable[tuple[str, tuple[Facts, ...]]], dtypes: Mapping[str, Any]
+    files: Iterable[tuple[str, tuple[ColumnStats, ...]]], dtypes: Mapping[str, Any]
 ) -> dict[str, Column]:
     """Return the columns of all the named files, in order of first appearance."""
-    alike: dict[int, tuple[tuple[Facts, ...], list[str]]] = {}
+    alike: dict[int, tuple[tuple[ColumnStats, ...], list[str]]] = {}
     for file, columns in files:
         alike.setdefault(id(columns), (columns, []))[1].append(file)
-    seen: dict[str, list[tuple[str, Facts]]] = defaultdict(list)
+    seen: dict[str, list[tuple[str, ColumnStats]]] = defaultdict(list)
     for columns, names in alike.values():
-        for facts in columns:
-            seen[facts.name].append((names[0], facts))
-    groups = [({facts.name for facts in columns}, names) for columns, names in alike.values()]
+        for stats in columns:
+            seen[stats.name].append((names[0], stats))
+    groups = [({stats.name for stats in columns}, names) for columns, names in alike.values()]
     unified = {}
     for name, found in seen.items():
-        if all(facts.optional and facts.empty for _, facts in found):
+        if all(stats.optional and stats.empty for _, stats in found):
             continue
         lacking = [file for has, names in groups if name not in has for file in names]
         column = _declare(name, dtypes[name]) if name in dtypes else _infer(found, bool(lacking))
@@ -59,7 +59,7 @@ def unify(
         unified[name] = replace(
             column,
             gap=f"{lacking[0]}{others}" if lacking else "",
-            bookkeeping=any(facts.bookkeeping for _, facts in found),
+            bookkeeping=any(stats.bookkeeping for _, stats in found),
         )
     return unified
 
@@ -97,19 +97,19 @@ def common_type(a: pa.DataType, b: pa.DataType) -> pa.DataType | None:
         return None
 
 
-def _infer(found: Sequence[tuple[str, Facts]], gaps: bool) -> Column:
+def _infer(found: Sequence[tuple[str, ColumnStats]], gaps: bool) -> Column:
     name = found[0][1].name
-    filled = [(file, facts) for file, facts in found if not facts.empty]
-    typed = [(file, facts) for file, facts in found if facts.type != pa.null()]
+    filled = [(file, stats) for file, stats in found if not stats.empty]
+    typed = [(file, stats) for file, stats in found if stats.type != pa.null()]
     deciding = filled or typed[:1] or found[:1]
     as_text = f"To read it as text, pass dtypes={{{name!r}: 'str'}}."
-    for file, facts in deciding:
-        if facts.problem:
-            conflict = f"The column {name!r} of {file} {facts.problem}. {as_text}"
+    for file, stats in deciding:
+        if stats.problem:
+            conflict = f"The column {name!r} of {file} {stats.problem}. {as_text}"
             return Column(name, pa.float64(), conflict=conflict)
 
-    types = [(file, facts.type) for file, facts in deciding]
-    if any(facts.digits for _, facts in deciding):
+    types = [(file, stats.type) for file, stats in deciding]
+    if any(stats.digits for _, stats in deciding):
         types = _with_digits(deciding)
     first, type = types[0]
     for file, other in types:
@@ -120,26 +120,26 @@ def _infer(found: Sequence[tuple[str, Facts]], gaps: bool) -> Column:
             )
             return Column(name, pa.float64(), conflict=conflict)
         type = common
-    nulls = gaps or any(facts.nulls for _, facts in found)
-    return _for_pandas(name, type, nulls, any(facts.wide for _, facts in deciding))
+    nulls = gaps or any(stats.nulls for _, stats in found)
+    return _for_pandas(name, type, nulls, any(stats.exceeds_float for _, stats in deciding))
 
 
-def _with_digits(found: Sequence[tuple[str, Facts]]) -> list[tuple[str, pa.DataType]]:
+def _with_digits(found: Sequence[tuple[str, ColumnStats]]) -> list[tuple[str, pa.DataType]]:
     """Codes such as 01234 make whole numbers text, unless fractions show them to be numbers."""
-    fractions = any(pa.types.is_floating(facts.type) for _, facts in found)
+    fractions = any(pa.types.is_floating(stats.type) for _, stats in found)
     target = pa.float64() if fractions else TEXT
     return [
-        (file, target if facts.digits or pa.types.is_integer(facts.type) else facts.type)
-        for file, facts in found
+        (file, target if stats.digits or pa.types.is_integer(stats.type) else stats.type)
+        for file, stats in found
     ]
 
 
-def _for_pandas(name: str, type: pa.DataType, nulls: bool, wide: bool) -> Column:
+def _for_pandas(name: str, type: pa.DataType, nulls: bool, exceeds_float: bool) -> Column:
     """Choose a type that is the same in every partition, with missing values or without."""
     if pa.types.is_integer(type) and nulls:
         nullable = str(type).replace("uint", "UInt").replace("int", "Int")
         dtype = pd.api.types.pandas_dtype(nullable)
-        return Column(name, type, dtype) if wide else Column(name, pa.float64())
+        return Column(name, type, dtype) if exceeds_float else Column(name, pa.float64())
     if pa.types.is_boolean(type) and nulls:
         return Column(name, type, pd.BooleanDtype())
     if pa.types.is_null(type) or (pa.types.is_decimal(type) and type.precision <= _FLOAT_DIGITS):

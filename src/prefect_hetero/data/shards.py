@@ -13,10 +13,10 @@ from pathlib import Path
 import psutil
 
 from prefect_hetero.data.listing import Listing, absolute, list_files
-from prefect_hetero.data.options import Options
-from prefect_hetero.data.sources import Source
-from prefect_hetero.data.survey import show_some
-from prefect_hetero.data.surveying import run_jobs
+from prefect_hetero.data.metadata import show_some
+from prefect_hetero.data.options import FileOptions
+from prefect_hetero.data.scanning import run_on_workers
+from prefect_hetero.data.sources import SourceFile
 from prefect_hetero.errors import HeteroError, PlacementError
 from prefect_hetero.placement.annotation import PlacementAnnotation
 from prefect_hetero.placement.context import PlacementContext
@@ -32,48 +32,52 @@ class Site:
     """The workers that share a host and a working folder, and the files that they see."""
 
     host: str
-    label: PlacementAnnotation
+    annotation: PlacementAnnotation
     has_cpu: bool
-    files: Mapping[Hashable, Source]
+    files: Mapping[Hashable, SourceFile]
 
 
 def find_shards(
-    urls: Sequence[str], options: Options, context: PlacementContext
-) -> tuple[Listing, dict[Source, PlacementAnnotation]]:
+    urls: Sequence[str], options: FileOptions, context: PlacementContext
+) -> tuple[Listing, dict[SourceFile, PlacementAnnotation]]:
     """Return every host's files, and the label under which each can be read."""
     # CPU workers come last, so that they stand for a site that has any.
     workers = sorted(_started_workers(context), key=lambda worker: worker.pool == "cpu")
-    speakers = list({tuple(w.site): w for w in workers}.values())
-    speakers.sort(key=lambda worker: (_host(worker.address), tuple(worker.site)))
-    labels = [
+    representatives = list({tuple(w.site): w for w in workers}.values())
+    representatives.sort(key=lambda worker: (_host(worker.address), tuple(worker.site)))
+    annotations = [
         replace(
             context.annotation,
             pool={**worker.site, **(CPU_POOL if worker.pool == "cpu" else GPU_POOL)},
             what=f"The listing of the shards of host {_host(worker.address)}",
         )
-        for worker in speakers
+        for worker in representatives
     ]
     job = partial(_list_here, urls, options)
-    answers = run_jobs(context, "list_shards", [(label, job) for label in labels])
+    listings = run_on_workers(
+        context, "list_shards", [(annotation, job) for annotation in annotations]
+    )
     sites = [
-        Site(_host(worker.address), label, worker.pool == "cpu", files)
-        for worker, label, (files, _, _) in zip(speakers, labels, answers, strict=True)
+        Site(_host(worker.address), annotation, worker.pool == "cpu", files)
+        for worker, annotation, (files, _, _) in zip(
+            representatives, annotations, listings, strict=True
+        )
     ]
-    if unmatched := [url for url in urls if not any(url in found for _, found, _ in answers)]:
+    if unmatched := [url for url in urls if not any(url in found for _, found, _ in listings)]:
         raise HeteroError(
             f"No host has a file that matches {unmatched[0]}. Asked: "
             f"{show_some(dict.fromkeys(site.host for site in sites))}. With node_local=True, a "
             "relative path means each worker's own folder."
         )
-    places = {}
+    placements = {}
     for site, source in assign(sites):
         shard = replace(source, host=site.host)
         # Containers can share an address, and still have different files under one name.
-        while shard in places:
+        while shard in placements:
             shard = replace(shard, host=f"{shard.host}'")
-        places[shard] = label_for(site.label, [shard])
-    notes = list(dict.fromkeys(note for _, _, notes in answers for note in notes))
-    return Listing(list(places), notes), places
+        placements[shard] = annotation_for(site.annotation, [shard])
+    notes = list(dict.fromkeys(note for _, _, notes in listings for note in notes))
+    return Listing(list(placements), notes), placements
 
 
 def _started_workers(context: PlacementContext) -> list[WorkerInfo]:
@@ -93,7 +97,7 @@ def _started_workers(context: PlacementContext) -> list[WorkerInfo]:
         context.check_cancelled()
 
 
-def assign(sites: Sequence[Site]) -> list[tuple[Site, Source]]:
+def assign(sites: Sequence[Site]) -> list[tuple[Site, SourceFile]]:
     """Give each file to a site that sees it: by choice one with CPU workers, then the idlest."""
     seen_by: dict[Hashable, list[int]] = {}
     for i, site in enumerate(sites):
@@ -101,18 +105,20 @@ def assign(sites: Sequence[Site]) -> list[tuple[Site, Source]]:
             seen_by.setdefault(identity, []).append(i)
     load: Counter[int] = Counter()
     chosen = []
-    for identity, able in seen_by.items():
-        best = min(able, key=lambda i: (not sites[i].has_cpu, load[i]))
+    for identity, candidates in seen_by.items():
+        best = min(candidates, key=lambda i: (not sites[i].has_cpu, load[i]))
         load[best] += sites[best].files[identity].size + 1
         chosen.append((best, sites[best].files[identity]))
     return [(sites[i], source) for i, source in sorted(chosen, key=lambda pair: pair[0])]
 
 
-def label_for(label: PlacementAnnotation, shards: Sequence[Source]) -> PlacementAnnotation:
+def annotation_for(
+    annotation: PlacementAnnotation, shards: Sequence[SourceFile]
+) -> PlacementAnnotation:
     """Name the shards, for the error that tells of their host's loss."""
     more = f" and {len(shards) - 5} more" if len(shards) > 5 else ""
     names = ", ".join(repr(shard.url) for shard in shards[:5])
-    return replace(label, what=f"The shard {names}{more} of host {shards[0].host}")
+    return replace(annotation, what=f"The shard {names}{more} of host {shards[0].host}")
 
 
 def _host(address: str) -> str:
@@ -120,13 +126,13 @@ def _host(address: str) -> str:
 
 
 def _list_here(
-    urls: Sequence[str], options: Options
-) -> tuple[dict[Hashable, Source], set[str], list[str]]:
+    urls: Sequence[str], options: FileOptions
+) -> tuple[dict[Hashable, SourceFile], set[str], list[str]]:
     """Return this worker's files by identity, the paths that matched, and notes."""
     listings = {url: list_files(absolute(url, os.getcwd()), Store(), options) for url in urls}
     sources = {s.url: s for listing in listings.values() for s in listing.sources}
     machine, mounts = _machine(), _network_mounts()
-    files: dict[Hashable, Source] = {}
+    files: dict[Hashable, SourceFile] = {}
     links: Counter[Hashable] = Counter()
     for source in sources.values():
         stat = os.stat(source.url)

@@ -11,18 +11,18 @@ from typing import Any
 
 import pyarrow as pa
 
-from prefect_hetero.data.survey import Unreadable
+from prefect_hetero.data.metadata import UnreadableFile
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.run_store.shared import Shared
 from prefect_hetero.storage.failures import on_this_worker
 from prefect_hetero.storage.stores import Store, explained, is_local, redact
 from prefect_hetero.utils.urls import WEB, protocol_of
 
-_DAMAGE = (pa.ArrowException, EOFError, lzma.LZMAError, zipfile.BadZipFile, zlib.error)
+_CORRUPTION_ERRORS = (pa.ArrowException, EOFError, lzma.LZMAError, zipfile.BadZipFile, zlib.error)
 
 
 @dataclass(frozen=True, slots=True)
-class Source:
+class SourceFile:
     """One file.
 
     Attributes:
@@ -44,13 +44,13 @@ class Source:
 
 
 @contextmanager
-def opened(source: Source, store: Store) -> Iterator[Any]:
+def open_source(source: SourceFile, store: Store) -> Iterator[Any]:
     """Open a file for reading at any offset."""
     url = source.secret.get() if source.secret else source.url
     try:
         with explained(url), _open(url, store) as file:
             yield file
-    except Unreadable as error:
+    except UnreadableFile as error:
         raise HeteroError(f"Cannot read {source.name}. {error}") from error.__cause__
     except FileNotFoundError:
         remedy = "Keep files in place while a flow reads them."
@@ -59,10 +59,12 @@ def opened(source: Source, store: Store) -> Iterator[Any]:
         raise HeteroError(
             f"{source.name} was listed, but is not there{on_this_worker()}. {remedy}"
         ) from None
-    except (*_DAMAGE, OSError) as error:
+    except (*_CORRUPTION_ERRORS, OSError) as error:
         # Arrow reports bad data as a plain OSError with no number. A store's own errors pass.
-        is_damage = isinstance(error, _DAMAGE) or (type(error) is OSError and not error.errno)
-        if not is_damage or isinstance(error, MemoryError):
+        is_corrupt = isinstance(error, _CORRUPTION_ERRORS) or (
+            type(error) is OSError and not error.errno
+        )
+        if not is_corrupt or isinstance(error, MemoryError):
             raise
         raise HeteroError(
             f"Cannot read {source.name}: it is truncated, damaged or in another format "

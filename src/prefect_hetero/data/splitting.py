@@ -48,21 +48,23 @@ def split_data(
     with given.computing():
         if group is not None:
             (group,) = find([group], dtypes_of(frame), "group")
-            halves = _halves(frame, functools.partial(_by_group, group, test, seed))
+            frames = _split(frame, functools.partial(_by_group, group, test, seed))
         else:
             # Persisting a bare Parquet read merges its partitions, but leaves their old count.
-            held = frame.map_partitions(_same, meta=frame._meta, enforce_metadata=False).persist()
-            choose = functools.partial(_by_content, test, seed)
+            held = frame.map_partitions(
+                _identity, meta=frame._meta, enforce_metadata=False
+            ).persist()
+            is_test_row = functools.partial(_by_content, test, seed)
             if is_repeatable(frame.expr):
                 sizes = held.map_partitions(len, meta=(None, "int64")).compute().tolist()
-                choose = functools.partial(_by_place, np.cumsum([0, *sizes]), test, seed)
+                is_test_row = functools.partial(_by_position, np.cumsum([0, *sizes]), test, seed)
             # At once, as a later selection of partitions would renumber them.
-            halves = [half.persist() for half in _halves(held, choose)]
-    train, held_out = map(given.result, halves)
+            frames = [part.persist() for part in _split(held, is_test_row)]
+    train, held_out = map(given.result, frames)
     return train, held_out
 
 
-def shuffled(places: Any, count: int, seed: int) -> Any:
+def shuffled(positions: Any, count: int, seed: int) -> Any:
     """Return where these places go in a seeded shuffle of `count`, without making all of it.
 
     >>> sorted(shuffled(np.arange(5), 5, seed=1).tolist())
@@ -71,35 +73,38 @@ def shuffled(places: Any, count: int, seed: int) -> Any:
     # A Feistel network permutes a power of four. Whatever lands beyond `count` goes round again.
     bits = np.uint64(max(2, ((count - 1).bit_length() + 1) // 2))
     mask = (np.uint64(1) << bits) - np.uint64(1)
-    result, going = places.astype("uint64"), np.arange(len(places))
-    while len(going):
-        left, right = result[going] >> bits, result[going] & mask
+    result, pending = positions.astype("uint64"), np.arange(len(positions))
+    while len(pending):
+        left, right = result[pending] >> bits, result[pending] & mask
         for step in range(_FEISTEL_ROUNDS):
             left, right = right, left ^ (mix(right ^ _salt(seed, step)) & mask)
-        result[going] = (left << bits) | right
-        going = going[result[going] >= count]
+        result[pending] = (left << bits) | right
+        pending = pending[result[pending] >= count]
     return result
 
 
-def _halves(frame: dd.DataFrame, choose: Any) -> list[dd.DataFrame]:
+def _split(frame: dd.DataFrame, is_test_row: Any) -> list[dd.DataFrame]:
     options = {"meta": frame._meta, "enforce_metadata": False, "token": "split_data"}
-    return [frame.map_partitions(_Half(choose, is_test), **options) for is_test in (False, True)]
+    return [
+        frame.map_partitions(_SelectRows(is_test_row, is_test), **options)
+        for is_test in (False, True)
+    ]
 
 
-def _same(partition: Any) -> Any:
+def _identity(partition: Any) -> Any:
     return partition
 
 
-class _Half:
-    def __init__(self, choose: Any, is_test: bool) -> None:
-        self._choose, self._is_test = choose, is_test
+class _SelectRows:
+    def __init__(self, is_test_row: Any, is_test: bool) -> None:
+        self._is_test_row, self._is_test = is_test_row, is_test
 
     def __call__(self, partition: Any, partition_info: Any = None) -> Any:
-        chosen = self._choose(partition, partition_info["number"]) == self._is_test
+        chosen = self._is_test_row(partition, partition_info["number"]) == self._is_test
         return partition.iloc[moved(np.flatnonzero(chosen), is_on_gpu(partition))]
 
 
-def _by_place(starts: Any, test: float, seed: int, partition: Any, number: int) -> Any:
+def _by_position(starts: Any, test: float, seed: int, partition: Any, number: int) -> Any:
     count = int(starts[-1])
     wanted = min(max(round(count * test), 1), count - 1)
     return shuffled(starts[number] + np.arange(len(partition)), count, seed) < max(wanted, 0)

@@ -17,26 +17,26 @@ from prefect.cache_policies import NO_CACHE
 
 from prefect_hetero.data import hive
 from prefect_hetero.data.backends import as_dask_frame
-from prefect_hetero.data.encoding import (
-    Encoding,
-    choose_encoding,
+from prefect_hetero.data.formats.detection import FORMATS, split_extension
+from prefect_hetero.data.formats.output import (
+    OutputFormat,
+    choose_output_format,
     join_files,
     names_a_file,
     to_table,
     write_table,
 )
-from prefect_hetero.data.formats.detection import FORMATS, split_extension
 from prefect_hetero.data.listing import absolute
-from prefect_hetero.data.options import parse_filename_column, parse_names, refusal
-from prefect_hetero.data.publishing import Publication, Stage
+from prefect_hetero.data.options import invalid_option, parse_filename_column, parse_names
 from prefect_hetero.data.schema import check_known
+from prefect_hetero.data.staging import StagedWrite, StagingFolder
 from prefect_hetero.diagnostics.progress import run_logger
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.placement.context import current_context
 from prefect_hetero.storage.failures import on_this_worker
 from prefect_hetero.storage.stores import Store, is_local, redact
 
-_PIECES = ".pieces"
+_PARTS = ".parts"
 
 
 @task(tags=["cpu"], cache_policy=NO_CACHE, persist_result=False)
@@ -71,42 +71,44 @@ def write_data(
         escape_formulas: In CSV and TSV, put an apostrophe before text that a spreadsheet would run.
     """
     if not isinstance(path, str | os.PathLike) or not os.fspath(path):
-        raise refusal("path", "a folder, a file or a URL", path)
+        raise invalid_option("path", "a folder, a file or a URL", path)
     given, frame = os.fspath(path), as_dask_frame(frame, "write_data", allow_series=True)
     frame = frame.to_frame() if frame.ndim == 1 else frame
     empty = to_table(frame._meta)
     keys = parse_names("partition_on", partition_on) if partition_on else ()
     filename = parse_filename_column(by_filename)
     _check_columns(empty.column_names, keys, filename, keep_filename)
-    encoding = choose_encoding(given.rstrip("/"), format, compression, escape_formulas)
+    output_format = choose_output_format(given.rstrip("/"), format, compression, escape_formulas)
     is_file = names_a_file(given) and not keys and not filename
     url = _target(given)
 
     store = Store(storage, storage_options)
-    with Publication(url, store, is_file=is_file, overwrite=overwrite) as output:
-        job = _Job(
-            output.stage, encoding, keys, filename, keep_filename, is_file, frame.npartitions
+    with StagedWrite(url, store, is_file=is_file, overwrite=overwrite) as output:
+        writer = _Writer(
+            output.stage, output_format, keys, filename, keep_filename, is_file, frame.npartitions
         )
-        save = dask.delayed(job.save, name="write_data", pure=False, traverse=False)
-        saved = dask.compute(*(save(part, i) for i, part in enumerate(frame.to_delayed())))
-        pieces = [piece for some in saved for piece in some]
-        if not pieces:
-            names = [f"part-00000{encoding.suffix}"]
+        save = dask.delayed(writer.save, name="write_data", pure=False, traverse=False)
+        saved = dask.compute(*(save(each, i) for i, each in enumerate(frame.to_delayed())))
+        parts = [part for some in saved for part in some]
+        if not parts:
+            names = [f"part-00000{output_format.suffix}"]
             with output.stage.open(names[0], "wb") as file:
-                write_table(file, empty.drop_columns(job.unwritten(())), encoding, header=True)
-        elif job.joins:
-            files = _name_outputs(pieces, encoding.suffix)
-            join = [partial(job.join, name, parts) for name, parts in files.items()]
+                write_table(
+                    file, empty.drop_columns(writer.dropped_columns(())), output_format, header=True
+                )
+        elif writer.joins:
+            files = _name_outputs(parts, output_format.suffix)
+            join = [partial(writer.join, name, group) for name, group in files.items()]
             names = list(dask.compute(*(dask.delayed(one, pure=False)() for one in join)))
         else:
-            names = [piece.name for piece in pieces]
-        output.publish(names)
-    rows = sum(piece.rows for piece in pieces)
+            names = [part.name for part in parts]
+        output.commit(names)
+    rows = sum(part.rows for part in parts)
     run_logger().info("Wrote %s rows in %s file(s) to %s.", f"{rows:,}", len(names), redact(url))
     return redact(url)
 
 
-class _Piece(NamedTuple):
+class _PartFile(NamedTuple):
     """The rows that one partition has for one folder and one input file."""
 
     name: str
@@ -117,9 +119,9 @@ class _Piece(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Job:
-    stage: Stage
-    encoding: Encoding
+class _Writer:
+    stage: StagingFolder
+    output_format: OutputFormat
     keys: tuple[str, ...]
     filename: str | None
     keep_filename: bool
@@ -131,35 +133,35 @@ class _Job:
         """Whether an output file may hold rows of several partitions."""
         return bool(self.filename) or (self.is_file and self.partitions > 1)
 
-    def unwritten(self, keys: Sequence[str]) -> list[str]:
+    def dropped_columns(self, keys: Sequence[str]) -> list[str]:
         return [*keys, *([self.filename] if self.filename and not self.keep_filename else [])]
 
-    def save(self, partition: Any, number: int) -> list[_Piece]:
+    def save(self, partition: Any, number: int) -> list[_PartFile]:
         """Write one partition. Names depend on its number alone, so a second run replaces them."""
-        pieces = []
+        parts = []
         digits = max(5, len(str(self.partitions)))
         for i, (values, table) in enumerate(self._split(to_table(partition))):
             folder = "".join(f"{hive.folder_for(key, values[key])}/" for key in self.keys)
-            name = f"{folder}part-{number:0{digits}}{self.encoding.suffix}"
-            name = f"{_PIECES}/{number}-{i}" if self.joins else name
-            table = table.drop_columns(self.unwritten(self.keys))
+            name = f"{folder}part-{number:0{digits}}{self.output_format.suffix}"
+            name = f"{_PARTS}/{number}-{i}" if self.joins else name
+            table = table.drop_columns(self.dropped_columns(self.keys))
             with self.stage.open(name, "wb") as file:
-                write_table(file, table, self.encoding, header=not self.joins)
+                write_table(file, table, self.output_format, header=not self.joins)
             origin = values[self.filename] if self.filename else "part"
             if not origin:
                 raise HeteroError(f"Some rows have no {self.filename!r}, and so no file to go to.")
             schema = table.schema if self.joins else None
-            pieces.append(_Piece(name, folder, str(origin), len(table), schema))
-        return pieces
+            parts.append(_PartFile(name, folder, str(origin), len(table), schema))
+        return parts
 
-    def join(self, name: str, pieces: Sequence[_Piece]) -> str:
+    def join(self, name: str, parts: Sequence[_PartFile]) -> str:
         def contents() -> Iterator[Any]:
-            for piece in pieces:
-                with self.stage.open(piece.name, "rb") as content:
+            for part in parts:
+                with self.stage.open(part.name, "rb") as content:
                     yield content
 
         with self.stage.open(name, "wb") as file:
-            join_files(file, contents(), [piece.schema for piece in pieces], self.encoding)
+            join_files(file, contents(), [part.schema for part in parts], self.output_format)
         return name
 
     def _split(self, table: pa.Table) -> Iterator[tuple[dict[str, Any], pa.Table]]:
@@ -201,8 +203,8 @@ def _target(path: str) -> str:
             f"A relative path means the flow's folder, but {folder} cannot be seen"
             f"{on_this_worker()}. Write to storage that the CPU workers share."
         )
-    precious = (Path(one).resolve() for one in (folder, os.getcwd(), os.path.expanduser("~")))
-    if any(one.is_relative_to(Path(url).resolve()) for one in precious):
+    protected = (Path(one).resolve() for one in (folder, os.getcwd(), os.path.expanduser("~")))
+    if any(one.is_relative_to(Path(url).resolve()) for one in protected):
         raise HeteroError(
             f"{url} holds a working folder or the home folder, which output may never replace. "
             "Write to a folder of its own."
@@ -210,27 +212,30 @@ def _target(path: str) -> str:
     return url
 
 
-def _name_outputs(pieces: Sequence[_Piece], suffix: str) -> dict[str, list[_Piece]]:
+def _name_outputs(parts: Sequence[_PartFile], suffix: str) -> dict[str, list[_PartFile]]:
     """Name each file after its input, with as much of the input's path as tells it from others."""
-    paths = {piece.origin: _steps(piece.origin) for piece in pieces}
-    levels = zip(*(steps[:-1] for steps in paths.values()), strict=False)
+    paths = {part.origin: _path_components(part.origin) for part in parts}
+    levels = zip(*(components[:-1] for components in paths.values()), strict=False)
     shared = len(list(takewhile(lambda level: len(set(level)) == 1, levels)))
-    stems = {origin: "/".join(steps[shared:]) for origin, steps in paths.items()}
+    stems = {origin: "/".join(components[shared:]) for origin, components in paths.items()}
     short = {origin: _without_extension(stem) for origin, stem in stems.items()}
     names = short if len(set(short.values())) == len(short) else stems
     if len(set(names.values())) < len(names):
         raise HeteroError("Two input files would get one output name. Write them apart.")
-    files: dict[str, list[_Piece]] = {}
-    for piece in pieces:
-        files.setdefault(f"{piece.folder}{names[piece.origin]}{suffix}", []).append(piece)
+    files: dict[str, list[_PartFile]] = {}
+    for part in parts:
+        files.setdefault(f"{part.folder}{names[part.origin]}{suffix}", []).append(part)
     return files
 
 
-def _steps(origin: str) -> list[str]:
+def _path_components(origin: str) -> list[str]:
     """Return a path's parts, changed so that none leads out of the output or hides a file."""
-    parts = origin.removesuffix("?***").replace(":", "/").split("/")
-    steps = [part for part in parts if part.strip(".")] or ["part"]
-    return [f"part{step}" if step[0] in "._" and not hive.is_key(step) else step for step in steps]
+    names = origin.removesuffix("?***").replace(":", "/").split("/")
+    components = [name for name in names if name.strip(".")] or ["part"]
+    return [
+        f"part{component}" if component[0] in "._" and not hive.is_key(component) else component
+        for component in components
+    ]
 
 
 def _without_extension(name: str) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from prefect_hetero.data.arrow_rows import ArrowRows
+from prefect_hetero.data.conversion import ArrowRows
 from prefect_hetero.data.devices import arrays_for, column_values, is_on_gpu, is_plain
 from prefect_hetero.data.hashing import hash_values, incomplete
 from prefect_hetero.dataset.partitions import LABEL, Facts, Part

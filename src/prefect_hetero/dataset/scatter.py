@@ -11,14 +11,14 @@ from dask.core import get_dependencies
 from dask.typing import Key
 from distributed import Future, futures_of
 
+from prefect_hetero._compat.handover import annotation_handed_over
 from prefect_hetero.clusters.adaptive.requests import limits_of
-from prefect_hetero.data.expressions import without_pandas
+from prefect_hetero.data.loading import without_pandas
 from prefect_hetero.dataset import packing
 from prefect_hetero.dataset.partitions import Part
 from prefect_hetero.dataset.transfer import as_block
 from prefect_hetero.models.columns import Columns
 from prefect_hetero.placement.context import PlacementContext
-from prefect_hetero._compat.handover import annotation_handed_over
 from prefect_hetero.placement.pinning import is_repeatable
 from prefect_hetero.placement.pools import CPU_MARKER
 

@@ -13,7 +13,7 @@ from prefect import get_run_logger
 from prefect.runtime import flow_run
 from pydantic import Field
 
-from prefect_hetero.data.encoding import names_a_file
+from prefect_hetero.data.formats.output import names_a_file
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.flows.preparing import NOTE, Rows, mismatch
 from prefect_hetero.flows.settings import (

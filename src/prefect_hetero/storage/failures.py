@@ -31,7 +31,7 @@ _UNKNOWN_OPTION = re.compile(
     r"(?:Aio|Client)Session\.\w+\(\) got an unexpected keyword \w+ '(\w+)'"
 )
 _BAD_KEYS = {"InvalidAccessKeyId", "SignatureDoesNotMatch", "ExpiredToken", "InvalidToken"}
-_TIDY_SECONDS = 3
+_CLEANUP_SECONDS = 3
 
 
 def on_this_worker() -> str:
@@ -78,7 +78,7 @@ def tidy_after_failure(url: str, remove: Callable[[], object]) -> None:
 
     thread = threading.Thread(target=attempt, name="tidy", daemon=True)
     thread.start()
-    thread.join(None if is_local(url) else _TIDY_SECONDS)
+    thread.join(None if is_local(url) else _CLEANUP_SECONDS)
 
 
 def _reason(error: BaseException, local: bool) -> str | None:
@@ -88,25 +88,25 @@ def _reason(error: BaseException, local: bool) -> str | None:
     chain = list(_causes(error))
     for cause in reversed(chain):
         classes = {cls.__name__ for cls in type(cause).__mro__}
-        status, code = _answer(cause)
-        said = f"({_words(cause, status)})"
+        status, code = _status_and_code(cause)
+        detail = f"({_summary(cause, status)})"
         if classes & _NO_CREDENTIALS:
-            return f"There are no usable credentials {said}. Give `storage` or `storage_options`."
+            return f"There are no usable credentials {detail}. Give `storage` or `storage_options`."
         if status == 401 or code in _BAD_KEYS:
-            return f"The credentials are missing, wrong or expired {said}. Give valid ones."
+            return f"The credentials are missing, wrong or expired {detail}. Give valid ones."
         if status == 403 or isinstance(cause, PermissionError):
-            return f"Access was refused {said}. Check the credentials and the rights they have."
+            return f"Access was refused {detail}. Check the credentials and the rights they have."
         if status and (status >= 500 or status == 429):
-            return f"The server failed {said}. Try again later."
+            return f"The server failed {detail}. Try again later."
         if "ClientError" in classes and _is_from(cause, "aiohttp") and not classes & _UNREACHABLE:
             gone = status in (404, 410)
-            return None if gone else f"The request failed {said}. Check the address."
+            return None if gone else f"The request failed {detail}. Check the address."
         if isinstance(cause, TypeError) and (unknown := _UNKNOWN_OPTION.match(str(cause))):
             return f"This store has no option `{unknown[1]}`. Correct `storage_options`."
     for cause in chain:
         if {cls.__name__ for cls in type(cause).__mro__} & _UNREACHABLE:
-            said = f"({_words(cause, None)})"
-            return f"The connection failed {said}. Check the address, and the route to it."
+            detail = f"({_summary(cause, None)})"
+            return f"The connection failed {detail}. Check the address, and the route to it."
     return None
 
 
@@ -117,7 +117,7 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
         error = error.__cause__
 
 
-def _answer(error: BaseException) -> tuple[int | None, str | None]:
+def _status_and_code(error: BaseException) -> tuple[int | None, str | None]:
     """Return the HTTP status and S3's code, from the errors of botocore, aiohttp and gcsfs."""
     if isinstance(response := getattr(error, "response", None), dict):
         status = response.get("ResponseMetadata", {}).get("HTTPStatusCode")
@@ -133,7 +133,7 @@ def _is_from(error: BaseException, *packages: str) -> bool:
     return type(error).__module__.partition(".")[0] in packages
 
 
-def _words(error: BaseException, status: int | None) -> str:
+def _summary(error: BaseException, status: int | None) -> str:
     if status and _is_from(error, "aiohttp"):
         return f"HTTP {status}"
     return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__

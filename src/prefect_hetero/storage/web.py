@@ -20,7 +20,7 @@ from prefect_hetero.utils.urls import redact
 # On silence alone: aiohttp's default would end any download after five minutes.
 _TIMEOUT = aiohttp.ClientTimeout(total=None, sock_connect=10, sock_read=30)
 _ALREADY_QUOTED = re.compile(r"[!#-;=?-\[\]_a-z~]+")
-_PIECE = 2**20
+_CHUNK_BYTES = 2**20
 _READ_ONLY = "Web addresses can only be read. Write to another store."
 
 
@@ -105,8 +105,8 @@ class _Download(io.RawIOBase):
 
     def _fetch(self, until: float) -> int:
         held = self._copy.seek(0, io.SEEK_END)
-        while held < until and (piece := self._stream.read(_PIECE)):
-            held += self._copy.write(piece)
+        while held < until and (chunk := self._stream.read(_CHUNK_BYTES)):
+            held += self._copy.write(chunk)
         return held
 
     def readinto(self, buffer: Any) -> int:

@@ -15,25 +15,32 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from prefect_hetero.data.cells import Tally, blank_out, looks_numeric
+from prefect_hetero.data.cells import CellCounts, blank_out, looks_numeric
 from prefect_hetero.data.formats.dialect import Dialect, parse_rows, sniff
-from prefect_hetero.data.formats.streams import BLOCK, Text, count_lines, end_of_last_line
-from prefect_hetero.data.options import Options
-from prefect_hetero.data.survey import TEXT, Span, Survey, Unreadable, join_spans, shorten
+from prefect_hetero.data.formats.streams import BLOCK, TextStream, count_lines, end_of_last_line
+from prefect_hetero.data.metadata import (
+    TEXT,
+    FileMetadata,
+    Span,
+    UnreadableFile,
+    join_spans,
+    shorten,
+)
+from prefect_hetero.data.options import FileOptions
 
 _HEAD = 128 * 2**10
 _TOTAL = re.compile(r"(?i)(grand )?(totals?|sum|summe|gesamt):?")
 
 
-def survey(file: BinaryIO, options: Options) -> Survey:
-    text = Text(file, options.encoding)
+def read_metadata(file: BinaryIO, options: FileOptions) -> FileMetadata:
+    text = TextStream(file, options.encoding)
     head, whole = text.head(_HEAD)
     if whole and not head.strip():
-        return Survey((), ())
+        return FileMetadata((), ())
     dialect, line, notes = sniff(head, whole, options)
     start = text.first + len("".join(io.StringIO(head, newline="").readlines()[:line]).encode())
     numbers = options_for(dialect, options)
-    tallies = {name: Tally() for name in dialect.names}
+    cell_counts = {name: CellCounts() for name in dialect.names}
     spans, repeats = [], 0
     last_rows = None
     size = min(options.blocksize or BLOCK, BLOCK)
@@ -41,25 +48,31 @@ def survey(file: BinaryIO, options: Options) -> Survey:
         if is_last and options.skip_footer:
             block = _without_footer(block, options.skip_footer)
         table, repeated = _drop_headers(_parse(block, dialect, line), dialect)
-        for name, tally in tallies.items():
-            tally.add(_without(table[name], options.na_values), numbers)
+        for name, counts in cell_counts.items():
+            counts.add(_without(table[name], options.na_values), numbers)
         spans.append(Span(start, start + len(block), len(table), len(block)))
         start, line, repeats = start + len(block), line + count_lines(block), repeats + repeated
         last_rows = table if len(table) else last_rows
     if last_rows and options.skip_footer is None:
         _check_no_total(last_rows)
-    if any(tallies[name].values for name in dialect.names[len(dialect.names) - dialect.spare :]):
-        raise Unreadable("Some rows have more values than there are names. Quote or remove them.")
+    if any(
+        cell_counts[name].values for name in dialect.names[len(dialect.names) - dialect.spare :]
+    ):
+        raise UnreadableFile(
+            "Some rows have more values than there are names. Quote or remove them."
+        )
     if repeats:
         notes.append("Skipped a header that is repeated among the rows.")
 
     positional = not dialect.header and not options.names
-    columns = [tally.facts(name) for name, tally in tallies.items()]
-    for i, facts in enumerate(columns):
-        if facts.name == f"Unnamed: {i}" or (positional and i == len(columns) - 1 > 0):
-            columns[i] = facts._replace(optional=True, bookkeeping=i == 0)
-    commas = dialect.sep == ";" and any(tally.has_decimal_commas for tally in tallies.values())
-    return Survey(
+    columns = [counts.stats(name) for name, counts in cell_counts.items()]
+    for i, stats in enumerate(columns):
+        if stats.name == f"Unnamed: {i}" or (positional and i == len(columns) - 1 > 0):
+            columns[i] = stats._replace(optional=True, bookkeeping=i == 0)
+    commas = dialect.sep == ";" and any(
+        counts.has_decimal_commas for counts in cell_counts.values()
+    )
+    return FileMetadata(
         tuple(columns),
         tuple(spans) if text.can_seek else join_spans(spans),
         dialect,
@@ -70,9 +83,9 @@ def survey(file: BinaryIO, options: Options) -> Survey:
 
 
 def read(
-    file: BinaryIO, span: Span, dialect: Dialect, names: Sequence[str], options: Options
+    file: BinaryIO, span: Span, dialect: Dialect, names: Sequence[str], options: FileOptions
 ) -> Iterator[pa.Table]:
-    text = Text(file, options.encoding)
+    text = TextStream(file, options.encoding)
     for block, _ in text.blocks(span.start, span.stop, BLOCK, lambda data: _cut(data, dialect.sep)):
         table, _ = _drop_headers(_parse(block, dialect, 0), dialect)
         table = table.select([name for name in names if name in dialect.names])
@@ -81,7 +94,7 @@ def read(
         yield table
 
 
-def options_for(dialect: Dialect, options: Options) -> Options:
+def options_for(dialect: Dialect, options: FileOptions) -> FileOptions:
     """Return the options under which a file's numbers are read."""
     if options.decimal_comma_found and dialect.sep == ";":
         return replace(options, decimal=",")
@@ -121,7 +134,7 @@ def _parse(block: bytes, dialect: Dialect, lines_before: int) -> pa.Table:
     """Return a block's trimmed cells, with null for a blank one and with no blank rows."""
     block = block if block.endswith(b"\n") else block + b"\n"
     if (end := _end_of_records(block, dialect.sep)) < len(block):
-        raise Unreadable(
+        raise UnreadableFile(
             f"A quote on line {lines_before + count_lines(block[:end]) + 1} is not closed where "
             'its field ends. The file may be cut short. Inside quotes, write a quote as "".'
         )
@@ -162,7 +175,7 @@ def _parse_slowly(block: bytes, dialect: Dialect, lines_before: int) -> pa.Table
         if len(row.cells) == width:
             rows.append(row.cells)
         elif row.filled and row.cells != header:
-            raise Unreadable(
+            raise UnreadableFile(
                 f"Line {lines_before + row.line} has {len(row.cells)} fields where {width} are "
                 f"expected, with {dialect.sep!r} between them: {shorten(row.cells)}. "
                 + (
@@ -198,7 +211,7 @@ def _check_no_total(table: pa.Table) -> None:
     if len(words) == 1 < len(last):
         cells, word = words[0]
         if _TOTAL.fullmatch(word) and pc.sum(pc.equal(cells, word)).as_py() == 1 < len(table):
-            raise Unreadable(
+            raise UnreadableFile(
                 f"Its last row looks like totals: {shorten([value for _, value in last])}. "
                 "Pass skip_footer=1 to drop it, or skip_footer=0 to keep it."
             )

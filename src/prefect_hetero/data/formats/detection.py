@@ -5,7 +5,7 @@ import posixpath
 from typing import BinaryIO
 
 from prefect_hetero.data.formats.streams import decompressed
-from prefect_hetero.data.survey import Unreadable
+from prefect_hetero.data.metadata import UnreadableFile
 from prefect_hetero.errors import HeteroError
 
 # Each name that a format goes by, as an extension or in `format`.
@@ -16,7 +16,7 @@ FORMATS = {
     **dict.fromkeys(["pickle", "pkl"], "pickle"),
 }
 _COMPRESSIONS = ("gz", "gzip", "bz2", "xz", "zst", "zstd", "lz4", "zip")
-_FOREIGN = {
+_UNSUPPORTED_FORMATS = {
     b"ORC": "an ORC file",
     b"Obj\x01": "an Avro file",
     b"ARROW1": "an Arrow file",
@@ -66,9 +66,9 @@ def detect(file: BinaryIO, name: str) -> str:
     if start.startswith(b"PAR1\x15"):
         return "parquet"
     if named == "pickle" or (start[:1] == b"\x80" and start[1:2] in b"\2\3\4\5"):
-        raise Unreadable(_PICKLE)
-    for magic, what in _FOREIGN.items():
+        raise UnreadableFile(_PICKLE)
+    for magic, what in _UNSUPPORTED_FORMATS.items():
         if start.startswith(magic) and not start[len(magic) :][:1].isalpha():
-            raise Unreadable(f"It is {what}. Use Parquet, CSV or JSON, or pass a `reader`.")
+            raise UnreadableFile(f"It is {what}. Use Parquet, CSV or JSON, or pass a `reader`.")
     text = start.removeprefix(codecs.BOM_UTF8).translate(None, b" \t\r\n\0\xff\xfe")
     return named or ("json" if text.startswith((b'{"', b"[{")) else "csv")

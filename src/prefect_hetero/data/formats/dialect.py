@@ -10,14 +10,14 @@ from itertools import islice, pairwise
 from typing import NamedTuple
 
 from prefect_hetero.data.cells import MISSING, looks_numeric
-from prefect_hetero.data.options import Options
-from prefect_hetero.data.survey import Unreadable, check_distinct, shorten
+from prefect_hetero.data.metadata import UnreadableFile, check_distinct, shorten
+from prefect_hetero.data.options import FileOptions
 
 _SEPARATORS = ("\t", ";", "|", ",")
 _SAMPLE_ROWS = 200
 _LONGEST_TITLE = 30
 _DATE_OR_BOOLEAN = re.compile(r"\d{1,4}[-/]\d\d?[-/]\d{1,4}([ T].*)?|(?i:true|false)")
-_SAY_HEADER = "Pass header=True if it holds names, or header=False if it holds data."
+_HEADER_ADVICE = "Pass header=True if it holds names, or header=False if it holds data."
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ def parse_rows(text: str, sep: str) -> Iterator[Row]:
         before = reader.line_num
 
 
-def sniff(head: str, whole: bool, options: Options) -> tuple[Dialect, int, list[str]]:
+def sniff(head: str, whole: bool, options: FileOptions) -> tuple[Dialect, int, list[str]]:
     """Return the dialect, how many lines come before the data, and notes for the log."""
     above = 0 if isinstance(options.header, bool) else options.header or 0
     # Excel's way to name the separator.
@@ -77,7 +77,7 @@ def sniff(head: str, whole: bool, options: Options) -> tuple[Dialect, int, list[
     sep = options.sep or (hint[1] if hint and hint[1] in _SEPARATORS else None)
     sep = sep or _choose_separator({sep: sample(sep) for sep in (*_SEPARATORS, " ")})
     if not (rows := sample(sep)):
-        raise Unreadable("It has no header and no rows.")
+        raise UnreadableFile("It has no header and no rows.")
     title = 0 if type(options.header) is int else _count_title_rows(rows, options.header)
     notes = [f"Skipped the title above line {rows[title].line}."] if title else []
     first, *below = rows[title:]
@@ -199,27 +199,27 @@ def _is_header(top: Row, below: Sequence[Row], raw: Sequence[str]) -> bool:
         ]
         if counted and any(column and all("." in cell for cell in column) for column in under):
             return True
-    raise Unreadable(
-        f"Line {top.line} could be a header or data: {shorten(top.cells)}. {_SAY_HEADER}"
+    raise UnreadableFile(
+        f"Line {top.line} could be a header or data: {shorten(top.cells)}. {_HEADER_ADVICE}"
     )
 
 
 def _check_no_title(top: Row, below: Sequence[Row]) -> None:
     used = [name for name, column in zip(top.cells, _columns(top, below), strict=True) if column]
     if used and used[0] and used.count("") * 2 >= len(used):
-        raise Unreadable(
+        raise UnreadableFile(
             f"Line {top.line} names too few of the columns: {shorten(top.cells)}. If it is a "
-            f"title, pass header={below[0].line - 1}. If not: {_SAY_HEADER}"
+            f"title, pass header={below[0].line - 1}. If not: {_HEADER_ADVICE}"
         )
 
 
-def _check_single_header(rows: Sequence[Row], options: Options) -> None:
+def _check_single_header(rows: Sequence[Row], options: FileOptions) -> None:
     if type(options.header) is int or len(rows) < 3 or len(rows[0].cells) < 2:
         return
     top, *below = rows
     typed = sum(map(_holds_values, _columns(top, below)))
     if typed > 1 and not any(map(_is_value, top.cells)) and _names_over_values(top, below):
-        raise Unreadable(
+        raise UnreadableFile(
             f"Line {top.line} looks like units or a second header: {shorten(top.cells)}. Remove "
             f"it, or pass header={top.line - 1}, with `names` if that line does not hold them."
         )
@@ -234,10 +234,10 @@ def _fit_header(cells: list[str], width: int, rows: Sequence[Row]) -> list[str]:
     return cells
 
 
-def _given_names(options: Options, width: int, rows: Sequence[Row]) -> tuple[str, ...]:
+def _given_names(options: FileOptions, width: int, rows: Sequence[Row]) -> tuple[str, ...]:
     if options.names is None:
         return tuple(map(str, range(width)))
     count = len(options.names)
     if count > width or any(any(row.cells[count:width]) for row in rows):
-        raise Unreadable(f"It has {width} columns, but `names` has {count}. Name each of them.")
+        raise UnreadableFile(f"It has {width} columns, but `names` has {count}. Name each of them.")
     return options.names + tuple(f"Unnamed: {i}" for i in range(count, width))

@@ -11,32 +11,32 @@ import pyarrow.compute as pc
 import pyarrow.json
 
 from prefect_hetero.data.cells import are_fractions
-from prefect_hetero.data.formats.streams import BLOCK, Text, count_lines, end_of_last_line
-from prefect_hetero.data.options import Options
-from prefect_hetero.data.schema import common_type
-from prefect_hetero.data.survey import (
+from prefect_hetero.data.formats.streams import BLOCK, TextStream, count_lines, end_of_last_line
+from prefect_hetero.data.metadata import (
     TEXT,
-    Facts,
+    ColumnStats,
+    FileMetadata,
     Span,
-    Survey,
-    Unreadable,
+    UnreadableFile,
     check_distinct,
     describe,
     is_text,
     join_spans,
     shorten,
 )
+from prefect_hetero.data.options import FileOptions
+from prefect_hetero.data.schema import common_type
 
 # Keys of the one list in a document that merely wraps its records.
 _WRAPPERS = ("data", "records", "rows", "items", "results")
 Notes = dict[str, dict[str, Any]]
 
 
-def survey(file: BinaryIO, options: Options) -> Survey:
-    text = Text(file, options.encoding)
+def read_metadata(file: BinaryIO, options: FileOptions) -> FileMetadata:
+    text = TextStream(file, options.encoding)
     lines = _is_lines(text, options.lines)
     size = min(options.blocksize or BLOCK, BLOCK)
-    found: dict[str, list[Facts]] = defaultdict(list)
+    found: dict[str, list[ColumnStats]] = defaultdict(list)
     spans, start, line = [], text.first, 0
     quoted: dict[str, bool] = {}
     for block in _blocks(text, start, None, size, lines):
@@ -55,24 +55,28 @@ def survey(file: BinaryIO, options: Options) -> Survey:
         for name in quoted
         if quoted[name] and name not in options.dtypes
     )
-    return Survey(columns, tuple(spans) if text.can_seek else join_spans(spans), lines, advice)
+    return FileMetadata(
+        columns, tuple(spans) if text.can_seek else join_spans(spans), lines, advice
+    )
 
 
 def read(
-    file: BinaryIO, span: Span, lines: bool, names: Sequence[str], options: Options
+    file: BinaryIO, span: Span, lines: bool, names: Sequence[str], options: FileOptions
 ) -> Iterator[pa.Table]:
-    for block in _blocks(Text(file, options.encoding), span.start, span.stop, BLOCK, lines):
+    for block in _blocks(TextStream(file, options.encoding), span.start, span.stop, BLOCK, lines):
         yield _parse(block, lines, 0)[0]
 
 
-def _blocks(text: Text, start: int, stop: int | None, size: int, lines: bool) -> Iterator[bytes]:
+def _blocks(
+    text: TextStream, start: int, stop: int | None, size: int, lines: bool
+) -> Iterator[bytes]:
     if lines:
         yield from (block for block, _ in text.blocks(start, stop, size, end_of_last_line))
     else:
         yield b"".join(text.chunks(start, stop, BLOCK))
 
 
-def _is_lines(text: Text, expected: bool) -> bool:
+def _is_lines(text: TextStream, expected: bool) -> bool:
     """Say whether the first line is a whole object, with more to follow."""
     head, _ = text.head(2**16)
     first, _, rest = head.lstrip().replace("\r", "\n").partition("\n")
@@ -82,16 +86,16 @@ def _is_lines(text: Text, expected: bool) -> bool:
         return not first or (expected and not first.startswith("["))
 
 
-def _merge(parts: Sequence[Facts], gaps: bool) -> Facts:
-    merged, *others = [facts for facts in parts if not facts.empty] or parts
-    for facts in others:
-        type = common_type(merged.type, facts.type)
-        problem = "" if type else f"holds both {merged.type} and {facts.type}. Correct the file"
+def _merge(parts: Sequence[ColumnStats], gaps: bool) -> ColumnStats:
+    merged, *others = [stats for stats in parts if not stats.empty] or parts
+    for stats in others:
+        type = common_type(merged.type, stats.type)
+        problem = "" if type else f"holds both {merged.type} and {stats.type}. Correct the file"
         merged = merged._replace(
-            type=type or TEXT, problem=merged.problem or facts.problem or problem
+            type=type or TEXT, problem=merged.problem or stats.problem or problem
         )
-    nulls = gaps or any(facts.nulls for facts in parts)
-    return merged._replace(nulls=nulls, wide=any(facts.wide for facts in parts))
+    nulls = gaps or any(stats.nulls for stats in parts)
+    return merged._replace(nulls=nulls, exceeds_float=any(stats.exceeds_float for stats in parts))
 
 
 def _parse(block: bytes, lines: bool, lines_before: int) -> tuple[pa.Table, Notes]:
@@ -131,7 +135,7 @@ def _load(data: bytes, lines_before: int) -> Any:
         return json.loads(data, object_pairs_hook=_object)
     except json.JSONDecodeError as error:
         cut_short = error.pos >= len(error.doc.rstrip()) or "Unterminated" in error.msg
-        raise Unreadable(
+        raise UnreadableFile(
             f"Line {lines_before + error.lineno} is not valid JSON ({error.msg}) near "
             f"{shorten(error.doc[max(error.pos - 20, 0) : error.pos + 20])}. "
             + ("The file may be cut short." if cut_short else "Correct it.")
@@ -171,7 +175,7 @@ def _records_of(document: Any) -> list[Any]:
 def _tabulate(records: Sequence[Any]) -> tuple[pa.Table, Notes]:
     for record in records:
         if not isinstance(record, dict):
-            raise Unreadable(
+            raise UnreadableFile(
                 f'It holds {shorten(record)} where a record such as {{"fare": 7.5}} is expected. '
                 "Save the rows as objects, or pass a `reader`."
             )

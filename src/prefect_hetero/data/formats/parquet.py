@@ -11,8 +11,15 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from prefect_hetero.data.filters import filtered_columns, may_match
-from prefect_hetero.data.options import Options
-from prefect_hetero.data.survey import TEXT, Facts, Span, Survey, check_distinct, is_wide
+from prefect_hetero.data.metadata import (
+    TEXT,
+    ColumnStats,
+    FileMetadata,
+    Span,
+    check_distinct,
+    exceeds_float64,
+)
+from prefect_hetero.data.options import FileOptions
 
 _UNNAMED_INDEXES = ("__index_level_", "__null_dask_index__")
 _MICROSECONDS = pa.timestamp("us")
@@ -21,29 +28,31 @@ _DAY_ZERO = -2_440_588 * _DAY
 _SHIFT = (2**32 * _DAY + 2**64 // 1000 + 2**63) % 2**64 - 2**63
 
 
-def survey(file: BinaryIO, options: Options) -> Survey:
+def read_metadata(file: BinaryIO, options: FileOptions) -> FileMetadata:
     parquet = _open(file)
     footer = parquet.metadata
     groups = [footer.row_group(i) for i in range(footer.num_row_groups)]
     filled = [group for group in groups if group.num_rows]
     fields = _fields(parquet.schema_arrow.serialize().to_pybytes())
-    columns = [_with_statistics(facts, leaf, counts, filled) for facts, leaf, counts in fields]
+    columns = [
+        _with_statistics(stats, leaf, nulls_matter, filled) for stats, leaf, nulls_matter in fields
+    ]
     if b"ARROW:schema" not in (footer.metadata or {}):
         columns = _find_text(parquet, columns)
 
     # A declared type may order the values differently.
     wanted = set(filtered_columns(options.filters)) - set(options.dtypes)
-    leaves = {facts.name: leaf for facts, leaf, _ in fields if facts.name in wanted}
+    leaves = {stats.name: leaf for stats, leaf, _ in fields if stats.name in wanted}
     spans = tuple(
         Span(i, i + 1, group.num_rows, group.total_byte_size)
         for i, group in enumerate(groups)
         if may_match(options.filters, _ranges(group, leaves))
     )
-    return Survey(tuple(columns), spans)
+    return FileMetadata(tuple(columns), spans)
 
 
 def read(
-    file: BinaryIO, span: Span, layout: None, names: Sequence[str], options: Options
+    file: BinaryIO, span: Span, layout: None, names: Sequence[str], options: FileOptions
 ) -> Iterator[pa.Table]:
     parquet = _open(file)
     groups = range(span.start, min(span.stop, parquet.num_row_groups))
@@ -61,8 +70,10 @@ def _undo_overflow(table: pa.Table, parquet: pq.ParquetFile) -> pa.Table:
     int96 = {leaf.path for leaf in parquet.schema if leaf.physical_type == "INT96"}
     for name in int96.intersection(table.column_names):
         micros = table[name].cast(pa.int64())
-        mended = pc.if_else(pc.less(micros, _DAY_ZERO), pc.subtract(micros, _SHIFT), micros)
-        table = table.set_column(table.column_names.index(name), name, mended.cast(_MICROSECONDS))
+        corrected = pc.if_else(pc.less(micros, _DAY_ZERO), pc.subtract(micros, _SHIFT), micros)
+        table = table.set_column(
+            table.column_names.index(name), name, corrected.cast(_MICROSECONDS)
+        )
     return table
 
 
@@ -77,7 +88,7 @@ def _open(file: BinaryIO) -> pq.ParquetFile:
 
 
 @lru_cache(maxsize=64)
-def _fields(serialized: bytes) -> tuple[tuple[Facts, int | None, bool], ...]:
+def _fields(serialized: bytes) -> tuple[tuple[ColumnStats, int | None, bool], ...]:
     """Return each column, where its statistics are, and whether a null would change its type."""
     schema = pa.ipc.read_schema(pa.py_buffer(serialized))
     check_distinct(schema.names, "Write the file with distinct names.")
@@ -85,12 +96,12 @@ def _fields(serialized: bytes) -> tuple[tuple[Facts, int | None, bool], ...]:
     fields, leaf = [], 0
     for field in schema:
         if not field.name.startswith(_UNNAMED_INDEXES):
-            facts = Facts(
+            stats = ColumnStats(
                 field.name, field.type, bookkeeping=field.name in pandas.get("index_columns", ())
             )
-            counts = pa.types.is_integer(field.type) or pa.types.is_boolean(field.type)
+            nulls_matter = pa.types.is_integer(field.type) or pa.types.is_boolean(field.type)
             flat = _count_leaves(field.type) == 1 and not pa.types.is_nested(field.type)
-            fields.append((facts, leaf if flat else None, counts))
+            fields.append((stats, leaf if flat else None, nulls_matter))
         leaf += _count_leaves(field.type)
     return tuple(fields)
 
@@ -100,30 +111,34 @@ def _count_leaves(type: pa.DataType) -> int:
     return sum(_count_leaves(type.field(i).type) for i in range(type.num_fields)) or 1
 
 
-def _with_statistics(facts: Facts, leaf: int | None, counts: bool, groups: list[Any]) -> Facts:
-    if not groups or facts.type == pa.null():
-        return facts._replace(empty=True, nulls=bool(groups))
+def _with_statistics(
+    stats: ColumnStats, leaf: int | None, nulls_matter: bool, groups: list[Any]
+) -> ColumnStats:
+    if not groups or stats.type == pa.null():
+        return stats._replace(empty=True, nulls=bool(groups))
     if leaf is None:
-        return facts
-    empty, nulls, wide = True, False, False
+        return stats
+    empty, nulls, exceeds_float = True, False, False
     for group in groups:
         statistics = group.column(leaf).statistics
         if statistics is None or not statistics.has_null_count:
             # With nothing to go by, the nullable type is the one that can lose nothing.
-            return facts._replace(nulls=True, wide=True)
+            return stats._replace(nulls=True, exceeds_float=True)
         missing = statistics.null_count
         nulls |= missing > 0
         if missing < group.num_rows:
             empty = False
-            if not counts:
-                return facts
-            wide |= not statistics.has_min_max or is_wide(statistics.min, statistics.max)
-    return facts._replace(empty=empty, nulls=nulls, wide=wide)
+            if not nulls_matter:
+                return stats
+            exceeds_float |= not statistics.has_min_max or exceeds_float64(
+                statistics.min, statistics.max
+            )
+    return stats._replace(empty=empty, nulls=nulls, exceeds_float=exceeds_float)
 
 
-def _find_text(parquet: pq.ParquetFile, columns: list[Facts]) -> list[Facts]:
+def _find_text(parquet: pq.ParquetFile, columns: list[ColumnStats]) -> list[ColumnStats]:
     """Impala and Hive store text as bare bytes. Take those for text that begin as UTF-8."""
-    bare = [facts.name for facts in columns if facts.type == pa.binary()]
+    bare = [stats.name for stats in columns if stats.type == pa.binary()]
     batch = (
         next(parquet.iter_batches(1024, columns=bare, use_threads=False), None) if bare else None
     )
@@ -133,7 +148,7 @@ def _find_text(parquet: pq.ParquetFile, columns: list[Facts]) -> list[Facts]:
             if batch:
                 batch[name].cast(TEXT)
             text.add(name)
-    return [facts._replace(type=TEXT) if facts.name in text else facts for facts in columns]
+    return [stats._replace(type=TEXT) if stats.name in text else stats for stats in columns]
 
 
 def _ranges(group: Any, leaves: dict[str, int | None]) -> dict[str, tuple[Any, Any]]:

@@ -9,7 +9,7 @@ from typing import Any, BinaryIO
 
 import pyarrow as pa
 
-from prefect_hetero.data.survey import Unreadable
+from prefect_hetero.data.metadata import UnreadableFile
 
 BLOCK = 16 * 2**20
 # A record that outgrows this is taken for a quote that was never closed.
@@ -33,7 +33,7 @@ _BYTE_ORDER_MARKS = {
 }
 
 
-class _Borrowed(io.RawIOBase):
+class _NonClosingReader(io.RawIOBase):
     """Reads from a file, and leaves it open."""
 
     def __init__(self, file: BinaryIO) -> None:
@@ -58,21 +58,21 @@ def decompressed(file: BinaryIO) -> Any:
         return file
     if codec == "zip":
         return _only_member(zipfile.ZipFile(file))
-    buffered = io.BufferedReader(_Borrowed(file), _BUFFER)
+    buffered = io.BufferedReader(_NonClosingReader(file), _BUFFER)
     return lzma.open(buffered) if codec == "xz" else pa.CompressedInputStream(buffered, codec)
 
 
 def _only_member(archive: zipfile.ZipFile) -> Any:
     names = [n for n in archive.namelist() if not n.endswith("/") and not n.startswith("__MACOSX")]
     if len(names) != 1:
-        raise Unreadable(
+        raise UnreadableFile(
             f"It is a workbook or an archive of {len(names)} files. Save it as CSV, unpack it, "
             "or pass a `reader`."
         )
     return archive.open(names[0])
 
 
-class Text:
+class TextStream:
     """A file's text. Offsets count bytes of UTF-8, from the start of the content."""
 
     def __init__(self, file: BinaryIO, encoding: str | None) -> None:
@@ -94,7 +94,7 @@ class Text:
             try:
                 text = decoder.decode(data, final=not data)
             except UnicodeError as error:
-                raise Unreadable(self._explain(error)) from None
+                raise UnreadableFile(self._explain(error)) from None
             if not data:
                 return
             data = data if self._is_utf8 else text.encode()
@@ -109,7 +109,7 @@ class Text:
         while count_lines(data) < _HEAD_LINES and len(data) < BLOCK and (more := next(chunks, b"")):
             data += more
         if data.count(b"\0") > len(data) / 4:
-            raise Unreadable(
+            raise UnreadableFile(
                 "It is not text, or is UTF-16 with no byte-order mark. Pass `format`, or "
                 "encoding='utf-16-le'."
             )
@@ -125,7 +125,7 @@ class Text:
             if end := cut(pending):
                 yield pending[:end], False
             elif len(pending) > _LONGEST_RECORD:
-                raise Unreadable("A record never ends. Look for a quote that is not closed.")
+                raise UnreadableFile("A record never ends. Look for a quote that is not closed.")
             pending, ahead = pending[end:] + ahead, chunk
         yield pending + ahead, True
 

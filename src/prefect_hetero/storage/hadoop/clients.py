@@ -12,13 +12,13 @@ from prefect_hetero.storage.hadoop.logins import Login
 from prefect_hetero.storage.hadoop.routes import AUTHENTICATION, Route
 
 # Each client has threads of its own, and a long-lived worker may meet many identities.
-_MOST = 16
+_MAX_CLIENTS = 16
 # hdfs-native keeps idle DataNode sockets for 3 s, in one pool for the whole process.
 _POOL_SECONDS = 3.2
 
 
 @dataclass(frozen=True)
-class Recipe:
+class ClientSpec:
     """All that sets one client apart from another.
 
     Attributes:
@@ -33,35 +33,35 @@ class Recipe:
     user: str | None
     timeout: float
     first: int
-    patient: bool
+    native_retries: bool
 
 
-def client_conf(recipe: Recipe) -> dict[str, str]:
+def client_conf(spec: ClientSpec) -> dict[str, str]:
     """Return the Hadoop settings for a client."""
-    namenodes = max(len(recipe.route.namenodes), 2)
-    pause_ms = 500 if recipe.patient else 20
-    attempts = namenodes + (int(recipe.timeout * 1000 / pause_ms) if recipe.patient else 0)
+    namenodes = max(len(spec.route.namenodes), 2)
+    pause_ms = 500 if spec.native_retries else 20
+    attempts = namenodes + (int(spec.timeout * 1000 / pause_ms) if spec.native_retries else 0)
     # Short enough to leave time for another replica when a DataNode is silent.
-    conf = {"dfs.client.socket-timeout": str(max(int(recipe.timeout * 1000 / 3), 1000))}
-    if recipe.login:
+    conf = {"dfs.client.socket-timeout": str(max(int(spec.timeout * 1000 / 3), 1000))}
+    if spec.login:
         # Secure DataNodes insist on SASL, except on privileged ports, where this is ignored.
         conf["dfs.data.transfer.protection"] = "authentication"
     return {
         **conf,
-        **recipe.route.starting_at(recipe.first),
-        AUTHENTICATION: "kerberos" if recipe.login else "simple",
+        **spec.route.starting_at(spec.first),
+        AUTHENTICATION: "kerberos" if spec.login else "simple",
         "dfs.client.failover.max.attempts": str(attempts),
         "dfs.client.failover.sleep.base.millis": str(pause_ms),
         "dfs.client.failover.sleep.max.millis": str(pause_ms),
     }
 
 
-def new_client(recipe: Recipe) -> Client:
+def new_client(spec: ClientSpec) -> Client:
     """Make a client. It connects at its first call."""
-    login = recipe.login or Login()
+    login = spec.login or Login()
     return Client(
-        recipe.route.url,
-        client_conf(recipe),
+        spec.route.url,
+        client_conf(spec),
         # The route already holds what the files say.
         config_dir=os.devnull,
         kerberos_principal=login.principal if login.keytab or login.cache else None,
@@ -70,31 +70,31 @@ def new_client(recipe: Recipe) -> Client:
     )
 
 
-_clients: dict[Recipe, Client] = {}
+_clients: dict[ClientSpec, Client] = {}
 _lock = threading.Lock()
 _inherited_until = 0.0
 
 
-def shared_client(recipe: Recipe) -> Client:
+def shared_client(spec: ClientSpec) -> Client:
     with _lock:
-        client = _clients.pop(recipe, None) or new_client(recipe)
-        _clients[recipe] = client
-        if len(_clients) > _MOST:
+        client = _clients.pop(spec, None) or new_client(spec)
+        _clients[spec] = client
+        if len(_clients) > _MAX_CLIENTS:
             del _clients[next(iter(_clients))]
         return client
 
 
-def drop_client(recipe: Recipe) -> None:
+def drop_client(spec: ClientSpec) -> None:
     with _lock:
-        _clients.pop(recipe, None)
+        _clients.pop(spec, None)
 
 
-def keep_for_ever(inherited: object) -> None:
+def never_free(inherited: object) -> None:
     """Never free a native object that came over a fork: that would wait for absent threads."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(inherited))
 
 
-def outlast_inherited_sockets() -> None:
+def wait_for_inherited_sockets() -> None:
     """Wait, just after a fork: on a shared socket, each process could get the other's data."""
     if (left := _inherited_until - time.monotonic()) > 0:
         time.sleep(left)
@@ -104,7 +104,7 @@ def _after_fork() -> None:
     global _clients, _inherited_until, _lock
     if _clients:
         _inherited_until = time.monotonic() + _POOL_SECONDS
-    keep_for_ever(_clients)
+    never_free(_clients)
     _clients, _lock = {}, threading.Lock()
 
 

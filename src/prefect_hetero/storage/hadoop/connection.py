@@ -12,17 +12,16 @@ from prefect_hetero.errors import HeteroError
 from prefect_hetero.storage.failures import cannot_use
 from prefect_hetero.storage.hadoop import diagnosis
 from prefect_hetero.storage.hadoop.clients import (
-    Recipe,
+    ClientSpec,
     drop_client,
     new_client,
-    outlast_inherited_sockets,
     shared_client,
+    wait_for_inherited_sockets,
 )
-from prefect_hetero.storage.hadoop.deadline import Stalled, collect, within
-from prefect_hetero.storage.hadoop.diagnosis import PASSING, Kind
-from prefect_hetero.storage.hadoop.gssapi import KerberosError, try_keytab
-from prefect_hetero.storage.hadoop.logins import Login, kerberos_login, turns
-from prefect_hetero.storage.hadoop.probe import Found, probe
+from prefect_hetero.storage.hadoop.deadline import Stalled, call_with_timeout, collect_with_timeout
+from prefect_hetero.storage.hadoop.diagnosis import TRANSIENT, FailureKind, NameNodeState, probe
+from prefect_hetero.storage.hadoop.kerberos import KerberosError, try_keytab
+from prefect_hetero.storage.hadoop.logins import Login, kerberos_login, user_lock
 from prefect_hetero.storage.hadoop.routes import Route, find_route
 from prefect_hetero.storage.hadoop.settings import Settings
 
@@ -31,7 +30,7 @@ T = TypeVar("T")
 _PROBE_SECONDS = 2.0
 
 # What earlier calls found out: which NameNode to try first, and which HDFS asked for Kerberos.
-_first: dict[Route, int] = {}
+_first_namenode: dict[Route, int] = {}
 _kerberized: set[Route] = set()
 
 
@@ -48,67 +47,69 @@ class Connection:
         except HeteroError as error:
             raise cannot_use(f"{self.protocol}://{path}", str(error)) from None
 
-    def ask(self, path: str, question: Callable[[Client], T]) -> T:
+    def query(self, path: str, call: Callable[[Client], T]) -> T:
         """Make a call that changes nothing, as often as it takes."""
-        return self.gather(path, lambda client: [question(client)])[0]
+        return self.query_stream(path, lambda client: [call(client)])[0]
 
-    def gather(self, path: str, produce: Callable[[Client], Iterable[T]]) -> list[T]:
+    def query_stream(self, path: str, produce: Callable[[Client], Iterable[T]]) -> list[T]:
         """Like `ask`, for a call whose answer comes in pieces."""
-        outlast_inherited_sockets()
+        wait_for_inherited_sockets()
         limit = self.settings.timeout_seconds
         deadline = None
         pause = 0.05
         while True:
             started = time.monotonic()
-            recipe = self._recipe(path, patient=False)
+            spec = self._client_spec(path, native_retries=False)
             # A frozen NameNode must leave time to try the others.
-            patience = limit / max(len(recipe.route.namenodes), 1)
+            attempt_timeout = limit / max(len(spec.route.namenodes), 1)
             if deadline:
-                patience = min(patience, max(deadline - started, 1))
+                attempt_timeout = min(attempt_timeout, max(deadline - started, 1))
             try:
-                return self._attempt(recipe, shared_client, produce, patience)
+                return self._attempt(spec, shared_client, produce, attempt_timeout)
             except Exception as error:
                 now = time.monotonic()
                 stalled = isinstance(error, Stalled)
                 # A long read that was making progress still gets time to try again.
-                spent = patience if stalled else min(now - started, limit / 2)
+                spent = attempt_timeout if stalled else min(now - started, limit / 2)
                 deadline = deadline or now + limit - spent
                 kind = diagnosis.classify(error)
                 if stalled:
-                    drop_client(recipe)
-                    _first[recipe.route] = (recipe.first + 1) % max(len(recipe.route.namenodes), 1)
-                if kind not in PASSING or now + pause >= deadline:
-                    raise self._explain(recipe, path, error) from None
-                if kind is Kind.CONNECTION and not stalled:
-                    self._check_address(recipe, path)
+                    drop_client(spec)
+                    _first_namenode[spec.route] = (spec.first + 1) % max(
+                        len(spec.route.namenodes), 1
+                    )
+                if kind not in TRANSIENT or now + pause >= deadline:
+                    raise self._explain(spec, path, error) from None
+                if kind is FailureKind.CONNECTION and not stalled:
+                    self._check_address(spec, path)
             time.sleep(pause)
             pause = min(pause * 2, 1)
 
-    def change(self, path: str, action: Callable[[Client], T], *, writing: bool = False) -> T:
+    def mutate(self, path: str, action: Callable[[Client], T], *, writing: bool = False) -> T:
         """Make a call that must not be made twice. `writing` says that it opens a file."""
         # An outage is sat out first, so that a call we gave up on is not left to take effect.
-        self.ask(path, _ping)
-        recipe = self._recipe(path, patient=True)
+        self.query(path, _ping)
+        spec = self._client_spec(path, native_retries=True)
         # An open file renews its lease out of turn, and so could connect as the wrong user.
-        source = new_client if writing and not recipe.login else shared_client
+        source = new_client if writing and not spec.login else shared_client
         try:
-            return _once_ready(
-                lambda: self._attempt(recipe, source, lambda c: [action(c)], recipe.timeout)[0],
-                recipe.timeout,
+            return _retry_until_ready(
+                lambda: self._attempt(spec, source, lambda c: [action(c)], spec.timeout)[0],
+                spec.timeout,
             )
         except Exception as error:
             if isinstance(error, Stalled):
-                drop_client(recipe)
-            raise self._explain(recipe, path, error) from None
+                drop_client(spec)
+            raise self._explain(spec, path, error) from None
 
-    def carry_on(self, path: str, step: Callable[[], object]) -> None:
+    def call_on_open_file(self, path: str, step: Callable[[], object]) -> None:
         """Make a call on a file that is open for writing."""
         try:
-            within(self.settings.timeout_seconds, step)
+            call_with_timeout(self.settings.timeout_seconds, step)
         except Exception as error:
-            raise self._explain(self._recipe(path, patient=True), path, error) from None
+            raise self._explain(self._client_spec(path, native_retries=True), path, error) from None
 
-    def _recipe(self, path: str, patient: bool) -> Recipe:
+    def _client_spec(self, path: str, native_retries: bool) -> ClientSpec:
         settings, route = self.settings, self.route(path)
         login = None
         if settings.names_a_login or route.authentication == "kerberos" or route in _kerberized:
@@ -116,24 +117,26 @@ class Connection:
                 login = kerberos_login(settings)
             except HeteroError as error:
                 raise cannot_use(route.url + path, str(error)) from None
-        first = _first.get(route, 0)
-        return Recipe(route, login, settings.user, settings.timeout_seconds, first, patient)
+        first = _first_namenode.get(route, 0)
+        return ClientSpec(
+            route, login, settings.user, settings.timeout_seconds, first, native_retries
+        )
 
     @staticmethod
     def _attempt(
-        recipe: Recipe,
-        source: Callable[[Recipe], Client],
+        spec: ClientSpec,
+        source: Callable[[ClientSpec], Client],
         produce: Callable[[Client], Iterable[T]],
         seconds: float,
     ) -> list[T]:
-        with nullcontext() if recipe.login else turns.taken_by(recipe.user):
-            return collect(lambda: produce(source(recipe)), seconds)
+        with nullcontext() if spec.login else user_lock.acting_as(spec.user):
+            return collect_with_timeout(lambda: produce(source(spec)), seconds)
 
-    def _check_address(self, recipe: Recipe, path: str) -> None:
+    def _check_address(self, spec: ClientSpec, path: str) -> None:
         """Raise if waiting cannot help. Take note if the NameNode asks for Kerberos."""
-        route = recipe.route
-        found = _survey(route)
-        if Found.KERBEROS in found.values() and not recipe.login:
+        route = spec.route
+        found = _probe_namenodes(route)
+        if NameNodeState.KERBEROS in found.values() and not spec.login:
             if route.authentication:
                 raise cannot_use(
                     route.url + path,
@@ -141,34 +144,37 @@ class Connection:
                     f"{route.authentication}. Give the HDFS Block a keytab or a ticket cache.",
                 )
             _kerberized.add(route)
-        if found and set(found.values()) == {Found.STRANGER}:
+        if found and set(found.values()) == {NameNodeState.NOT_HADOOP_RPC}:
             raise cannot_use(route.url + path, diagnosis.advice_on_namenodes(found, 0))
 
-    def _explain(self, recipe: Recipe, path: str, error: Exception) -> Exception:
+    def _explain(self, spec: ClientSpec, path: str, error: Exception) -> Exception:
         if isinstance(error, HeteroError):
             return error
         kind = diagnosis.classify(error)
-        if kind is Kind.PATH:
+        if kind is FailureKind.PATH:
             return diagnosis.path_error(error, path)
         reason = None
-        if kind is Kind.LOGIN and recipe.login:
-            reason = _why_keytab_fails(recipe.login)
-        elif kind is Kind.CONNECTION:
-            found = _survey(recipe.route)
-            if found and not {Found.KERBEROS, Found.OPEN} & set(found.values()):
-                reason = diagnosis.advice_on_namenodes(found, recipe.timeout)
-        reason = reason or diagnosis.advice(kind, error, recipe.timeout)
-        return cannot_use(recipe.route.url + path, reason)
+        if kind is FailureKind.LOGIN and spec.login:
+            reason = _why_keytab_fails(spec.login)
+        elif kind is FailureKind.CONNECTION:
+            found = _probe_namenodes(spec.route)
+            if found and not {NameNodeState.KERBEROS, NameNodeState.OPEN} & set(found.values()):
+                reason = diagnosis.advice_on_namenodes(found, spec.timeout)
+        reason = reason or diagnosis.advice(kind, error, spec.timeout)
+        return cannot_use(spec.route.url + path, reason)
 
 
-def _once_ready(call: Callable[[], T], seconds: float) -> T:
+def _retry_until_ready(call: Callable[[], T], seconds: float) -> T:
     """Repeat a call while the NameNode says that it is not ready, and so has done nothing."""
     deadline = time.monotonic() + seconds
     while True:
         try:
             return call()
         except Exception as error:
-            if diagnosis.classify(error) is not Kind.NOT_READY or time.monotonic() >= deadline:
+            if (
+                diagnosis.classify(error) is not FailureKind.NOT_READY
+                or time.monotonic() >= deadline
+            ):
                 raise
         time.sleep(0.25)
 
@@ -179,15 +185,15 @@ def _ping(client: Client) -> None:
         client.get_file_info("/")
 
 
-def _survey(route: Route) -> dict[str, Found]:
+def _probe_namenodes(route: Route) -> dict[str, NameNodeState]:
     found = {}
     seconds = _PROBE_SECONDS / max(len(route.namenodes), 1)
     for address in route.namenodes:
         try:
             # Looking up a host name has no time limit of its own.
-            found[address] = within(1.5 * seconds, probe, address, seconds)
+            found[address] = call_with_timeout(1.5 * seconds, probe, address, seconds)
         except Stalled:
-            found[address] = Found.UNREACHABLE
+            found[address] = NameNodeState.UNREACHABLE
     return found
 
 
@@ -197,7 +203,7 @@ def _why_keytab_fails(login: Login) -> str | None:
     if not keytab or not principal:
         return None
     try:
-        within(_PROBE_SECONDS, try_keytab, keytab, principal)
+        call_with_timeout(_PROBE_SECONDS, try_keytab, keytab, principal)
     except (KerberosError, Stalled) as error:
         return (
             f"The keytab could not log in as {principal} ({str(error) or 'the KDC is silent'}). "

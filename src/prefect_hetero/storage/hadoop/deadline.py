@@ -15,7 +15,7 @@ class Stalled(Exception):
     """The call made no progress. Its thread is left behind, as nothing can interrupt it."""
 
 
-def collect(produce: Callable[[], Iterable[T]], seconds: float) -> list[T]:
+def collect_with_timeout(produce: Callable[[], Iterable[T]], seconds: float) -> list[T]:
     """Return all that is produced, unless nothing comes for `seconds`.
 
     The limit is on silence, so a long listing or a large read may take any time.
@@ -54,6 +54,6 @@ def collect(produce: Callable[[], Iterable[T]], seconds: float) -> list[T]:
         abandoned.set()
 
 
-def within(seconds: float, function: Callable[[*Args], T], *args: *Args) -> T:
+def call_with_timeout(seconds: float, function: Callable[[*Args], T], *args: *Args) -> T:
     """Return the function's result, unless it takes longer than `seconds`."""
-    return collect(lambda: [function(*args)], seconds)[0]
+    return collect_with_timeout(lambda: [function(*args)], seconds)[0]

@@ -13,13 +13,13 @@ from hdfs_native import Client, FileReader, FileWriter, WriteOptions
 
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.storage.failures import cannot_use
-from prefect_hetero.storage.hadoop.clients import keep_for_ever
+from prefect_hetero.storage.hadoop.clients import never_free
 
 if TYPE_CHECKING:
     from prefect_hetero.storage.hadoop.filesystem import HDFSFileSystem
 
 # The most that one native call moves, so that a slow link is not taken for a silent one.
-_PIECE = 8 * 2**20
+_CHUNK_BYTES = 8 * 2**20
 # Small, as Parquet reads skip the columns that nobody asked for.
 _READ_AHEAD = 2**20
 
@@ -36,7 +36,7 @@ class _Handle:
 
 def _after_fork() -> None:
     for handle in _handles:
-        keep_for_ever(handle.file)
+        never_free(handle.file)
         handle.file = None
 
 
@@ -52,7 +52,7 @@ class Reader(AbstractBufferedFile):
         self._handle = _Handle()
         self._version: tuple[int, int] | None = None
         self.fs, self.path = fs, path
-        size = len(fs.connection.ask(path, self._native))
+        size = len(fs.connection.query(path, self._native))
         ahead = block_size or fs.settings.buffer_size or _READ_AHEAD
         super().__init__(fs, path, "rb", ahead, size=size, **options)
 
@@ -72,15 +72,15 @@ class Reader(AbstractBufferedFile):
     def _fetch_range(self, start: int, end: int) -> bytes:
         end = min(end, self.size)
 
-        def pieces(client: Client) -> Iterator[bytes]:
+        def chunks(client: Client) -> Iterator[bytes]:
             file = self._native(client)
             # Should this fail or stall, the next attempt asks anew where the blocks are.
             self._handle.file = None
-            for offset in range(start, end, _PIECE):
-                yield file.read_range(offset, min(_PIECE, end - offset))
+            for offset in range(start, end, _CHUNK_BYTES):
+                yield file.read_range(offset, min(_CHUNK_BYTES, end - offset))
             self._handle.file = file
 
-        return b"".join(self.fs.connection.gather(self.path, pieces)) if start < end else b""
+        return b"".join(self.fs.connection.query_stream(self.path, chunks)) if start < end else b""
 
     def close(self) -> None:
         self._handle.file = None
@@ -115,8 +115,8 @@ class Writer(AbstractBufferedFile):
         def begin(client: Client) -> FileWriter:
             return client.append(path) if appending else client.create(self._target, options)
 
-        self._handle.file = fs.connection.change(path, begin, writing=True)
-        buffer = block_size or fs.settings.buffer_size or _PIECE
+        self._handle.file = fs.connection.mutate(path, begin, writing=True)
+        buffer = block_size or fs.settings.buffer_size or _CHUNK_BYTES
         super().__init__(fs, path, mode, buffer, autocommit)
 
     def _upload_chunk(self, final: bool = False) -> bool:
@@ -127,10 +127,12 @@ class Writer(AbstractBufferedFile):
             )
         connection, data = self.fs.connection, self.buffer.getvalue()
         try:
-            for offset in range(0, len(data), _PIECE):
-                connection.carry_on(self.path, partial(file.write, data[offset : offset + _PIECE]))
+            for offset in range(0, len(data), _CHUNK_BYTES):
+                connection.call_on_open_file(
+                    self.path, partial(file.write, data[offset : offset + _CHUNK_BYTES])
+                )
             if final:
-                connection.carry_on(self.path, file.close)
+                connection.call_on_open_file(self.path, file.close)
                 self._check_length(self._kept + self.loc)
         except BaseException:
             # Nothing may be added to a file of which a piece was lost.

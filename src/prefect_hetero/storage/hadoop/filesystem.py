@@ -94,13 +94,13 @@ class HDFSFileSystem(AbstractFileSystem):
     def info(self, path: str, **kwargs: Any) -> dict[str, Any]:
         path = self._strip_protocol(path)
         try:
-            return _details(self.connection.ask(path, lambda client: client.get_file_info(path)))
+            return _details(self.connection.query(path, lambda client: client.get_file_info(path)))
         except NotADirectoryError:
             raise _missing(path) from None
 
     def ls(self, path: str, detail: bool = True, **kwargs: Any) -> list[Any]:
         path = self._strip_protocol(path)
-        listing = self.connection.gather(path, lambda client: client.list_status(path))
+        listing = self.connection.query_stream(path, lambda client: client.list_status(path))
         return [_details(status) if detail else status.path for status in listing]
 
     def exists(self, path: str, **kwargs: Any) -> bool:
@@ -151,17 +151,17 @@ class HDFSFileSystem(AbstractFileSystem):
             self.open(path, "wb").close()
         else:
             now = int(time.time() * 1000)
-            self.connection.change(path, lambda client: client.set_times(path, now, now))
+            self.connection.mutate(path, lambda client: client.set_times(path, now, now))
 
     def chmod(self, path: str, mode: int) -> None:
         path = self._strip_protocol(path)
-        self.connection.change(path, lambda client: client.set_permission(path, mode))
+        self.connection.mutate(path, lambda client: client.set_permission(path, mode))
 
     def mkdir(self, path: str, create_parents: bool = True, **kwargs: Any) -> None:
         path = self._strip_protocol(path)
         if self.exists(path):
             raise FileExistsError(errno.EEXIST, "File exists", path)
-        self.connection.change(path, lambda client: client.mkdirs(path, 0o755, create_parents))
+        self.connection.mutate(path, lambda client: client.mkdirs(path, 0o755, create_parents))
 
     def makedirs(self, path: str, exist_ok: bool = False) -> None:
         try:
@@ -194,7 +194,7 @@ class HDFSFileSystem(AbstractFileSystem):
         if source != target:
             self.info(source)
             self.makedirs(self._parent(target), exist_ok=True)
-            self.connection.change(target, lambda client: client.rename(source, target, True))
+            self.connection.mutate(target, lambda client: client.rename(source, target, True))
 
     def cp_file(self, path1: str, path2: str, **kwargs: Any) -> None:
         if self.isdir(path1):
@@ -229,7 +229,7 @@ class HDFSFileSystem(AbstractFileSystem):
         self.rm_file(path)
 
     def _delete(self, path: str, recursive: bool) -> None:
-        if not self.connection.change(path, lambda client: client.delete(path, recursive)):
+        if not self.connection.mutate(path, lambda client: client.delete(path, recursive)):
             self.info(path)
             raise cannot_use(self.unstrip_protocol(path), "HDFS refused to delete it.")
 

@@ -11,8 +11,12 @@ from pathlib import Path
 from typing import IO
 
 from prefect_hetero.errors import HeteroError
-from prefect_hetero.storage.hadoop.gssapi import KerberosError, ticket_in
-from prefect_hetero.storage.hadoop.keytabs import choose_principal, principals_in
+from prefect_hetero.storage.hadoop.kerberos import (
+    KerberosError,
+    choose_principal,
+    principals_in,
+    ticket_in,
+)
 from prefect_hetero.storage.hadoop.settings import Settings
 
 _USER_VARIABLE = "HADOOP_USER_NAME"
@@ -104,7 +108,7 @@ def _keytab_path(content: bytes) -> str:
     return _keytab_files[content][1]
 
 
-class _Turns:
+class _UserLock:
     """Lets one user's calls run at a time, on an HDFS without Kerberos.
 
     There, hdfs-native takes the user from the environment whenever it connects, and any call may
@@ -118,7 +122,7 @@ class _Turns:
         self._before: str | None = None
 
     @contextmanager
-    def taken_by(self, user: str | None) -> Iterator[None]:
+    def acting_as(self, user: str | None) -> Iterator[None]:
         with self._changed:
             self._changed.wait_for(lambda: not self._calls or self._user == user)
             if not self._calls and user:
@@ -149,5 +153,5 @@ class _Turns:
         self._user = None
 
 
-turns = _Turns()
-os.register_at_fork(after_in_child=turns.after_fork)
+user_lock = _UserLock()
+os.register_at_fork(after_in_child=user_lock.after_fork)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from prefect_hetero.errors import HeteroError
-from prefect_hetero.storage.hadoop.keytabs import principals_in
+from prefect_hetero.storage.hadoop.kerberos import principals_in
 from prefect_hetero.utils.text import did_you_mean
 
 DEFAULT_TIMEOUT = 20.0

@@ -17,8 +17,8 @@ import pyarrow.parquet as pq
 
 from prefect_hetero.data.cells import looks_numeric
 from prefect_hetero.data.formats.detection import split_extension
-from prefect_hetero.data.options import refusal
-from prefect_hetero.data.survey import TEXT, is_text
+from prefect_hetero.data.metadata import TEXT, is_text
+from prefect_hetero.data.options import invalid_option
 from prefect_hetero.errors import HeteroError
 
 _FORMATS = {
@@ -27,14 +27,14 @@ _FORMATS = {
     "csv": "csv",
     "tsv": "tsv",
 }
-_UNWRITTEN = ("pkl", "pickle", "xlsx", "xls", "orc", "avro", "feather", "arrow", "h5")
+_UNSUPPORTED_EXTENSIONS = ("pkl", "pickle", "xlsx", "xls", "orc", "avro", "feather", "arrow", "h5")
 _PARQUET_CODECS = ("snappy", "gzip", "zstd", "lz4", "brotli", "none")
 _BATCH_ROWS = 2**16
 _FORMULA = r"^([=+\-@\t\r])"
 
 
 @dataclass(frozen=True)
-class Encoding:
+class OutputFormat:
     format: str
     compression: str
     escape_formulas: bool = False
@@ -50,30 +50,30 @@ def names_a_file(path: str) -> bool:
     return split_extension(path)[1] in _FORMATS
 
 
-def choose_encoding(
+def choose_output_format(
     path: str, format: str | None, compression: str | None, escape_formulas: bool
-) -> Encoding:
+) -> OutputFormat:
     """Go by the arguments, then by the path's ending.
 
     >>> choose_encoding("out.jsonl.gz", None, None, False).suffix
     '.jsonl.gz'
     """
-    _, extension, packed = split_extension(path)
+    _, extension, compressed = split_extension(path)
     if format is not None:
-        _, asked, asked_packed = split_extension(f"x.{str(format).lstrip('.')}")
+        _, asked, asked_compressed = split_extension(f"x.{str(format).lstrip('.')}")
         if asked not in _FORMATS:
-            raise refusal("format", "parquet, csv, tsv or jsonl", format)
+            raise invalid_option("format", "parquet, csv, tsv or jsonl", format)
         if _FORMATS.get(extension, _FORMATS[asked]) != _FORMATS[asked]:
             raise HeteroError(f"`format` is {format!r}, but the path ends in .{extension}.")
-        extension, packed = asked, packed or asked_packed
-    elif extension in _UNWRITTEN:
+        extension, compressed = asked, compressed or asked_compressed
+    elif extension in _UNSUPPORTED_EXTENSIONS:
         raise HeteroError(f"Cannot write .{extension} files. Use .parquet, .csv, .tsv or .jsonl.")
     format = _FORMATS.get(extension, "parquet")
-    compression = compression or {"gz": "gzip"}.get(packed, packed)
+    compression = compression or {"gz": "gzip"}.get(compressed, compressed)
     codecs = _PARQUET_CODECS if format == "parquet" else ("none", "gzip")
     if compression and compression not in codecs:
-        raise refusal("compression", f"one of {', '.join(codecs)} for {format}", compression)
-    return Encoding(format, compression or codecs[0], escape_formulas)
+        raise invalid_option("compression", f"one of {', '.join(codecs)} for {format}", compression)
+    return OutputFormat(format, compression or codecs[0], escape_formulas)
 
 
 def to_table(frame: Any) -> pa.Table:
@@ -98,25 +98,32 @@ def to_table(frame: Any) -> pa.Table:
     return table.cast(pa.schema(fields, table.schema.metadata))
 
 
-def write_table(file: BinaryIO, table: pa.Table, encoding: Encoding, header: bool) -> None:
-    if encoding.format == "parquet":
-        pq.write_table(table, file, compression=encoding.compression)
+def write_table(file: BinaryIO, table: pa.Table, output_format: OutputFormat, header: bool) -> None:
+    if output_format.format == "parquet":
+        pq.write_table(table, file, compression=output_format.compression)
         return
     if header:
-        _write_text(file, _header(table.column_names, encoding), encoding)
+        _write_text(file, _header(table.column_names, output_format), output_format)
     for batch in table.to_batches(_BATCH_ROWS):
-        text = _json_lines(batch) if encoding.format == "jsonl" else _delimited(batch, encoding)
-        _write_text(file, text, encoding)
+        text = (
+            _json_lines(batch)
+            if output_format.format == "jsonl"
+            else _delimited(batch, output_format)
+        )
+        _write_text(file, text, output_format)
 
 
 def join_files(
-    file: BinaryIO, pieces: Iterable[BinaryIO], schemas: Sequence[pa.Schema], encoding: Encoding
+    file: BinaryIO,
+    parts: Iterable[BinaryIO],
+    schemas: Sequence[pa.Schema],
+    output_format: OutputFormat,
 ) -> None:
     """Make one file of pieces that were written with no header."""
-    if encoding.format != "parquet":
-        _write_text(file, _header(schemas[0].names, encoding), encoding)
-        for piece in pieces:
-            shutil.copyfileobj(piece, file, 2**22)
+    if output_format.format != "parquet":
+        _write_text(file, _header(schemas[0].names, output_format), output_format)
+        for part in parts:
+            shutil.copyfileobj(part, file, 2**22)
         return
     try:
         schema = pa.unify_schemas(schemas, promote_options="permissive")
@@ -125,37 +132,37 @@ def join_files(
             f"One file needs one type for each column, but the partitions differ ({error}). "
             "Convert the column with `astype`."
         ) from None
-    with pq.ParquetWriter(file, schema, compression=encoding.compression) as writer:
-        for piece in pieces:
-            writer.write_table(pq.ParquetFile(piece).read().select(schema.names).cast(schema))
+    with pq.ParquetWriter(file, schema, compression=output_format.compression) as writer:
+        for part in parts:
+            writer.write_table(pq.ParquetFile(part).read().select(schema.names).cast(schema))
 
 
-def _write_text(file: BinaryIO, text: bytes, encoding: Encoding) -> None:
+def _write_text(file: BinaryIO, text: bytes, output_format: OutputFormat) -> None:
     # A series of gzip members is one gzip file, so pieces can be joined as they are.
-    file.write(gzip.compress(text, 6, mtime=0) if encoding.compression == "gzip" else text)
+    file.write(gzip.compress(text, 6, mtime=0) if output_format.compression == "gzip" else text)
 
 
-def _header(names: list[str], encoding: Encoding) -> bytes:
-    if encoding.format == "jsonl":
+def _header(names: list[str], output_format: OutputFormat) -> bytes:
+    if output_format.format == "jsonl":
         return b""
-    if encoding.escape_formulas:
+    if output_format.escape_formulas:
         names = _escape(pa.array(names, TEXT)).to_pylist()
     # Quotes are what tells names such as 0 and 1 from a row of data.
     quoting: Any = csv.QUOTE_ALL if any(map(looks_numeric, names)) else csv.QUOTE_MINIMAL
     line = io.StringIO()
-    csv.writer(line, delimiter=_separator(encoding), quoting=quoting).writerow(names)
+    csv.writer(line, delimiter=_separator(output_format), quoting=quoting).writerow(names)
     return line.getvalue().removesuffix("\r\n").encode() + b"\n"
 
 
-def _separator(encoding: Encoding) -> str:
-    return "\t" if encoding.format == "tsv" else ","
+def _separator(output_format: OutputFormat) -> str:
+    return "\t" if output_format.format == "tsv" else ","
 
 
 def _escape(text: pa.Array) -> pa.Array:
     return pc.replace_substring_regex(text, _FORMULA, r"'\1")
 
 
-def _delimited(batch: pa.RecordBatch, encoding: Encoding) -> bytes:
+def _delimited(batch: pa.RecordBatch, output_format: OutputFormat) -> bytes:
     columns = []
     for name, values in zip(batch.column_names, batch.columns, strict=True):
         values = values.dictionary_decode() if pa.types.is_dictionary(values.type) else values
@@ -164,14 +171,14 @@ def _delimited(batch: pa.RecordBatch, encoding: Encoding) -> bytes:
                 f"The column {name!r} holds {values.type}, which CSV cannot. Write Parquet or "
                 "JSON Lines, or drop the column."
             )
-        if encoding.escape_formulas and is_text(values.type):
+        if output_format.escape_formulas and is_text(values.type):
             values = _escape(values)
         if batch.num_columns == 1 and values.null_count:
             # Readers skip an empty line, which would lose the row.
             values = pc.fill_null(values.cast(TEXT), "")
         columns.append(values)
     sink = io.BytesIO()
-    options = pyarrow.csv.WriteOptions(include_header=False, delimiter=_separator(encoding))
+    options = pyarrow.csv.WriteOptions(include_header=False, delimiter=_separator(output_format))
     pyarrow.csv.write_csv(pa.table(columns, batch.column_names), sink, options)
     return sink.getvalue()
 

@@ -5,20 +5,21 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
+from types import ModuleType
 from typing import Any, TypeVar
 
 from prefect_hetero.data.formats import delimited, frames, jsonfiles, parquet
 from prefect_hetero.data.formats.detection import detect, is_json_lines
-from prefect_hetero.data.options import Options
-from prefect_hetero.data.sources import Source, opened
-from prefect_hetero.data.survey import Survey
+from prefect_hetero.data.metadata import FileMetadata
+from prefect_hetero.data.options import FileOptions
+from prefect_hetero.data.sources import SourceFile, open_source
 from prefect_hetero.placement.annotation import PlacementAnnotation
 from prefect_hetero.placement.context import PlacementContext, current_context
 from prefect_hetero.storage.stores import Store, is_local
 
 T = TypeVar("T")
 
-READERS: dict[str, Any] = {
+READERS: dict[str, ModuleType] = {
     "parquet": parquet,
     "csv": delimited,
     "json": jsonfiles,
@@ -31,43 +32,47 @@ _REMOTE_THREADS = 8
 
 
 @dataclass(frozen=True, slots=True)
-class Surveyed:
-    source: Source
+class ScannedFile:
+    source: SourceFile
     format: str
-    survey: Survey
+    metadata: FileMetadata
 
 
-def survey_files(
-    sources: Sequence[Source],
+def scan_files(
+    sources: Sequence[SourceFile],
     store: Store,
-    options: Options,
-    places: dict[Source, PlacementAnnotation],
-) -> list[Surveyed]:
+    options: FileOptions,
+    placements: dict[SourceFile, PlacementAnnotation],
+) -> list[ScannedFile]:
     """Survey each file, in order. Those in `places` can be opened only under that label."""
     context = current_context()
     small = len(sources) <= _FEW_FILES and sum(source.size for source in sources) <= _FEW_BYTES
-    if context is None or (not places and (small or len(sources) == 1)):
-        return _survey_batch(sources, store, options)
-    by_pool: dict[tuple[str, ...], list[Source]] = {}
+    if context is None or (not placements and (small or len(sources) == 1)):
+        return _scan_batch(sources, store, options)
+    by_pool: dict[tuple[str, ...], list[SourceFile]] = {}
     for source in sources:
-        by_pool.setdefault(tuple(places.get(source, context.annotation).pool), []).append(source)
+        by_pool.setdefault(tuple(placements.get(source, context.annotation).pool), []).append(
+            source
+        )
     jobs = []
     for group in by_pool.values():
-        label = places.get(group[0], context.annotation)
-        count = min(len(group), 2 * count_threads(context, label))
+        annotation = placements.get(group[0], context.annotation)
+        count = min(len(group), 2 * count_threads(context, annotation))
         for batch in (group[i::count] for i in range(count)):
-            job = partial(_survey_batch, batch, store, options)
-            jobs.append((places.get(batch[0], label), job))
-    found = {one.source: one for batch in run_jobs(context, "survey", jobs) for one in batch}
-    return _sharing([found[source] for source in sources])
+            job = partial(_scan_batch, batch, store, options)
+            jobs.append((placements.get(batch[0], annotation), job))
+    found = {
+        one.source: one for batch in run_on_workers(context, "scan_files", jobs) for one in batch
+    }
+    return _deduplicate([found[source] for source in sources])
 
 
-def count_threads(context: PlacementContext, label: PlacementAnnotation) -> int:
-    workers = context.workers(label.pool) or context.workers()
+def count_threads(context: PlacementContext, annotation: PlacementAnnotation) -> int:
+    workers = context.workers(annotation.pool) or context.workers()
     return sum(worker.threads for worker in workers) or 1
 
 
-def run_jobs(
+def run_on_workers(
     context: PlacementContext,
     name: str,
     jobs: Sequence[tuple[PlacementAnnotation, Callable[[], T]]],
@@ -75,8 +80,8 @@ def run_jobs(
     """Run each function on a worker of its label's pool."""
     futures = []
     try:
-        for label, job in jobs:
-            with replace(context, annotation=label).entered():
+        for annotation, job in jobs:
+            with replace(context, annotation=annotation).entered():
                 futures.append(context.client.submit(job, key=f"{name}-{uuid.uuid4().hex}"))
         return list(context.client.gather(futures))
     finally:
@@ -84,28 +89,30 @@ def run_jobs(
             future.release()
 
 
-def _survey_batch(sources: Sequence[Source], store: Store, options: Options) -> list[Surveyed]:
-    def one(source: Source) -> Surveyed:
+def _scan_batch(
+    sources: Sequence[SourceFile], store: Store, options: FileOptions
+) -> list[ScannedFile]:
+    def one(source: SourceFile) -> ScannedFile:
         name = source.url.removesuffix("?***")
         own = replace(options, lines=True) if is_json_lines(name) else options
-        with opened(source, store) as file:
+        with open_source(source, store) as file:
             format = "reader" if options.reader else options.format
             format = format or detect(file, name)
-            return Surveyed(source, format, READERS[format].survey(file, own))
+            return ScannedFile(source, format, READERS[format].read_metadata(file, own))
 
     # Only the task's own thread can fetch credentials, which the first file does for the rest.
     first, rest = one(sources[0]), sources[1:]
     if first.format != "parquet" or any(s.secret or is_local(s.url) for s in sources):
-        return _sharing([first, *map(one, rest)])
+        return _deduplicate([first, *map(one, rest)])
     threads = ThreadPoolExecutor(_REMOTE_THREADS)
     try:
-        return _sharing([first, *threads.map(one, rest)])
+        return _deduplicate([first, *threads.map(one, rest)])
     finally:
         # After an outage's first error, each file that was begun since would take as long again.
         threads.shutdown(wait=False, cancel_futures=True)
 
 
-def _sharing(files: list[Surveyed]) -> list[Surveyed]:
+def _deduplicate(files: list[ScannedFile]) -> list[ScannedFile]:
     """Let files that are alike share one description, which is then pickled and unified once."""
     by_value: dict[Any, Any] = {}
     by_id: dict[int, Any] = {}
@@ -117,7 +124,9 @@ def _sharing(files: list[Surveyed]) -> list[Surveyed]:
         return same
 
     return [
-        replace(one, survey=replace(one.survey, columns=shared(s.columns), layout=shared(s.layout)))
+        replace(
+            one, metadata=replace(one.metadata, columns=shared(s.columns), layout=shared(s.layout))
+        )
         for one in files
-        for s in [one.survey]
+        for s in [one.metadata]
     ]

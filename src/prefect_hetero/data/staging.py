@@ -21,13 +21,13 @@ from prefect_hetero.storage.stores import Store, explained, is_local, redact
 from prefect_hetero.utils.urls import WEB, protocol_of
 
 SUCCESS = "_SUCCESS"
-_STAGE = ".hetero-writing-"
+_STAGING_PREFIX = ".hetero-writing-"
 _STARTED = "_STARTED"
-_COPIES = 16
+_THREADS = 16
 
 
 @dataclass(frozen=True)
-class Stage:
+class StagingFolder:
     """The hidden folder of one write."""
 
     url: str
@@ -49,7 +49,7 @@ class Stage:
                 yield file
 
 
-class Publication:
+class StagedWrite:
     """One write to a file or a folder. Leaving the context removes whatever was not published."""
 
     def __init__(self, url: str, store: Store, *, is_file: bool, overwrite: bool) -> None:
@@ -64,10 +64,10 @@ class Publication:
             self._check_target()
             self.by_rename = _has_folders(self.url) and (is_file or self._can_be_renamed())
         home = posixpath.dirname(self.url) if self.by_rename or is_file else self.url
-        self.stage = Stage(f"{home.rstrip('/')}/{_STAGE}{uuid.uuid4().hex}", store)
+        self.stage = StagingFolder(f"{home.rstrip('/')}/{_STAGING_PREFIX}{uuid.uuid4().hex}", store)
         self.staged = store.open(self.stage.url)[1]
 
-    def __enter__(self) -> "Publication":
+    def __enter__(self) -> "StagedWrite":
         with explained(self.url):
             if _has_folders(self.url):
                 try:
@@ -91,7 +91,7 @@ class Publication:
             self.fs.invalidate_cache()
             self.fs.rm(self.staged, recursive=True)
 
-    def publish(self, names: Collection[str]) -> None:
+    def commit(self, names: Collection[str]) -> None:
         """Make these files of the stage the output."""
         with explained(self.url):
             self._check_target()
@@ -102,7 +102,7 @@ class Publication:
                     "was replaced. Write again."
                 )
             if self.is_file:
-                self._publish_file(f"{self.staged}/{next(iter(names))}")
+                self._commit_file(f"{self.staged}/{next(iter(names))}")
             elif self.by_rename:
                 # A task that ran twice may have left files that its last run did not write.
                 self._remove(self.staged, staged - set(names))
@@ -125,7 +125,7 @@ class Publication:
             )
 
     def _earlier(self) -> set[str]:
-        return {name for name in self._files(self.path) if not name.startswith(_STAGE)}
+        return {name for name in self._files(self.path) if not name.startswith(_STAGING_PREFIX)}
 
     def _files(self, folder: str) -> set[str]:
         if not self.fs.isdir(folder):
@@ -141,7 +141,7 @@ class Publication:
         return not os.path.ismount(self.path) and os.access(os.path.dirname(self.path), os.W_OK)
 
     def _can_write_beside(self) -> bool:
-        probe = posixpath.join(posixpath.dirname(self.path), f"{_STAGE}{uuid.uuid4().hex}")
+        probe = posixpath.join(posixpath.dirname(self.path), f"{_STAGING_PREFIX}{uuid.uuid4().hex}")
         try:
             self.fs.makedirs(probe)
         except (OSError, HeteroError):
@@ -149,7 +149,7 @@ class Publication:
         self.fs.rm(probe, recursive=True)
         return True
 
-    def _publish_file(self, staged: str) -> None:
+    def _commit_file(self, staged: str) -> None:
         if is_local(self.url) and not os.path.isdir(self.path):
             os.replace(staged, self.path)
         elif self.by_rename:
@@ -187,7 +187,7 @@ class Publication:
                 self.fs.makedirs(posixpath.dirname(target), exist_ok=True)
                 self._rename(source, target)
         else:
-            with ThreadPoolExecutor(_COPIES) as threads:
+            with ThreadPoolExecutor(_THREADS) as threads:
                 list(threads.map(self.fs.cp_file, old, new))
         self.fs.pipe_file(f"{self.path}/{SUCCESS}", b"")
         self.fs.rm_file(f"{self.path}/{INCOMPLETE}")
@@ -198,7 +198,7 @@ class Publication:
 
     def _remove(self, folder: str, names: Collection[str]) -> None:
         # `rm` would take a name with brackets for a pattern.
-        with ThreadPoolExecutor(_COPIES) as threads:
+        with ThreadPoolExecutor(_THREADS) as threads:
             list(threads.map(self.fs.rm_file, [f"{folder}/{name}" for name in names]))
 
 

@@ -6,8 +6,11 @@ bindings of this library have no Linux wheels, hence ctypes.
 
 import ctypes
 import functools
+import io
 import os
+import struct
 import sys
+from collections.abc import Sequence
 from contextlib import ExitStack
 from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_uint32, c_void_p
 from typing import NamedTuple
@@ -68,11 +71,16 @@ def ticket_in(cache: str | None) -> Ticket:
         if major == _CREDENTIALS_EXPIRED:
             raise KerberosError("Ticket expired")
         if major:
-            said = _Buffer()
+            description = _Buffer()
             gss.gss_display_status(
-                byref(c_uint32()), minor, _MECHANISM_CODE, None, byref(c_uint32()), byref(said)
+                byref(c_uint32()),
+                minor,
+                _MECHANISM_CODE,
+                None,
+                byref(c_uint32()),
+                byref(description),
             )
-            raise KerberosError(_take(said))
+            raise KerberosError(_take_text(description))
 
     with ExitStack() as cleanup:
         cleanup.callback(gss.gss_release_cred, byref(c_uint32()), byref(credential))
@@ -86,10 +94,10 @@ def ticket_in(cache: str | None) -> Ticket:
         )
         text = _Buffer()
         check(gss.gss_display_name(byref(minor), name, byref(text), None))
-        return Ticket(_take(text), lifetime.value)
+        return Ticket(_take_text(text), lifetime.value)
 
 
-def _take(buffer: _Buffer) -> str:
+def _take_text(buffer: _Buffer) -> str:
     text = ctypes.string_at(buffer.value, buffer.length) if buffer.value else b""
     _library().gss_release_buffer(byref(c_uint32()), byref(buffer))
     return text.decode(errors="replace").rstrip("\0")
@@ -104,9 +112,9 @@ def try_keytab(keytab: str, principal: str) -> None:
     def check(code: int) -> None:
         if code:
             message = c_void_p(krb5.krb5_get_error_message(context, c_int(code)))
-            said = ctypes.string_at(message).decode(errors="replace")
+            description = ctypes.string_at(message).decode(errors="replace")
             krb5.krb5_free_error_message(context, message)
-            raise KerberosError(said)
+            raise KerberosError(description)
 
     with ExitStack() as cleanup:
         check(krb5.krb5_init_context(byref(context)))
@@ -117,3 +125,65 @@ def try_keytab(keytab: str, principal: str) -> None:
         cleanup.callback(krb5.krb5_kt_close, context, table)
         check(krb5.krb5_get_init_creds_keytab(context, creds, client, table, 0, None, None))
         krb5.krb5_free_cred_contents(context, creds)
+
+
+_MAGIC = b"\x05\x02"
+
+
+def principals_in(keytab: bytes) -> list[str]:
+    """List the principals of a keytab in MIT's format. Anything else is a ValueError."""
+    stream = io.BytesIO(keytab)
+    if stream.read(2) != _MAGIC:
+        raise ValueError("it is not a keytab")
+    names = []
+    try:
+        while (header := stream.read(4)) and (size := struct.unpack(">i", header)[0]):
+            entry = _exactly(stream, abs(size))
+            # A negative size marks the hole that a deleted entry left.
+            if size > 0:
+                names.append(_principal(io.BytesIO(entry)))
+    except (struct.error, UnicodeDecodeError):
+        raise ValueError("it is cut short or damaged") from None
+    if not names:
+        raise ValueError("it holds no keys")
+    return list(dict.fromkeys(names))
+
+
+def _principal(entry: io.BytesIO) -> str:
+    realm, *parts = (_exactly(entry, _count(entry)).decode() for _ in range(_count(entry) + 1))
+    return f"{'/'.join(parts)}@{realm}"
+
+
+def _count(stream: io.BytesIO) -> int:
+    return int(struct.unpack(">H", stream.read(2))[0])
+
+
+def _exactly(stream: io.BytesIO, size: int) -> bytes:
+    return bytes(struct.unpack(f"{size}s", stream.read(size))[0])
+
+
+def choose_principal(
+    held: Sequence[str], principal: str | None, user: str | None, source: str
+) -> str:
+    """Return the one principal of `held` that fits what was asked for.
+
+    >>> choose_principal(["ada@LAKE", "etl/node1@LAKE"], None, "etl", "The keytab")
+    'etl/node1@LAKE'
+    """
+    fitting = [
+        name
+        for name in held
+        if principal in (None, name, name.rpartition("@")[0])
+        and user in (None, name, name.rpartition("@")[0], name.rpartition("@")[0].split("/")[0])
+    ]
+    if len(fitting) == 1:
+        return fitting[0]
+    if fitting:
+        raise HeteroError(
+            f"{source} holds several principals: {', '.join(fitting)}. Name one as `principal`."
+        )
+    asked = [f"{k} {v}" for k, v in (("principal", principal), ("user", user)) if v]
+    raise HeteroError(
+        f"{source} is for {', '.join(held)}, but the settings ask for {' and '.join(asked)}. "
+        "Give the credentials that belong to that name, or correct the name."
+    )

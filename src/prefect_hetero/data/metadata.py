@@ -13,11 +13,11 @@ TEXT = pa.large_string()
 EXACT = 2**53
 
 
-class Unreadable(Exception):
+class UnreadableFile(Exception):
     """A file is not what it should be. Whoever opened it adds its name."""
 
 
-class Facts(NamedTuple):
+class ColumnStats(NamedTuple):
     """What one file, or part of one, holds in one column.
 
     Attributes:
@@ -34,7 +34,7 @@ class Facts(NamedTuple):
     type: pa.DataType
     empty: bool = False
     nulls: bool = False
-    wide: bool = False
+    exceeds_float: bool = False
     digits: bool = False
     problem: str = ""
     bookkeeping: bool = False
@@ -51,7 +51,7 @@ class Span(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Survey:
+class FileMetadata:
     """One file's columns and parts.
 
     Attributes:
@@ -61,7 +61,7 @@ class Survey:
         decimal_comma: The file should be surveyed again with `decimal=","`.
     """
 
-    columns: tuple[Facts, ...]
+    columns: tuple[ColumnStats, ...]
     spans: tuple[Span, ...]
     layout: Any = None
     notes: tuple[str, ...] = ()
@@ -69,16 +69,18 @@ class Survey:
     decimal_comma: bool = False
 
 
-def describe(name: str, values: pa.ChunkedArray) -> Facts:
+def describe(name: str, values: pa.ChunkedArray) -> ColumnStats:
     """Return the facts of a column that already has a type."""
     empty = values.null_count == len(values)
-    wide = False
+    exceeds_float = False
     if pa.types.is_integer(values.type) and not empty:
-        wide = is_wide(*pc.min_max(values).as_py().values())
-    return Facts(name, values.type, empty=empty, nulls=values.null_count > 0, wide=wide)
+        exceeds_float = exceeds_float64(*pc.min_max(values).as_py().values())
+    return ColumnStats(
+        name, values.type, empty=empty, nulls=values.null_count > 0, exceeds_float=exceeds_float
+    )
 
 
-def is_wide(low: int, high: int) -> bool:
+def exceeds_float64(low: int, high: int) -> bool:
     return max(-low, high) > EXACT
 
 
@@ -92,7 +94,7 @@ def is_bytes(type: pa.DataType) -> bool:
 
 def check_distinct(names: Iterable[str], remedy: str) -> None:
     if twice := [name for name, count in Counter(names).items() if count > 1]:
-        raise Unreadable(f"More than one column is named {twice[0]!r}. {remedy}")
+        raise UnreadableFile(f"More than one column is named {twice[0]!r}. {remedy}")
 
 
 def join_spans(spans: Iterable[Span]) -> tuple[Span, ...]:
