@@ -74,14 +74,36 @@ def this_run():
     return flow_run.id
 
 
+def read_all(read, **filters):
+    """Return every record of a Prefect query, which the server answers one page at a time."""
+    records = []
+    while page := read(**filters, offset=len(records)):
+        records += page
+    return records
+
+
+def task_runs_of(run, client):
+    return read_all(client.read_task_runs, flow_run_filter=FlowRunFilter(id={"any_": [run]}))
+
+
+def logs_of(run, client):
+    return read_all(client.read_logs, log_filter=LogFilter(flow_run_id={"any_": [run]}))
+
+
 def task_states(run):
-    """Return the name of each task run's state on the server, by the task's name."""
+    """Map each task's name to the sorted state names of its task runs, one for each task run.
+
+    The server records states asynchronously, so call this inside `wait_until`.
+    """
     with get_client(sync_client=True) as client:
-        runs = client.read_task_runs(flow_run_filter=FlowRunFilter(id={"any_": [run]}))
-    return {each.name.rpartition("-")[0]: each.state.name for each in runs}
+        task_runs = task_runs_of(run, client)
+    states = {}
+    for task_run in task_runs:
+        states.setdefault(task_run.name.rpartition("-")[0], []).append(task_run.state.name)
+    return {name: sorted(names) for name, names in states.items()}
 
 
 def log_of(run):
+    """Return a flow run's log as it is on the server so far. Call this inside `wait_until`."""
     with get_client(sync_client=True) as client:
-        logs = client.read_logs(LogFilter(flow_run_id={"any_": [run]}))
-    return "\n".join(log.message for log in logs)
+        return "\n".join(log.message for log in logs_of(run, client))

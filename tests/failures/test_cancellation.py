@@ -24,10 +24,10 @@ from tests.support import REPOSITORY, wait_until
 from tests.witness import task_states, this_run
 
 STOPPED = {
-    "rows": "Completed",
-    "make_dmatrix": "Completed",
-    "train_xgboost": "Cancelled",
-    "nested": "Cancelled",
+    "rows": ["Completed"],
+    "make_dmatrix": ["Completed"],
+    "train_xgboost": ["Cancelled"],
+    "nested": ["Cancelled"],
 }
 
 
@@ -93,7 +93,7 @@ def test_a_signal_stops_the_runs_work_and_no_other(cluster, saved, launch, tmp_p
     assert others.result().sum() == 10
     others.release()
     assert_clean(cluster)
-    wait_until(lambda: task_states(run) == STOPPED | {"after": "Cancelled"}, "true states")
+    wait_until(lambda: task_states(run) == STOPPED | {"after": ["Cancelled"]}, "true states")
     assert flow_state(run) == "Crashed"
 
 
@@ -179,5 +179,11 @@ def test_a_timeout_stops_training_and_nested_work(cluster):
 
     run_id = run()
     assert_clean(cluster)
-    timed_out = {"stock": "TimedOut", "nested": "TimedOut"}
-    wait_until(lambda: timed_out.items() <= task_states(run_id).items(), "true states")
+    expected = {
+        "rows": ["Completed"],
+        "make_dmatrix": ["Completed"],
+        "train_xgboost": ["Completed", "TimedOut"],
+        "stock": ["TimedOut"],
+        "nested": ["TimedOut"],
+    }
+    wait_until(lambda: task_states(run_id) == expected, "true states")

@@ -126,7 +126,7 @@ def test_training_goes_on_while_the_api_is_away_for_ten_seconds(cluster, prefect
     try:
         with temporary_settings({PREFECT_API_URL: f"http://127.0.0.1:{port}/api"}):
             rounds, run_id = run()
-        done = dict.fromkeys(["rows", "make_dmatrix", "train_xgboost", "count"], "Completed")
+        done = {name: ["Completed"] for name in ("rows", "make_dmatrix", "train_xgboost", "count")}
         wait_until(lambda: task_states(run_id) == done, "true states")
         wait_until(lambda: log_of(run_id).count("Finished in state Completed") == 5, "every log")
     finally:

@@ -13,6 +13,12 @@ from tests.support import wait_until
 from tests.witness import log_of, task_states, this_run
 
 ROUNDS = 30
+# The task runs of one `submit_training`.
+ALL_COMPLETED = {
+    "rows": ["Completed"] * 2,
+    "make_dmatrix": ["Completed"] * 2,
+    "train_xgboost": ["Completed"],
+}
 
 
 class Saboteur(xgboost.callback.TrainingCallback):
@@ -73,7 +79,7 @@ def test_training_resumes_when_a_gpu_worker_is_killed(start_cluster, tmp_path, v
     assert (tmp_path / "killed").exists()
     assert_whole(model)
     wait_until(lambda: "resumes from the checkpoint at round 10" in log_of(run_id), "the log")
-    wait_until(lambda: set(task_states(run_id).values()) == {"Completed"}, "true states")
+    wait_until(lambda: task_states(run_id) == ALL_COMPLETED, "true states")
     assert_clean(cluster)
 
 

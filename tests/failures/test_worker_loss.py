@@ -80,7 +80,7 @@ def test_finished_tasks_do_not_run_again_and_the_interrupted_one_does(start_clus
     assert result == (36, "cpu-1")
     assert sorted((tmp_path / "lines").read_text().split()) == list("012345678")
     wait_until(lambda: "starting again (attempt 2)" in log_of(run_id), "the log to say so")
-    done = {"append": "Completed", "tenth": "Completed"}
+    done = {"append": ["Completed"] * 9, "tenth": ["Completed"]}
     wait_until(lambda: task_states(run_id) == done, "true states")
 
 
@@ -95,7 +95,7 @@ def test_a_task_that_kills_every_worker_is_given_up(start_cluster):
 
     with pytest.raises(HeteroError, match=r"worker running this task died 4 times, last cpu-\d"):
         run()
-    wait_until(lambda: task_states(seen[0]) == {"die": "Crashed"}, "the task run to be Crashed")
+    wait_until(lambda: task_states(seen[0]) == {"die": ["Crashed"]}, "the task run to be Crashed")
     assert len(cluster.workers()) == 1
     assert_clean(cluster)
 
@@ -138,7 +138,7 @@ def test_a_frozen_worker_fails_the_run_and_the_cluster_serves_the_next(start_clu
 
     with pytest.raises(HeteroError, match=r"gpu-0 .* silent for over 5 s"):
         run(freeze)
-    wait_until(lambda: task_states(seen[0]) == {"freeze": "Crashed"}, "a true state")
+    wait_until(lambda: task_states(seen[0]) == {"freeze": ["Crashed"]}, "a true state")
     # It is still frozen, but this run has no need of it.
     assert run(task(here)) == "cpu-0"
     with pytest.raises(HeteroError, match=r"gpu-0 has been silent for over 5 s"):
@@ -167,7 +167,7 @@ def test_a_lost_scheduler_is_named(start_cluster, tmp_path, blow):
 
     with pytest.raises(HeteroError, match=cluster.address):
         run()
-    wait_until(lambda: task_states(seen[0]) == {"busy": "Crashed"}, "a true state")
+    wait_until(lambda: task_states(seen[0]) == {"busy": ["Crashed"]}, "a true state")
 
 
 @pytest.mark.parametrize("listens", [False, True], ids=["refusing", "mute"])

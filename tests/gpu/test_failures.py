@@ -12,7 +12,7 @@ from distributed.utils import thread_state
 from prefect_hetero import HeteroError, make_dmatrix, train_xgboost
 from tests.clusters import gpu_of
 from tests.failures.helpers import PARAMS, assert_clean, die, first_time, rows
-from tests.failures.test_training_loss import assert_whole, submit_training
+from tests.failures.test_training_loss import ALL_COMPLETED, assert_whole, submit_training
 from tests.gpu.helpers import gpu_workers, run
 from tests.support import wait_until
 from tests.witness import log_of, task_states, this_run
@@ -81,7 +81,7 @@ def test_a_rank_that_hangs_is_timed_out_and_its_worker_restarted(
     assert len(gpu_workers(cluster).items() - before.items()) == 1
     for said in ("waited over 10 s for each other", "an earlier attempt to end", "is restarted"):
         wait_until(lambda said=said: said in log_of(run_id), f"the log to say {said!r}")
-    wait_until(lambda: set(task_states(run_id).values()) == {"Completed"}, "true states")
+    wait_until(lambda: task_states(run_id) == ALL_COMPLETED, "true states")
     assert "Failed" not in log_of(run_id)
     assert_clean(cluster)
 

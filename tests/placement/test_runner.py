@@ -165,7 +165,7 @@ def test_async_tasks_retries_and_context(cluster):
 
     result, run_id = asyncio.run(run("monday"))
     assert result == ("gpu", ["gpu", "nightly"], "named", {"day": "monday"})
-    wait_until(lambda: task_states(run_id) == {"flaky": "Completed"}, "the state on the server")
+    wait_until(lambda: task_states(run_id) == {"flaky": ["Completed"]}, "the state on the server")
 
 
 def test_a_subflow_shares_the_cluster_and_its_data(cluster):
@@ -204,7 +204,7 @@ def test_an_unplaceable_task_is_a_failed_task_run_and_blocks_only_its_dependents
         return this_run()
 
     run_id = run()
-    expected = {"two": "Failed", "on_gpu": "NotReady", "recover": "Completed"}
+    expected = {"two": ["Failed"], "on_gpu": ["NotReady"], "recover": ["Completed"]}
     wait_until(lambda: task_states(run_id) == expected, f"the states {expected}")
 
 

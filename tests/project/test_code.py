@@ -189,7 +189,7 @@ def test_a_late_worker_with_no_settings_and_no_route_to_the_api(cluster, prefect
         assert run_project(tmp_path / "a", "late", cluster.runner(), **late) == {"late"}
 
         run_id = run()
-        wait_until(lambda: task_states(run_id) == {"speak": "Completed"}, "the task's state")
+        wait_until(lambda: task_states(run_id) == {"speak": ["Completed"]}, "the task's state")
         wait_until(lambda: "heard from afar" in logs_by_task(run_id).get("speak", ()), "its log")
         wait_until(
             lambda: "go through the Dask scheduler" in str(logs_by_task(run_id).get("")),
