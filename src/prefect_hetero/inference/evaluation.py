@@ -1,11 +1,11 @@
-"""Measures a model on all rows of a frame, where they lie."""
+"""The `evaluate` task, which computes a model's metrics on the workers that hold the rows."""
 
 import functools
 import math
 import os
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import dask
 import numpy as np
@@ -23,21 +23,24 @@ from prefect_hetero.errors import HeteroError
 from prefect_hetero.execution.cudf_frames import InPlace
 from prefect_hetero.inference import metrics as formulas
 from prefect_hetero.inference.metrics import Curve
-from prefect_hetero.inference.scoring import Scorer
+from prefect_hetero.inference.prediction import Scorer
 from prefect_hetero.models import categories
 from prefect_hetero.models.columns import check_numeric
+from prefect_hetero.models.engines import Score
 from prefect_hetero.models.model import Model, as_model, internals_of
 
-# AUC needs all scores in order. No task sorts many more than this.
+# AUC needs all scores sorted. They are split into bands by value, so that no task sorts many more
+# than this.
 _BAND_SCORES = 4_000_000
-_USUAL = {
+_DEFAULT_METRICS = {
     "regression": ["rmse", "mae"],
     "binary": ["auc", "logloss", "accuracy"],
     "multiclass": ["logloss", "accuracy"],
 }
 
-# A partition's sum for each metric that is a mean, with its "weight", and its curves for AUC.
-Measured = tuple[dict[str, float], list[Curve]]
+# One partition's partial result: a weighted sum for each metric that is a mean, the total under
+# "weight", and a curve per class for AUC.
+PartialResult = tuple[dict[str, float], list[Curve]]
 
 
 @task(cache_policy=NO_CACHE)
@@ -64,18 +67,17 @@ def evaluate(
     model = as_model(model, storage, "evaluate")
     given = InPlace.of(as_dask_frame(frame, "evaluate"))
     names, dtypes = choose_metrics(model, metrics), dtypes_of(given.frame)
-    if label is None and not internals_of(model).metadata.label:
+    metadata = internals_of(model).metadata
+    if label is None and not metadata.label:
         raise HeteroError("This model does not know the name of its label. Give it as `label`.")
-    (label,) = find(
-        [internals_of(model).metadata.label if label is None else label], dtypes, "label"
-    )
+    (label,) = find([metadata.label if label is None else label], dtypes, "label")
     weights = [] if weight is None else find([weight], dtypes, "weight")
-    if not internals_of(model).metadata.classes:
+    if not metadata.classes:
         rule = "label that the model knows as numbers must hold numbers"
         check_numeric(dtypes, [label], rule, "Prepare it as it was for training.")
     check_numeric(dtypes, weights, "weight must be a number", "Choose another column.")
     scorer = Scorer.of(model, given, [label, *weights])
-    measure = _Measure(scorer, names, label, next(iter(weights), None))
+    measure = _PartitionMetrics(scorer, names, label, next(iter(weights), None))
 
     with given.computing():
         measured = scorer.packed(given.frame, [label, *weights]).map_partitions(
@@ -85,6 +87,7 @@ def evaluate(
 
 
 def choose_metrics(model: Model, given: Iterable[str] | None) -> list[str]:
+    """Check the requested metrics against the model, or return its default ones."""
     engine = internals_of(model).engine
     if engine.purpose == "clustering":
         raise HeteroError(
@@ -95,11 +98,16 @@ def choose_metrics(model: Model, given: Iterable[str] | None) -> list[str]:
     possible += ["auc"] * (engine.width == 1 or "probability" in engine.scores)
     possible += ["logloss"] * ("probability" in engine.scores) + ["accuracy"] * bool(model.classes)
     if given is None:
-        names = [name for name in _USUAL.get(engine.purpose, ()) if name in possible]
+        names = [name for name in _DEFAULT_METRICS.get(engine.purpose, ()) if name in possible]
     else:
         names = list(dict.fromkeys([given] if isinstance(given, str) else given))
-    if unfit := [name for name in names if name not in possible] or not names:
-        need = f"cannot be measured by {listed(unfit)}" if names else "needs `metrics` to be named"  # type: ignore[arg-type]
+    unsupported = [name for name in names if name not in possible]
+    if unsupported or not names:
+        need = (
+            f"cannot be measured by {listed(unsupported)}"
+            if names
+            else "needs `metrics` to be named"
+        )
         raise HeteroError(
             f"This {engine.purpose} model {need}. `evaluate` has {listed(possible) or 'none'} for "
             "it. For XGBoost's other metrics, give the rows to `train_xgboost` in `evals`."
@@ -108,20 +116,22 @@ def choose_metrics(model: Model, given: Iterable[str] | None) -> list[str]:
 
 
 @dataclass(frozen=True)
-class _Measure:
+class _PartitionMetrics:
+    """Computes the partial result of one packed partition."""
+
     scorer: Scorer
     metrics: list[str]
     label: Hashable
     weight: Hashable | None
 
-    def __call__(self, packed: Part) -> Measured:
+    def __call__(self, packed: Part) -> PartialResult:
         if "data" not in packed:
             return {}, []
         model, partition = self.scorer.model.get(), packed["others"]
         engine, (rows, margins) = internals_of(model).engine, self.scorer.inputs(packed)
 
         @functools.cache
-        def scores(what: Any) -> Any:
+        def scores(what: Score | Literal["class"]) -> Any:
             if what == "class":
                 return engine.classify(scores("value"))
             if what == "probability" and engine.values_are_probabilities:
@@ -140,7 +150,10 @@ class _Measure:
             pairs = [(p, labels == code) for code, p in enumerate(scores("probability").T)]
         else:
             pairs = [(scores("value")[:, 0], labels)]
-        return sums, [Curve.of(score, weights * hit, weights * (1 - hit)) for score, hit in pairs]
+        return sums, [
+            Curve.of(score, weights * is_positive, weights * (1 - is_positive))
+            for score, is_positive in pairs
+        ]
 
     def _labels(self, partition: Any, model: Model) -> Any:
         column, name = partition[self.label], self.label
@@ -155,24 +168,23 @@ class _Measure:
             return moved(categories.translate(codes, found, classes), False).astype("float64")
         complete(pack_table(partition, [name], "label"), [name], "label")
         labels = moved(column_values(column, "float64"), on_gpu=False)
-        is_multi, most = (
-            internals_of(model).engine.purpose == "multiclass",
-            max(len(model.classes), 2) - 1,
-        )
-        wrong = (labels < 0) | (labels > most) | (is_multi & (labels % 1 > 0))
+        is_multi = internals_of(model).engine.purpose == "multiclass"
+        highest = max(len(model.classes), 2) - 1
+        wrong = (labels < 0) | (labels > highest) | (is_multi & (labels % 1 > 0))
         if wrong.any() and set(self.metrics) - {"rmse", "mae"}:
             raise HeteroError(
-                f"These metrics need a label from 0 to {most}, but {name!r} holds "
+                f"These metrics need a label from 0 to {highest}, but {name!r} holds "
                 f"{labels[wrong][0]:g}. Prepare it as it was for training."
             )
         return labels
 
 
 def _add_up(partitions: Sequence[Any], names: list[str], band_scores: int) -> dict[str, float]:
-    (outlines,) = dask.compute([dask.delayed(_outline)(each) for each in partitions])
-    filled = [each for each, (sums, _) in zip(partitions, outlines, strict=True) if sums]
-    outlines = [outline for outline in outlines if outline[0]]
-    if not (total := sum(sums["weight"] for sums, _ in outlines)):
+    """Combine the partitions' partial results, which are Dask delayed objects, into metrics."""
+    (summaries,) = dask.compute([dask.delayed(_summarize)(each) for each in partitions])
+    nonempty = [each for each, (sums, _) in zip(partitions, summaries, strict=True) if sums]
+    summaries = [summary for summary in summaries if summary[0]]
+    if not (total := sum(sums["weight"] for sums, _ in summaries)):
         raise HeteroError(
             "The data has no rows, or none with any weight, so there is nothing to measure. Check "
             "the path, and any filter before this step."
@@ -180,15 +192,15 @@ def _add_up(partitions: Sequence[Any], names: list[str], band_scores: int) -> di
     results = {}
     for name in names:
         if name == "auc":
-            results[name] = _auc(filled, [samples for _, samples in outlines], band_scores)
+            results[name] = _auc(nonempty, [samples for _, samples in summaries], band_scores)
         else:
-            mean = math.fsum(sums[name] for sums, _ in outlines) / total
+            mean = math.fsum(sums[name] for sums, _ in summaries) / total
             results[name] = math.sqrt(mean) if name == "rmse" else mean
     return results
 
 
 def _auc(partitions: Sequence[Any], samples: Sequence[Any], band_scores: int) -> float:
-    """Return the AUC. Of several classes, it is each one's against the rest, by prevalence."""
+    """Return the AUC. For several classes it is one-vs-rest, weighted by prevalence."""
     areas = [
         [
             dask.delayed(formulas.band_area)(
@@ -205,9 +217,10 @@ def _auc(partitions: Sequence[Any], samples: Sequence[Any], band_scores: int) ->
     return sum(area * n for area, n in present) / sum(n for _, n in present)
 
 
-def _outline(measured: Measured) -> tuple[dict[str, float], list[tuple[int, Any]]]:
+def _summarize(measured: PartialResult) -> tuple[dict[str, float], list[tuple[int, Any]]]:
+    """Return a partition's sums, with only a sample of each curve."""
     return measured[0], [curve.sample() for curve in measured[1]]
 
 
-def _band(measured: Measured, index: int, low: float | None, high: float | None) -> Curve:
+def _band(measured: PartialResult, index: int, low: float | None, high: float | None) -> Curve:
     return measured[1][index].between(low, high)

@@ -1,31 +1,36 @@
-"""Scores a dataframe, partition by partition."""
+"""The `predict` task, which scores a Dask dataframe partition by partition."""
 
 import functools
 import os
-from collections import Counter
-from collections.abc import Callable, Hashable, Iterable
-from importlib import import_module
-from typing import Any, Literal, get_args
+from collections.abc import Collection, Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import dask.dataframe as dd
-import numpy as np
 import xgboost
 from prefect import task
 from prefect.cache_policies import NO_CACHE
 
+from prefect_hetero._compat.dataframes import meta_of
+from prefect_hetero._compat.provenance import bookkeeping_columns
+from prefect_hetero.clusters.gpus import usable_gpu
 from prefect_hetero.data.backends import as_dask_frame
 from prefect_hetero.data.columns import dtypes_of, find, listed
-from prefect_hetero.data.devices import is_on_gpu, moved
+from prefect_hetero.data.devices import moved
+from prefect_hetero.dataset.packing import pack_margins, pack_table
 from prefect_hetero.dataset.partitions import Part
-from prefect_hetero.errors import HeteroError
+from prefect_hetero.dataset.transfer import as_block
+from prefect_hetero.diagnostics.progress import log_notice
 from prefect_hetero.execution.cudf_frames import InPlace
-from prefect_hetero.inference.scoring import Scorer
-from prefect_hetero.models.engines import Score
+from prefect_hetero.models import categories
+from prefect_hetero.models.columns import check_numeric
+from prefect_hetero.models.metadata import ModelMetadata
 from prefect_hetero.models.model import Model, as_model, internals_of
-
-Output = Literal["class", "probability", "margin", "contributions"]
-
-_COLUMN = "prediction"
+from prefect_hetero.models.scoring import Output, check_output, match_features, score_rows
+from prefect_hetero.placement.context import current_context
+from prefect_hetero.placement.pinning import pin, unpin
+from prefect_hetero.placement.pools import GPU_MARKER
+from prefect_hetero.run_store.shared import Shared
 
 
 @task(cache_policy=NO_CACHE, persist_result=False)
@@ -37,7 +42,7 @@ def predict(
     output: Output | None = None,
     storage: Any = None,
 ) -> dd.DataFrame:
-    """Return a lazy dataframe of the `keep` columns and `prediction`, row for row with `frame`.
+    """Return a lazy dataframe of the `keep` columns and `prediction`, aligned with `frame`.
 
     Features are found by name, and a model that stopped early predicts with its best round. The
     work is done on the CPU workers, unless the task is tagged `gpu` or the frame is cuDF.
@@ -55,12 +60,12 @@ def predict(
     model = as_model(model, storage, "predict")
     given = InPlace.of(as_dask_frame(frame, "predict"))
     frame = given.frame
-    _check_output(model, output)
+    check_output(model, output)
     kept = list(dict.fromkeys(find(keep, dtypes_of(frame), "`keep`")))
     scorer = Scorer.of(model, given, kept)
-    meta = _result(model, frame._meta, kept, output, functools.partial(_no_scores, model))
+    meta = score_rows(model, meta_of(frame), kept, output)
     scored = scorer.packed(frame, kept).map_partitions(
-        functools.partial(_score, scorer=scorer, kept=kept, output=output),
+        functools.partial(_score_partition, scorer=scorer, kept=kept, output=output),
         meta=meta,
         enforce_metadata=False,
         token="predict",
@@ -69,83 +74,86 @@ def predict(
     return result
 
 
-def _check_output(model: Model, output: Output | None) -> None:
-    possible = [name for name in get_args(Output) if name in internals_of(model).engine.scores]
-    possible = ["class"] * bool(model.classes) + possible
-    if output is not None and output not in possible:
-        raise HeteroError(
-            f"This {internals_of(model).engine.purpose} model cannot give the output {output!r}. Leave "
-            f"`output` out, or choose from {listed(possible)}."
-        )
-
-
-def _score(packed: Part, scorer: Scorer, kept: list[Hashable], output: Output | None) -> Any:
-    model, partition = scorer.model.get(), packed["others"]
-    if "data" not in packed:
-        return _result(model, partition, kept, output, functools.partial(_no_scores, model))
-    rows, margins = scorer.inputs(packed)
-    return _result(
-        model,
-        partition,
-        kept,
-        output,
-        lambda what: internals_of(model).engine.score(rows, what, margins),
-    )
-
-
-def _no_scores(model: Model, what: Score) -> Any:
-    terms = [len(model.features) + 1] * (what == "contributions")
-    return np.empty((0, internals_of(model).engine.width, *terms), internals_of(model).engine.dtype)
-
-
-def _result(
-    model: Model,
-    partition: Any,
-    kept: list[Hashable],
-    output: Output | None,
-    score: Callable[[Score], Any],
+def _score_partition(
+    packed: Part, scorer: "Scorer", kept: list[Hashable], output: Output | None
 ) -> Any:
-    on_gpu = is_on_gpu(partition)
-    library = import_module("cudf" if on_gpu else "pandas")
-    columns = _columns(model, output, score)
-    names = Counter([*map(str, kept), *(name for name, _ in columns)])
-    if repeated := [name for name, count in names.items() if count > 1]:
-        raise HeteroError(
-            f"The result would have two columns named {listed(repeated)}. Rename the one in the "
-            "data first."
+    inputs = scorer.inputs(packed) if "data" in packed else ()
+    return score_rows(scorer.model.get(), packed["others"], kept, output, *inputs)
+
+
+@dataclass(frozen=True)
+class Scorer:
+    """Applies a model to the partitions of a frame, for `predict` and `evaluate`.
+
+    It is small enough to put in a task graph. Each worker fetches and loads the model once.
+
+    Attributes:
+        metadata: Shared separately, because workers that only pack rows do not need the model.
+        features: The frame's column for each of the model's features.
+        base_margin: The frame's columns of base margins.
+        use_gpu: Whether to score on the GPU, if the worker has one.
+    """
+
+    model: Shared[Model]
+    metadata: Shared[ModelMetadata]
+    features: list[Hashable]
+    base_margin: list[Hashable]
+    use_gpu: bool
+
+    @classmethod
+    def of(cls, model: Model, given: InPlace, others: Collection[Hashable]) -> "Scorer":
+        """Match a model to a frame. `others` are the non-feature columns that the caller uses."""
+        metadata, dtypes = internals_of(model).metadata, dtypes_of(given.frame)
+        features = match_features(metadata, dtypes, {*others, *bookkeeping_columns(given.frame)})
+        if metadata.by_position:
+            log_notice(
+                f"The model has no names for its features. It takes {listed(features)}, in order."
+            )
+        margins = find(metadata.base_margin, dtypes, "base margin")
+        pairs = zip(features, metadata.features, strict=True)
+        check_numeric(
+            dtypes,
+            [*(column for column, name in pairs if name not in metadata.categories), *margins],
+            "column that the model knows as numbers must hold numbers",
+            "Prepare it as it was for training.",
         )
-    made = {name: moved(values, on_gpu) for name, values in columns}
-    if internals_of(model).metadata.classes and output != "margin":
-        made[_COLUMN] = library.Series(model.classes).take(made[_COLUMN]).reset_index(drop=True)
-    copied = {name: partition[name].reset_index(drop=True) for name in kept}
-    result = library.DataFrame(copied | made)
-    result.index = partition.index
-    return result
+        context = current_context()
+        use_gpu = given.is_cudf or bool(context and GPU_MARKER in context.annotation.pool)
+        return cls(Shared(model), Shared(metadata), features, margins, use_gpu)
 
+    def packed(self, frame: dd.DataFrame, others: Sequence[Hashable]) -> Any:
+        """Return lazy partitions of float32 rows, with the other columns beside them.
 
-def _columns(
-    model: Model, output: Output | None, score: Callable[[Score], Any]
-) -> list[tuple[str, Any]]:
-    """Return the result's own columns by name, with classes as their codes."""
-    engine = internals_of(model).engine
-    by_class = engine.purpose == "multiclass"
-    tails = [f"_{name}" for name in (model.classes if by_class else range(engine.width))]
-    tails = tails if engine.width > 1 else [""]
-    values = score("margin" if output == "margin" else "value")
-    wants_class = (
-        output in ("class", "probability") or by_class or internals_of(model).metadata.classes
-    )
-    if wants_class and output != "margin":
-        columns = [(_COLUMN, engine.classify(values).astype("int32"))]
-    else:
-        columns = [(_COLUMN + tail, values[:, at]) for at, tail in enumerate(tails)]
-    if output == "probability":
-        chances = values if engine.values_are_probabilities else score("probability")
-        each = list(chances.T) if by_class else [1 - chances[:, 0], chances[:, 0]]
-        columns += [(f"probability_{c}", p) for c, p in zip(model.classes, each, strict=True)]
-    if output == "contributions":
-        terms = score("contributions")
-        for at, tail in enumerate(tails):
-            names = [*(f"contribution{tail}_{name}" for name in model.features), f"bias{tail}"]
-            columns += zip(names, terms[:, at].T, strict=True)
-    return columns
+        When scoring on the GPU pool, packing stays in the pool that produced the frame, because a
+        GPU worker has only one thread.
+        """
+        frame, producer = unpin(frame) if self.use_gpu else (frame, None)
+        columns = list(dict.fromkeys([*self.features, *self.base_margin, *others]))
+        packed = frame[columns].map_partitions(
+            functools.partial(self._pack, others=list(dict.fromkeys(others))),
+            meta=(None, object),
+            enforce_metadata=False,
+            token="pack",
+        )
+        return pin(packed, producer) if producer else packed
+
+    def inputs(self, packed: Part) -> tuple[Any, Any]:
+        """Return a packed partition's rows and base margins, on the device that scores them."""
+        on_gpu = self.use_gpu and usable_gpu() is not None
+        margins = moved(packed["base_margin"], on_gpu) if self.base_margin else None
+        return moved(packed["data"], on_gpu), margins
+
+    def _pack(self, partition: Any, others: list[Hashable]) -> Part:
+        packed = {"others": partition[others]}
+        if not len(partition):
+            return packed
+        metadata = self.metadata.get()
+        codes = {
+            column: categories.encode(partition[column], column, metadata.categories[name])
+            for column, name in zip(self.features, metadata.features, strict=True)
+            if name in metadata.categories
+        }
+        packed["data"] = pack_table(partition, self.features, "feature", codes)
+        if self.base_margin:
+            packed["base_margin"] = pack_margins(partition, self.base_margin)
+        return as_block(packed)

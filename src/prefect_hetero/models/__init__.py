@@ -1,1 +1,4 @@
-"""From a dataframe to a trained model, and from a model to predictions."""
+"""A trained model: its files, its encoding, and scoring in one process.
+
+Loading a local model and scoring rows must import neither Prefect nor Dask.
+"""

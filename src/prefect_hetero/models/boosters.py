@@ -1,4 +1,4 @@
-"""XGBoost as a kind of model."""
+"""The engine for XGBoost boosters."""
 
 import json
 import re
@@ -20,7 +20,7 @@ _PURPOSES: dict[str, Purpose] = {"binary": "binary", "multi": "multiclass", "ran
 
 
 class XGBoostEngine(Engine):
-    """Scores with a booster's best round, on the device where the rows are."""
+    """Scores with a booster's best iteration, on the device that holds the rows."""
 
     kind = "xgboost"
     file = "model.ubj"
@@ -34,21 +34,21 @@ class XGBoostEngine(Engine):
         self.purpose = _PURPOSES.get(self.objective.partition(":")[0], "regression")
         self.width = max(int(sizes["num_class"]), int(sizes["num_target"]), 1)
         if self.purpose == "binary" and self.width > 1:
-            # Several yes-or-no labels at once: their probabilities are plain values to us.
+            # Multi-label classification: its probabilities are treated as regression outputs.
             self.purpose = "regression"
         self.scores = frozenset[Score]({"value", "margin", "contributions"})
         if self.purpose in ("binary", "multiclass") and self.objective != "binary:hinge":
             self.scores |= {"probability"}
         self.values_are_probabilities = self.objective in ("binary:logistic", "multi:softprob")
         self._booster_type: str = learner["gradient_booster"]["name"]
-        self._writer: tuple[int, int] | None = None
+        self._written_by: tuple[int, int] | None = None
         self._lock = threading.RLock()
-        self._for_gpu: xgboost.Booster | None = None
+        self._gpu_copy: xgboost.Booster | None = None
 
     @classmethod
     def from_bytes(cls, raw: bytes) -> Self:
         engine = cls(load_booster(raw))
-        engine._writer = _writer_of(raw)
+        engine._written_by = _file_version(raw)
         return engine
 
     def to_bytes(self) -> bytes:
@@ -58,7 +58,7 @@ class XGBoostEngine(Engine):
         return {"xgboost": xgboost.__version__}
 
     def best(self) -> xgboost.Booster:
-        """Return a copy with no round after the best one."""
+        """Return a copy of the booster without the rounds after its best iteration."""
         booster, rounds = self.estimator, self._rounds()
         booster = booster[:rounds] if rounds else load_booster(self.to_bytes())
         booster.set_attr(best_iteration=None, best_score=None)
@@ -66,21 +66,23 @@ class XGBoostEngine(Engine):
 
     def infer_metadata(self) -> ModelMetadata:
         booster = self.estimator
-        recipe = ModelMetadata(parameters={"objective": self.objective})
+        metadata = ModelMetadata(parameters={"objective": self.objective})
         if self.purpose == "multiclass":
-            recipe.parameters["num_class"] = self.width
+            metadata.parameters["num_class"] = self.width
         if self._booster_type != "gbtree":
-            recipe.parameters["booster"] = self._booster_type
-        if ours := json.loads(booster.attr(_ATTRIBUTE) or "{}"):
-            if ours["format_version"] > _FORMAT_VERSION:
+            metadata.parameters["booster"] = self._booster_type
+        if encoding := json.loads(booster.attr(_ATTRIBUTE) or "{}"):
+            if encoding["format_version"] > _FORMAT_VERSION:
                 raise HeteroError("A later prefect-hetero trained this booster. Upgrade this one.")
-            return replace(ModelMetadata.from_json(ours), parameters=recipe.parameters)
-        names = list(booster.feature_names or (f"f{at}" for at in range(booster.num_features())))
-        coded, by_position = self._own_categories(), not booster.feature_names
-        coded_by_name = {names[at]: levels for at, levels in coded.items()}
-        return replace(recipe, features=names, categories=coded_by_name, by_position=by_position)
+            return replace(ModelMetadata.from_json(encoding), parameters=metadata.parameters)
+        names = list(
+            booster.feature_names or (f"f{index}" for index in range(booster.num_features()))
+        )
+        coded, by_position = self._stored_categories(), not booster.feature_names
+        coded_by_name = {names[index]: levels for index, levels in coded.items()}
+        return replace(metadata, features=names, categories=coded_by_name, by_position=by_position)
 
-    def _own_categories(self) -> dict[int, list[Any]]:
+    def _stored_categories(self) -> dict[int, list[Any]]:
         """Return the categories that XGBoost took from a dataframe, by the feature's position."""
         if "c" not in (self.estimator.feature_types or ()):
             return {}
@@ -88,20 +90,21 @@ class XGBoostEngine(Engine):
         arrays = [] if stored.empty() else [array for _, array in stored.to_arrow()]
         texts = [a.cast("large_binary") for a in arrays if a is not None and "str" in str(a.type)]
         is_ascii = all(text.isascii() for array in texts for text in array.to_pylist())
-        if not is_ascii and (self._writer or _writer_of(self.to_bytes())) < (3, 4):
+        if not is_ascii and (self._written_by or _file_version(self.to_bytes())) < (3, 4):
             raise HeteroError(
-                "This model has categories with letters beyond ASCII, which XGBoost before 3.4 "
+                "This model has categories with non-ASCII characters, which XGBoost before 3.4 "
                 "cut short as it stored them, so they cannot be matched to the data. Train it "
                 "with a later XGBoost, or with `train_xgboost`."
             )
-        return {at: array.to_pylist() for at, array in enumerate(arrays) if array is not None}
+        return {index: array.to_pylist() for index, array in enumerate(arrays) if array is not None}
 
     def score(self, rows: Any, what: Score, base_margin: Any = None) -> Any:
         xp = arrays_for(is_on_gpu(rows))
         if what == "contributions":
             terms = self._predict(rows, what, base_margin)
             return terms.reshape(len(rows), self.width, rows.shape[1] + 1)
-        # These two give no probabilities themselves, and the first not even a value for each class.
+        # These two objectives output no probabilities, and softmax outputs only the class, so the
+        # scores are derived from the margins.
         is_softmax = self.objective == "multi:softmax" and what != "margin"
         is_raw = self.objective == "binary:logitraw" and what == "probability"
         asked: Score = "margin" if what == "margin" or is_softmax else "value"
@@ -121,7 +124,7 @@ class XGBoostEngine(Engine):
 
     def _predict(self, rows: Any, what: Score, base_margin: Any) -> Any:
         on_gpu = is_on_gpu(rows)
-        booster = self._on_card() if on_gpu else self.estimator
+        booster = self._gpu_booster() if on_gpu else self.estimator
         options: dict[str, Any] = {
             "iteration_range": (0, self._rounds()),
             "validate_features": False,
@@ -133,36 +136,39 @@ class XGBoostEngine(Engine):
                 rows, base_margin=base_margin, feature_types=types, enable_categorical=True
             )
             options |= {"output_margin": what == "margin", "pred_contribs": what == "contributions"}
-            # Only trees are safe to use from several threads.
+            # Prediction is thread-safe only for tree boosters.
             with self._lock if is_linear else nullcontext():
                 return arrays_for(on_gpu).asarray(booster.predict(matrix, **options))
         kind = "margin" if what == "margin" else "value"
         return booster.inplace_predict(rows, predict_type=kind, base_margin=base_margin, **options)
 
-    def _on_card(self) -> xgboost.Booster:
+    def _gpu_booster(self) -> xgboost.Booster:
         with self._lock:
-            if self._for_gpu is None:
-                self._for_gpu = load_booster(self.to_bytes())
-                self._for_gpu.set_param({"device": "cuda"})
-            return self._for_gpu
+            if self._gpu_copy is None:
+                self._gpu_copy = load_booster(self.to_bytes())
+                self._gpu_copy.set_param({"device": "cuda"})
+            return self._gpu_copy
 
 
-def _writer_of(raw: bytes) -> tuple[int, int]:
-    """Return the version of XGBoost that a file ends with, which a loaded booster forgets."""
+def _file_version(raw: bytes) -> tuple[int, int]:
+    """Return the XGBoost version at the end of a model file. A loaded booster does not keep it."""
     if found := re.search(rb'"version":\s*\[\s*(\d+),\s*(\d+)', raw[-128:]):
         return int(found[1]), int(found[2])
     found = re.search(rb"version\[(?:#L.{8})?i(.)i(.)", raw[-128:], re.DOTALL)
     return (ord(found[1]), ord(found[2])) if found else (0, 0)
 
 
-def store_encoding(booster: xgboost.Booster, recipe: ModelMetadata) -> None:
-    """Put the encoding into the booster, so that its file is read rightly even if it is alone."""
-    ours = {"format_version": _FORMAT_VERSION, **{name: getattr(recipe, name) for name in ENCODING}}
-    booster.set_attr(**{_ATTRIBUTE: json.dumps(ours)})
+def store_encoding(booster: xgboost.Booster, metadata: ModelMetadata) -> None:
+    """Store the encoding as a booster attribute, so that its file works without the manifest."""
+    encoding = {
+        "format_version": _FORMAT_VERSION,
+        **{name: getattr(metadata, name) for name in ENCODING},
+    }
+    booster.set_attr(**{_ATTRIBUTE: json.dumps(encoding)})
 
 
 def without_categories(booster: xgboost.Booster) -> xgboost.Booster:
-    """Drop the categories that XGBoost took from a dataframe: it would refuse our codes."""
+    """Drop the categories that XGBoost stored from a dataframe. With them it rejects our codes."""
     if "c" not in (booster.feature_types or ()) or booster.get_categories().empty():
         return booster
     stored = json.loads(booster.save_raw("json"))
@@ -173,8 +179,8 @@ def without_categories(booster: xgboost.Booster) -> xgboost.Booster:
 
 
 def load_booster(raw: bytes) -> xgboost.Booster:
-    """Open JSON or UBJSON. Raise ValueError for anything else."""
-    # XGBoost's reader may crash the process on a file that is empty or cut short.
+    """Load a booster from JSON or UBJSON. Raise ValueError for anything else."""
+    # XGBoost's reader may crash the process on a file that is empty or truncated.
     if not (raw.startswith(b"{") and raw[-16:].rstrip().endswith(b"}")):
         raise ValueError("it is not a whole JSON or UBJSON file")
     return xgboost.Booster(model_file=bytearray(raw))

@@ -1,6 +1,6 @@
-"""Text and categorical values as the numbers that a model sees. No I/O.
+"""Encodes text and categorical values as the numeric codes that a model takes. No I/O.
 
-A column's *levels* are its distinct values. A value's code is its place among them, as a float,
+A column's *levels* are its distinct values. A value's code is its index among them, as a float,
 and NaN stands for a value that is missing or not among them.
 """
 
@@ -21,39 +21,40 @@ MOST_CATEGORIES = 2**16
 
 def learn(column: Any, name: Hashable) -> tuple[Any, Levels]:
     """Return a column's codes among its own levels, and those levels, sorted."""
-    places, distinct = _factorize(column, name)
+    indices, distinct = _factorize(column, name)
     check_count(len(distinct), name)
     found = [_as_level(value) for value in distinct]
-    levels = _in_order(level for level in found if level is not None)
-    return _look_up(places, found, levels), levels
+    levels = _sorted_levels(level for level in found if level is not None)
+    return _look_up(indices, found, levels), levels
 
 
 def encode(column: Any, name: Hashable, levels: Sequence[Level]) -> Any:
     """Return a column's codes among these levels.
 
+    >>> import pandas as pd
     >>> encode(pd.Series(["b", "new", None, "a"]), "c", ["a", "b"]).tolist()
     [1.0, nan, nan, 0.0]
     """
-    places, distinct = _factorize(column, name)
-    return _look_up(places, [_as_level(value) for value in distinct], levels)
+    indices, distinct = _factorize(column, name)
+    return _look_up(indices, [_as_level(value) for value in distinct], levels)
 
 
 def translate(codes: Any, old: Sequence[Level] | None, new: Sequence[Level]) -> Any:
-    """Turn codes among some levels into codes among others. With no `old`, they are the values."""
+    """Recode from the `old` levels to the `new` ones. With no `old`, `codes` holds raw values."""
     xp = arrays_for(is_on_gpu(codes))
     if old is None:
-        distinct, places = xp.unique(codes, return_inverse=True)
-        # By way of its shortest text, the float32 nearest to 0.1 is 0.1 again.
+        distinct, indices = xp.unique(codes, return_inverse=True)
+        # Converting through the shortest string turns the float32 nearest to 0.1 back into 0.1.
         values = np.array(distinct.tolist(), "float32").astype(str).astype("float64").tolist()
-        return _look_up(places, [_as_level(value) for value in values], new)
+        return _look_up(indices, [_as_level(value) for value in values], new)
     return _look_up(xp.where(codes != codes, -1, codes).astype("int32"), old, new)
 
 
-def merge(each: Sequence[Levels]) -> Levels:
-    """Return the levels of several parts together."""
-    if all(levels == each[0] for levels in each):
-        return each[0]
-    return _in_order(level for levels in each for level in levels)
+def merge(partitions: Sequence[Levels]) -> Levels:
+    """Return the union of several partitions' levels."""
+    if all(levels == partitions[0] for levels in partitions):
+        return partitions[0]
+    return _sorted_levels(level for levels in partitions for level in levels)
 
 
 def absent(found: Sequence[Level], levels: Sequence[Level]) -> list[Level]:
@@ -72,28 +73,28 @@ def check_count(count: int, name: Hashable) -> None:
 
 
 def is_mostly_numbers(levels: Levels) -> bool:
-    """Say whether text looks like a column of numbers that a stray word has spoiled.
+    """Return whether a text column looks like numbers mixed with a few stray words.
 
     >>> is_mostly_numbers((*map(str, range(30)), "n/a")), is_mostly_numbers(("1", "2", "x"))
     (True, False)
     """
-    numbers = sum(isinstance(v, str) and isinstance(_loosely(v), float) for v in levels)
+    numbers = sum(isinstance(v, str) and isinstance(_normalized(v), float) for v in levels)
     return numbers > max(20, 0.9 * len(levels))
 
 
 def _factorize(column: Any, name: Hashable) -> tuple[Any, Any]:
     try:
-        places, distinct = column.factorize()
+        indices, distinct = column.factorize()
     except TypeError as error:
         raise HeteroError(
             f"The column {name!r} must hold single values, such as text, but: {error}. Leave it "
             "out with `exclude`, or make plain columns of it."
         ) from None
-    return places, (distinct.to_pandas() if is_on_gpu(distinct) else distinct).tolist()
+    return indices, (distinct.to_pandas() if is_on_gpu(distinct) else distinct).tolist()
 
 
 def _as_level(value: Any) -> Level | None:
-    """Return a value that comes back from JSON as it went in."""
+    """Convert a value to one that survives a round trip through JSON, or None for NaN."""
     if isinstance(value, np.number | np.bool_):
         value = value.item()
     if isinstance(value, float | Decimal):
@@ -101,28 +102,28 @@ def _as_level(value: Any) -> Level | None:
     return value if isinstance(value, str | int) else str(value)
 
 
-def _in_order(levels: Iterable[Level]) -> Levels:
+def _sorted_levels(levels: Iterable[Level]) -> Levels:
     return tuple(sorted(set(levels), key=lambda level: (isinstance(level, str), level)))
 
 
-def _look_up(places: Any, found: Sequence[Level | None], levels: Sequence[Level]) -> Any:
+def _look_up(indices: Any, found: Sequence[Level | None], levels: Sequence[Level]) -> Any:
     codes: dict[Any, float] = {level: code for code, level in enumerate(levels)}
     table = [codes.get(value, np.nan) for value in found]
-    # One file's "7" is another's 7, as a reader guesses each file's types from what it holds.
+    # Readers infer types per file, so "7" in one file must match 7 in another.
     for is_text in {isinstance(value, str) for value in found if value not in codes}:
-        loose: dict[Any, float] = {}
+        by_normalized: dict[Any, float] = {}
         for level, code in codes.items():
             if isinstance(level, str) != is_text:
-                key = _loosely(level)
-                loose[key] = np.nan if key in loose else code
-        for index, value in enumerate(found if loose else ()):
+                key = _normalized(level)
+                by_normalized[key] = np.nan if key in by_normalized else code
+        for index, value in enumerate(found if by_normalized else ()):
             if value is not None and value not in codes and isinstance(value, str) == is_text:
-                table[index] = loose.get(_loosely(value), np.nan)
-    # The place -1, which marks a missing value, finds the last entry.
-    return arrays_for(is_on_gpu(places)).asarray([*table, np.nan], "float32")[places]
+                table[index] = by_normalized.get(_normalized(value), np.nan)
+    # The index -1 marks a missing value, and selects the NaN at the end.
+    return arrays_for(is_on_gpu(indices)).asarray([*table, np.nan], "float32")[indices]
 
 
-def _loosely(level: Level) -> Level:
+def _normalized(level: Level) -> Level:
     if isinstance(level, bool):
         return str(level).lower()
     try:

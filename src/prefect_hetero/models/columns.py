@@ -1,4 +1,4 @@
-"""Which columns of a frame a model uses, and whether they are fit for it. No I/O."""
+"""Chooses the columns of a frame that a model uses, and checks their types. No I/O."""
 
 import re
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
@@ -13,7 +13,7 @@ _TEXT = ("str", "object", "large_string")
 
 @dataclass(frozen=True)
 class Columns:
-    """The frame's own names for the columns that go into a matrix.
+    """The columns that go into a matrix, under the names that the frame has for them.
 
     Attributes:
         coded: The features, and the label, that hold text or categories.
@@ -42,7 +42,7 @@ def choose_columns(
     base_margin: Hashable | Iterable[Hashable] | None = None,
     bookkeeping: Collection[str] = (),
 ) -> Columns:
-    """Resolve the user's names. By default, every column not otherwise used is a feature."""
+    """Resolve the user's column names. By default, every column not otherwise used is a feature."""
     (label,) = find([label], dtypes, "label")
     weights = [] if weight is None else find([weight], dtypes, "weight")
     groups = [] if group is None else find([group], dtypes, "group")
@@ -50,7 +50,7 @@ def choose_columns(
     for role, names in (("weight", weights), ("group", groups), ("base margin", margins)):
         if label in names:
             raise HeteroError(f"The column {label!r} cannot be both the label and the {role}.")
-    left_out = set(find(exclude, dtypes, "excluded"))
+    excluded = set(find(exclude, dtypes, "excluded"))
     if features is None:
         used = {label, *weights, *groups, *margins}
         named = [name for name in dtypes if name not in used and name not in bookkeeping]
@@ -59,7 +59,7 @@ def choose_columns(
         for role, names in (("label", [label]), ("weight", weights)):
             if names and names[0] in named:
                 raise HeteroError(f"The {role} {names[0]!r} is also among the features. Remove it.")
-    chosen = tuple(name for name in dict.fromkeys(named) if name not in left_out)
+    chosen = tuple(name for name in dict.fromkeys(named) if name not in excluded)
     if not chosen:
         raise HeteroError(
             f"No column is left to be a feature. The data has {listed(dtypes)}. If that is not "
@@ -83,18 +83,18 @@ def choose_columns(
 def check_numeric(
     dtypes: Mapping[Hashable, Any], names: Iterable[Hashable], rule: str, remedy: str
 ) -> None:
-    if unfit := [name for name in names if not _is_numeric(dtypes[name])]:
-        found = ", ".join(f"{name!r} is {_kind(dtypes[name])}" for name in unfit[:MOST_LISTED])
+    if invalid := [name for name in names if not _is_numeric(dtypes[name])]:
+        found = ", ".join(f"{name!r} is {_kind(dtypes[name])}" for name in invalid[:MOST_LISTED])
         raise HeteroError(f"A {rule}, but {found}. {remedy}")
 
 
 def is_coded(dtype: Any) -> bool:
-    """Say whether a column of this type holds text or categories."""
+    """Return whether a column of this type holds text or categories."""
     return _kind(dtype) == "text" or str(dtype).startswith(("category", "dictionary"))
 
 
 def booster_names(features: Sequence[str]) -> list[str]:
-    """Return the names as XGBoost may hold them: it refuses `[`, `]` and `<`.
+    """Return unique feature names without `[`, `]` and `<`, which XGBoost rejects.
 
     >>> booster_names(["size[m]", "size_m_", "age"])
     ['size_m__', 'size_m_', 'age']

@@ -1,4 +1,4 @@
-"""What `Model`, `predict` and `evaluate` need from each kind of model."""
+"""The interface that each kind of model implements for `Model`, `predict` and `evaluate`."""
 
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar, Literal, Self
@@ -13,9 +13,9 @@ class Engine(ABC):
     """A trained estimator, which scores float32 rows and is saved without pickle.
 
     Attributes:
-        kind: Its name in a manifest.
+        kind: The name of this kind of model in a manifest.
         file: The name of its file in a model's folder.
-        estimator: The library's own object.
+        estimator: The underlying library's model object.
         purpose: What it was trained for.
         width: How many values it gives for a row: 1 if it is binary, one for each class if it is
             multiclass.
@@ -44,7 +44,7 @@ class Engine(ABC):
 
     @abstractmethod
     def score(self, rows: Any, what: Score, base_margin: Any = None) -> Any:
-        """Score NumPy or CuPy rows, in any number of threads at once.
+        """Score a NumPy or CuPy array of rows. This is thread-safe.
 
         The result has the shape (rows, width), and (rows, width, features + 1) for contributions.
         "value" is the estimator's usual output. For a multiclass one it is greatest for the class
@@ -56,9 +56,9 @@ class Engine(ABC):
         return values.argmax(axis=1) if self.purpose == "multiclass" else values[:, 0] > 0.5
 
     def infer_metadata(self) -> ModelMetadata:
-        """Return what the estimator itself knows of its input."""
+        """Return the metadata that can be read from the estimator itself."""
         return ModelMetadata()
 
     def versions(self) -> dict[str, str]:
-        """Return the versions of the libraries behind the file, for the manifest."""
+        """Return the versions of the libraries that write the file, for the manifest."""
         return {}

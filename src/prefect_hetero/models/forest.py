@@ -1,4 +1,4 @@
-"""A random forest as a kind of model, in Treelite's format."""
+"""The engine for random forests, which are stored in Treelite's format."""
 
 import sys
 import threading
@@ -14,12 +14,12 @@ from prefect_hetero.errors import HeteroError
 from prefect_hetero.models.engines import Engine, Score
 from prefect_hetero.storage.failures import on_this_worker
 
-# cuML refuses missing values, so in training they are the least of all numbers.
+# cuML rejects missing values, so training replaces them with the smallest float32.
 MISSING = np.finfo("float32").min
 
 
 class ForestEngine(Engine):
-    """Scores with nvForest on a card, and with Treelite elsewhere."""
+    """Scores with nvForest on a GPU, and with Treelite elsewhere."""
 
     kind = "forest"
     file = "model.tl"
@@ -32,7 +32,7 @@ class ForestEngine(Engine):
         self.values_are_probabilities = classes > 1
         self.scores = frozenset[Score](["value", "probability"] if classes > 1 else ["value"])
         self._lock = threading.Lock()
-        self._on_card: Any = None
+        self._gpu_forest: Any = None
 
     @classmethod
     def from_bytes(cls, raw: bytes) -> Self:
@@ -53,15 +53,15 @@ class ForestEngine(Engine):
     def score(self, rows: Any, what: Score, base_margin: Any = None) -> Any:
         if is_on_gpu(rows) and find_spec("nvforest"):
             with self._lock:
-                if self._on_card is None:
+                if self._gpu_forest is None:
                     load = import_module("nvforest").load_from_treelite_model
-                    self._on_card = load(self.estimator, device="gpu")
-            scores = getattr(self._on_card, "predict_proba", self._on_card.predict)(rows)
+                    self._gpu_forest = load(self.estimator, device="gpu")
+            scores = getattr(self._gpu_forest, "predict_proba", self._gpu_forest.predict)(rows)
         else:
             scores = import_treelite().gtil.predict(
                 self.estimator, moved(rows, False), nthread=_thread_count()
             )
-        # Of two classes, the second one's probability stands for both.
+        # A binary classifier gives only the probability of its second class.
         scores = scores.reshape(len(rows), -1)[:, -self.width :].astype("float32", copy=False)
         return moved(scores, is_on_gpu(rows))
 
@@ -76,7 +76,7 @@ def import_treelite() -> Any:
 
 
 def missing_goes_left(forest: Any) -> Any:
-    """Send NaN where `MISSING` went in training, so that the file needs no preparing of rows."""
+    """Route NaN the way `MISSING` went in training, so that scoring needs no preprocessing."""
     for number in range(forest.num_tree):
         tree = forest.get_tree_accessor(number)
         tree.set_field("default_left", np.ones_like(tree.get_field("default_left")))

@@ -1,4 +1,4 @@
-"""Metrics by round, and when to stop. No I/O."""
+"""A training's evaluation history: metrics by round, and early stopping. No I/O."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -25,6 +25,7 @@ def best_round(history: History, maximize: bool | None = None) -> tuple[int, flo
 
 
 def has_stalled(history: History, patience: int | None, maximize: bool | None = None) -> bool:
+    """Return whether the last `patience` rounds brought no improvement."""
     if not (patience and history):
         return False
     return rounds_in(history) - 1 - best_round(history, maximize)[0] >= patience
@@ -37,7 +38,7 @@ def rounds_in(history: History) -> int:
 
 
 def scores_at(history: Mapping[str, Mapping[str, Sequence[float]]], index: int) -> str:
-    """Write one round's metrics, as in "valid auc 0.8307"."""
+    """Format one round's metrics, as in "valid auc 0.8307"."""
     return ", ".join(
         f"{name} {metric} {values[index]:.4g}"
         for name, metrics in history.items()
@@ -46,7 +47,7 @@ def scores_at(history: Mapping[str, Mapping[str, Sequence[float]]], index: int) 
 
 
 def to_json(history: History) -> dict[str, dict[str, list[float | str]]]:
-    """JSON has no NaN or infinity, so those become text."""
+    """Convert a history for JSON, which has no NaN or infinity: those become strings."""
     return {
         name: {metric: [v if math.isfinite(v) else str(v) for v in vs] for metric, vs in by.items()}
         for name, by in history.items()

@@ -1,4 +1,4 @@
-"""The centres of clusters as a kind of model."""
+"""The engine for k-means models, which are stored as their cluster centres."""
 
 import json
 from typing import Any, Self
@@ -9,11 +9,11 @@ from prefect_hetero.data.devices import arrays_for, is_on_gpu
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.models.engines import Engine, Score
 
-_BLOCK_VALUES = 2**22
+_CHUNK_VALUES = 2**22
 
 
 class KMeansEngine(Engine):
-    """Gives each row the number of its nearest centre. It needs neither cuML nor scikit-learn."""
+    """Assigns each row the index of its nearest centre. It needs neither cuML nor scikit-learn."""
 
     kind = "kmeans"
     file = "centres.json"
@@ -41,9 +41,9 @@ class KMeansEngine(Engine):
             )
         origin = xp.asarray(self.estimator.mean(axis=0))
         centres = xp.asarray(self.estimator) - origin
-        halves, step = (centres**2).sum(axis=1) / 2, max(_BLOCK_VALUES // max(centres.shape), 1)
+        half_norms, step = (centres**2).sum(axis=1) / 2, max(_CHUNK_VALUES // max(centres.shape), 1)
         nearest = xp.empty((len(rows), 1), self.dtype)
         for start in range(0, len(rows), step):
-            block = rows[start : start + step] - origin
-            nearest[start : start + step, 0] = (halves - block @ centres.T).argmin(axis=1)
+            chunk = rows[start : start + step] - origin
+            nearest[start : start + step, 0] = (half_norms - chunk @ centres.T).argmin(axis=1)
         return nearest

@@ -1,4 +1,4 @@
-"""What a matrix or a model remembers of the frame that it was made from. No I/O."""
+"""The metadata that a matrix or a model keeps about its training frame. No I/O."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
@@ -6,13 +6,13 @@ from typing import Any, Self
 
 from prefect_hetero.models.categories import Level
 
-# What is needed to turn a frame into the model's input, and its output back into labels.
+# The fields needed to turn a frame into the model's input, and its output back into labels.
 ENCODING = ("features", "label", "categories", "classes", "base_margin", "by_position")
 
 
 @dataclass(frozen=True)
 class ModelMetadata:
-    """How a model was made, as its manifest records it.
+    """How a model was trained. The field names are the keys of `manifest.json`.
 
     Attributes:
         types: Each feature's type in the training frame.
@@ -20,8 +20,8 @@ class ModelMetadata:
         classes: The same for a text or categorical label.
         group: The column that names each row's query.
         base_margin: The columns that each prediction starts from.
-        by_position: Whether the model came without names for its features.
-        device: "cuda" or "cpu": what the model was really trained on.
+        by_position: Whether the model has no feature names, so that columns are matched in order.
+        device: "cuda" or "cpu": the device that the model was actually trained on.
     """
 
     features: list[str] = field(default_factory=list)
@@ -38,7 +38,7 @@ class ModelMetadata:
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Self:
-        """Take the entries that are a recipe's. Raise TypeError for one of the wrong type."""
+        """Read this class's fields and ignore the rest. Raise TypeError for a wrong type."""
         given = {f.name: stored[f.name] for f in fields(cls) if f.name in stored}
         for name, value in given.items():
             if not isinstance(value, kind := type(getattr(cls(), name))):
@@ -47,5 +47,5 @@ class ModelMetadata:
 
 
 def json_default(value: Any) -> Any:
-    """Return something that JSON can hold, for a parameter given as a NumPy value or the like."""
+    """Convert a value that `json` cannot serialize, such as a parameter given as a NumPy value."""
     return value.tolist() if hasattr(value, "tolist") else str(value)

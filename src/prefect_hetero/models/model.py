@@ -1,4 +1,4 @@
-"""A trained model, and its saved form."""
+"""`Model`: a trained model, and how it is saved and loaded."""
 
 import hashlib
 import json
@@ -27,7 +27,7 @@ MANIFEST_FILE = "manifest.json"
 _ENGINES: dict[str, type[Engine]] = {
     engine.kind: engine for engine in (XGBoostEngine, ForestEngine, KMeansEngine)
 }
-_ABSENT = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
+_NOT_FOUND = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Model:
 
     Attributes:
         history: Each metric's value per round, as `{set: {metric: [values]}}`.
-        notes: Text of your own by name, which `save` and `load` carry along.
+        notes: Your own strings by name, which are saved and loaded with the model.
     """
 
     def __init__(
@@ -68,7 +68,7 @@ class Model:
 
     @property
     def estimator(self) -> Any:
-        """The model itself, as its own library has it."""
+        """The underlying library's model object."""
         return self._engine.estimator
 
     @property
@@ -85,7 +85,7 @@ class Model:
 
     @property
     def categories(self) -> dict[str, list[Any]]:
-        """The values of each categorical feature. The estimator sees their places."""
+        """The values of each categorical feature. The estimator sees their indices."""
         return {name: list(levels) for name, levels in self._metadata.categories.items()}
 
     @property
@@ -96,20 +96,20 @@ class Model:
 
     def save(self, folder: str | os.PathLike[str], storage: Any = None) -> None:
         """Write the estimator's file, such as `model.ubj`, and `manifest.json` to a folder."""
-        raw, manifest = self._stored()
+        raw, manifest = self._serialize()
         Folder(folder, storage).write({self._engine.file: raw, MANIFEST_FILE: manifest})
 
     @classmethod
     def load(cls, folder: str | os.PathLike[str], storage: Any = None) -> Self:
-        """Read a folder that `save` wrote, a pointer to one, or an XGBoost file. No pickles."""
+        """Load a folder that `save` wrote, a pointer to one, or an XGBoost file, but no pickle."""
         source = Folder(folder, storage)
-        with suppress(*_ABSENT):
+        with suppress(*_NOT_FOUND):
             return cls._load_folder(source)
         try:
             raw = source.read()
             if target := follow_pointer(raw, source):
                 return cls._load_folder(source := target)
-        except _ABSENT:
+        except _NOT_FOUND:
             raise HeteroError(
                 f"There is no model at {source}{on_this_worker()}. Give an XGBoost file, or a "
                 f"folder with a {MANIFEST_FILE}, such as `prefect-hetero train --out` writes."
@@ -124,16 +124,16 @@ class Model:
 
     @classmethod
     def _load_folder(cls, source: Folder) -> Self:
-        manifest = _parse(source.read(MANIFEST_FILE), str(source))
+        manifest = _parse_manifest(source.read(MANIFEST_FILE), str(source))
         file = _engine_class(manifest["kind"], str(source)).file
         try:
-            return cls._restore(source.read(file), manifest, str(source))
-        except _ABSENT:
+            return cls._deserialize(source.read(file), manifest, str(source))
+        except _NOT_FOUND:
             raise HeteroError(
                 f"The model at {source} has its {MANIFEST_FILE}, but no {file}. Copy both files."
             ) from None
 
-    def _stored(self) -> tuple[bytes, bytes]:
+    def _serialize(self) -> tuple[bytes, bytes]:
         raw = self._engine.to_bytes()
         manifest = {
             "format_version": FORMAT_VERSION,
@@ -147,7 +147,7 @@ class Model:
         return raw, json.dumps(manifest, indent=1, default=json_default).encode()
 
     @classmethod
-    def _restore(cls, raw: bytes, manifest: dict[str, Any], where: str) -> Self:
+    def _deserialize(cls, raw: bytes, manifest: dict[str, Any], where: str) -> Self:
         kind = _engine_class(manifest["kind"], where)
         try:
             if manifest["sha256"] != hashlib.sha256(raw).hexdigest():
@@ -155,15 +155,13 @@ class Model:
                     f"{kind.file} at {where} is not the file that {MANIFEST_FILE} describes: it "
                     "is damaged or was replaced. Copy both files again, or save the model again."
                 )
-            history, recipe = (
-                histories.from_json(manifest["history"]),
-                ModelMetadata.from_json(manifest),
-            )
+            history = histories.from_json(manifest["history"])
+            metadata = ModelMetadata.from_json(manifest)
             notes = dict(manifest["notes"])
         except (ValueError, KeyError, TypeError, AttributeError) as error:
-            raise _not_a_manifest(where, error) from None
+            raise _invalid_manifest(where, error) from None
         try:
-            model = cls(kind.from_bytes(raw), history, recipe)
+            model = cls(kind.from_bytes(raw), history, metadata)
         except ValueError:
             raise HeteroError(
                 f"{kind.file} at {where} was written with {manifest.get('versions')}, and cannot "
@@ -174,7 +172,8 @@ class Model:
 
     @classmethod
     def _unpickle(cls, raw: bytes, stored: bytes) -> Self:
-        return cls._restore(raw, _parse(stored, "a pickle"), "a pickle")
+        # Results that Prefect has persisted refer to this method by its path.
+        return cls._deserialize(raw, _parse_manifest(stored, "a pickle"), "a pickle")
 
     def __hetero_internals__(self) -> ModelInternals:
         # A protocol method, like Dask's `__dask_graph__`: it stays out of the public API.
@@ -182,7 +181,7 @@ class Model:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A pickled estimator opens only in the version of the library that wrote it.
-        return type(self)._unpickle, self._stored()
+        return self._unpickle, self._serialize()
 
     def __repr__(self) -> str:
         engine = self._engine
@@ -194,7 +193,7 @@ def internals_of(model: Model) -> ModelInternals:
     return model.__hetero_internals__()
 
 
-def as_model(model: Any, storage: Any, taker: str) -> Model:
+def as_model(model: object, storage: Any, task_name: str) -> Model:
     """Return a task's `model` argument as a Model, loading it if it is a path or a URL."""
     if isinstance(model, Model):
         return model
@@ -202,13 +201,13 @@ def as_model(model: Any, storage: Any, taker: str) -> Model:
         return Model(model)
     if not isinstance(model, str | os.PathLike):
         raise HeteroError(
-            f"{taker} needs a Model, an xgboost.Booster, or the path or URL of either, but was "
+            f"{task_name} needs a Model, an xgboost.Booster, or the path or URL of either, but was "
             f"given a {type(model).__name__}."
         )
     source, context = Folder(model, storage), task_context()
     if context is None or GPU_MARKER not in context.annotation.pool or is_local(source.url):
         return Model.load(source.url, source.store)
-    # GPU workers need no credentials, and no route to the store.
+    # Load on a CPU worker, so that GPU workers need neither credentials nor access to the store.
     with context.using(CPU_POOL).entered():
         loaded: Model = context.client.submit(load_model, source, pure=False).result()
     return loaded
@@ -227,7 +226,7 @@ def _engine_class(kind: str, where: str) -> type[Engine]:
     return _ENGINES[kind]
 
 
-def _parse(stored: bytes, where: str) -> dict[str, Any]:
+def _parse_manifest(stored: bytes, where: str) -> dict[str, Any]:
     try:
         manifest = dict(json.loads(stored))
         if (version := manifest["format_version"]) > FORMAT_VERSION:
@@ -238,11 +237,11 @@ def _parse(stored: bytes, where: str) -> dict[str, Any]:
         if not (isinstance(manifest["kind"], str) and manifest["features"]):
             raise ValueError("it names no kind of model, or no features")
     except (ValueError, KeyError, TypeError) as error:
-        raise _not_a_manifest(where, error) from None
+        raise _invalid_manifest(where, error) from None
     return manifest
 
 
-def _not_a_manifest(where: str, error: Exception) -> HeteroError:
+def _invalid_manifest(where: str, error: Exception) -> HeteroError:
     return HeteroError(
         f"{MANIFEST_FILE} at {where} is not a model's manifest ({error!r}). "
         "Copy it again, or save the model again."
