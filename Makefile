@@ -48,6 +48,10 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+.PHONY: api-docs
+api-docs: $(VENV)/.installed-dev
+	$(BIN)/python docs/generate_api.py
+
 bench: $(VENV)/.installed
 	@$(call install,-e '.[bench]')
 	$(BIN)/python -m benchmarks $(ARGS)
