@@ -12,7 +12,9 @@ from prefect import flow
 from tests.support import REPOSITORY
 
 PAGES = {
-    path.stem: path for path in [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]
+    path.stem: path
+    for pattern in ("*.md", "docs/*.md")
+    for path in sorted(REPOSITORY.glob(pattern))
 }
 
 _BLOCK = re.compile(r"^ *(```+|~~~+) *(?:python3?|py)\b[^\n]*\n(.*?)^ *\1", re.I | re.M | re.S)
