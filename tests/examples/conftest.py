@@ -12,7 +12,7 @@ from tests.storage.servers import S3
 
 @pytest.fixture
 def example(request, tmp_path, monkeypatch):
-    """The block that `@runs` names, in an empty working folder."""
+    """The code block that `@runs` selects, with an empty working folder."""
     page, number = request.param
     monkeypatch.chdir(tmp_path)
     failed_before = request.session.testsfailed
@@ -22,7 +22,7 @@ def example(request, tmp_path, monkeypatch):
 
 @pytest.fixture(scope="module")
 def s3():
-    """The server that `s3://` means to this process, and to the clusters that start after it."""
+    """A local S3 server, which this process and any cluster started later use for `s3://`."""
     with S3() as server:
         variables = {
             "AWS_ENDPOINT_URL": server.url,

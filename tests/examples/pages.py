@@ -1,4 +1,4 @@
-"""The Python examples of the README and the docs, read from the Markdown and run as they stand."""
+"""Reads the Python examples from the README and the docs, and runs them as they are written."""
 
 import ast
 import re
@@ -25,17 +25,17 @@ def blocks_in(markdown):
 
 
 def runs(page, number):
-    """Give a test, as `example`, the Python block of a page that has this number, from 1."""
+    """Make a page's Python block the test's `example` fixture. Blocks are numbered from 1."""
     return pytest.mark.parametrize("example", [(page, number)], ids=[page], indirect=True)
 
 
 @dataclass
 class Outcome:
-    """What an example has left.
+    """The results of running an example.
 
     Attributes:
-        names: Its variables.
-        values: Those of the statements that are only an expression, as a notebook would show them.
+        names: The variables that it defined.
+        values: The values of its expression statements, which a notebook would display.
     """
 
     names: dict
@@ -54,8 +54,8 @@ class Example:
     was_used: bool = False
 
     def move(self, root):
-        """Move the paths under an absolute one, where no test may write, into the test's folder."""
-        assert f'"{root}/' in self.source, f"The example names nothing under {root}"
+        """Redirect paths under `root`, where a test must not write, to the test's own folder."""
+        assert f'"{root}/' in self.source, f"The example has no path under {root}"
         (moved := self.folder / root.lstrip("/")).mkdir(parents=True)
         self.source = self.source.replace(f'"{root}/', f'"{moved}/')
         return moved
@@ -67,7 +67,7 @@ class Example:
         return file
 
     def run(self, **assumed):
-        """Run it like a script, with the names that a fragment takes for granted."""
+        """Run the example like a script. `assumed` has the names it uses without defining."""
         file, outcome = str(self.write()), Outcome({"__name__": "__main__", **assumed}, [])
         for statement in ast.parse(self.source).body:
             if isinstance(statement, ast.Expr):
@@ -79,5 +79,5 @@ class Example:
 
 
 def in_a_flow(runner, function):
-    """Call a function as the body of a flow, which is where a fragment belongs."""
+    """Call a function as the body of a flow, for code snippets that must run inside one."""
     return flow(function, name="example", task_runner=runner)()

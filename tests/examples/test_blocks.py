@@ -1,4 +1,4 @@
-"""The examples that make a Block. Those of a cloud, or of a host named `head`, are never opened."""
+"""The examples that create a Block. The tests never connect to a cloud or to the host `head`."""
 
 import pytest
 from distributed import Security

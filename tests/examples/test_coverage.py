@@ -1,4 +1,4 @@
-"""No example is without a test."""
+"""Every Python example in the docs has a test."""
 
 from importlib import import_module
 from pathlib import Path

@@ -1,6 +1,6 @@
-"""Each shipped deployment in a new project, with its parameters and so on the `laptop` cluster.
+"""Runs each shipped deployment in a new project, with its parameters, on the `laptop` cluster.
 
-`tests/project/test_deployments.py` covers the way from a Prefect worker to the flow.
+`tests/project/test_deployments.py` covers how a Prefect worker starts these flows.
 """
 
 import json
@@ -24,7 +24,7 @@ DEPLOYMENTS = {each["name"]: each for each in SHIPPED["deployments"]}
 
 @pytest.fixture(scope="module")
 def run(prefect_api, tmp_path_factory):
-    """Run a deployment unless it has run, as some read what another writes."""
+    """Run a deployment at most once. Some deployments read the output of others."""
 
     def save_laptop(name, block):
         if name == "laptop":

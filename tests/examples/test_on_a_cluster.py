@@ -1,4 +1,4 @@
-"""The fragments, and the examples that name a running cluster."""
+"""The code snippets that run inside a flow, and the examples that use an existing cluster."""
 
 import json
 import logging
@@ -112,16 +112,18 @@ def test_predicting_on_the_gpu_pool(example, prod, tmp_path):
 
 
 @runs("prediction", 3)
-def test_measuring(example, prod, tmp_path):
-    rows = TRIPS[FEATURES].assign(dear=(TRIPS.fare > 15).astype(int))
+def test_evaluating(example, prod, tmp_path):
+    rows = TRIPS[FEATURES].assign(expensive=(TRIPS.fare > 15).astype(int))
 
     def body():
         test = read_data.submit(write_trips(tmp_path / "trips", rows))
-        model = train_xgboost.submit(make_dmatrix.submit(test, label="dear"), rounds=2).result()
+        model = train_xgboost.submit(
+            make_dmatrix.submit(test, label="expensive"), rounds=2
+        ).result()
         return model, *example.run(model=model, test=test, evaluate=evaluate).values
 
     model, scores = in_a_flow(prod.runner(), body)
-    right = (model.booster.inplace_predict(rows[FEATURES]) > 0.5) == rows.dear
+    right = (model.booster.inplace_predict(rows[FEATURES]) > 0.5) == rows.expensive
     assert scores.keys() == {"auc", "logloss", "accuracy"}
     assert scores["accuracy"] == pytest.approx(right.mean())
 
@@ -163,8 +165,8 @@ def test_reports_in_a_flow_of_your_own(example, prod, s3, credentials, tmp_path,
 
 
 @runs("storage", 2)
-def test_s3_and_the_web(example, prod, credentials, tmp_path, monkeypatch):
-    class ForMembers(Quiet):
+def test_s3_and_http(example, prod, credentials, tmp_path, monkeypatch):
+    class RequiresToken(Quiet):
         def send_head(self):
             if self.headers["Authorization"] == "Bearer let-me-in":
                 return super().send_head()
@@ -174,11 +176,11 @@ def test_s3_and_the_web(example, prod, credentials, tmp_path, monkeypatch):
         given = {"read_data": read_data, "url": f"{site}/trips.csv", "token": "let-me-in"}
         return [len(frame.result().compute()) for frame in example.run(**given).values]
 
-    # While moto checks signatures, it answers any unsigned request with a 500. ACLs still hold.
+    # While moto checks signatures, it answers any unsigned request with a 500. ACLs still apply.
     monkeypatch.setattr("moto.settings.INITIAL_NO_AUTH_ACTION_COUNT", float("inf"))
     credentials.save("lake", overwrite=True)
     TRIPS[:7].to_csv("trips.csv", index=False)
-    with web_server(partial(ForMembers, directory=tmp_path)) as site:
+    with web_server(partial(RequiresToken, directory=tmp_path)) as site:
         assert in_a_flow(prod.runner(), body) == [ROWS, 100, 7]
 
 
@@ -192,8 +194,8 @@ def test_node_local_shards(example, prod):
 
 
 @runs("training", 2)
-def test_your_own_objective_metric_and_callback(example, prod, tmp_path):
-    # This objective's steps are sound only for errors of about 1.
+def test_a_custom_objective_metric_and_callback(example, prod, tmp_path):
+    # This objective converges only if the errors are about 1, so scale the label down.
     rows = PAID.assign(fare=PAID.fare / 20)
 
     def body():

@@ -31,7 +31,7 @@ def test_the_readme_as_a_script(example, prefect_api, tmp_path):
     model = Model.load("model")
     assert model.booster.num_boosted_rounds() == 100
     assert mean_error(model) < 0.5
-    # Had the trips with no fare been trained on, it would have learnt those by heart too.
+    # The trips with no fare were filtered out, or the model would have memorised them too.
     assert mean_error(model, pd.read_parquet("trips").query("fare == 0")) > 10
 
 

@@ -1,4 +1,4 @@
-"""Made-up trips, with the columns that the examples name."""
+"""Synthetic trips, with the columns that the examples use."""
 
 import numpy as np
 import pandas as pd
@@ -9,7 +9,7 @@ FEATURES = ["distance", "latitude", "longitude"]
 
 
 def make_trips():
-    """The fare follows the distance, give or take 0.5. One trip in fifty has a fare of 0."""
+    """The fare is linear in the distance, with noise of 0.5. One trip in fifty has a fare of 0."""
     random, ids = np.random.default_rng(0), np.arange(ROWS)
     distance = random.uniform(1, 10, ROWS)
     fare = 2.5 + 2.5 * distance + random.normal(0, 0.5, ROWS)
