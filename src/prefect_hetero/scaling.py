@@ -5,7 +5,7 @@ from typing import Literal
 
 from prefect_hetero.clusters.adaptive.requests import set_size
 from prefect_hetero.errors import HeteroError
-from prefect_hetero.report.current import flow_context
+from prefect_hetero.execution.session import flow_context
 
 
 def scale(pool: Literal["cpu", "gpu"], n: int | None) -> None:

@@ -20,10 +20,10 @@ from prefect_hetero.clusters.gpus import current_gpu, current_gpu_now
 from prefect_hetero.data.devices import is_on_gpu, moved
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.execution import resident
+from prefect_hetero.execution.session import flow_context
 from prefect_hetero.placement.context import PlacementContext, current_context
 from prefect_hetero.placement.pools import CPU_POOL, GPU_POOL
 from prefect_hetero.placement.scheduler import PlacementPlugin
-from prefect_hetero.report.current import flow_context
 from prefect_hetero.runner import HeteroTaskRunner
 
 T = TypeVar("T")

@@ -1,1 +1,4 @@
-"""Private names of Prefect, Dask and XGBoost that we rely on, each with its reason."""
+"""Every private name and every patch of Prefect, Dask, XGBoost and Python that we rely on.
+
+Each module gives its reason, and declares its names to `verify.require`.
+"""

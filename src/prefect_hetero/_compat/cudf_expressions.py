@@ -8,13 +8,24 @@ import pickle
 from functools import cached_property
 from typing import Any
 
-from dask._expr import LLGExpr
-from dask.dataframe.dask_expr import new_collection
-from dask.dataframe.dask_expr._collection import FrameBase
-from dask.dataframe.dask_expr._expr import Elemwise
-from dask.dataframe.dask_expr.io import IO
+from dask.base import tokenize
 from dask.task_spec import Alias
 from dask.typing import Key
+
+from prefect_hetero._compat.verify import private_imports, require
+
+with private_imports():
+    from dask._expr import LLGExpr
+    from dask.dataframe.dask_expr import new_collection
+    from dask.dataframe.dask_expr._collection import FrameBase
+    from dask.dataframe.dask_expr._expr import Elemwise
+    from dask.dataframe.dask_expr.io import IO
+
+require(
+    "dask._expr:Expr.__new__._determ_token",
+    "dask._expr:Expr._layer",
+    "dask.dataframe.dask_expr._expr:Blockwise._projection_passthrough",
+)
 
 __all__ = [
     "Detached",
@@ -92,6 +103,11 @@ class Detached(IO):
         "bookkeeping_names",
         "is_repeatable",
     ]
+
+    @classmethod
+    def like(cls, frame: FrameBase, **operands: Any) -> "Detached":
+        """Make the expression, named after the frame: its operands cannot be tokenized."""
+        return cls(**operands, _determ_token=tokenize(frame))
 
     @cached_property
     def _name(self) -> str:

@@ -1,16 +1,21 @@
-"""Fails the tasks whose input a worker could not unpickle.
-
-Dask marks the input as failed on that worker, tells nobody who waits for it, and so deadlocks:
-https://github.com/dask/distributed/issues/6705. No public call fails a task from outside.
-"""
+"""Repairs on a worker and on the scheduler that Dask has no public call for."""
 
 import time
 from collections.abc import Callable
 from dataclasses import replace
 
 from dask.typing import Key
-from distributed import Worker
+from distributed import Scheduler, Worker
 from distributed.worker_state_machine import TaskErredMsg, TaskState
+
+from prefect_hetero._compat.verify import require
+
+require(
+    "distributed:Scheduler._broker",
+    "distributed.broker:Broker._topics",
+    "distributed.core:ConnectionPool.available",
+    "distributed.worker_state_machine:TaskErredMsg.from_task",
+)
 
 
 def drop_idle_connections(worker: Worker) -> None:
@@ -21,6 +26,11 @@ def drop_idle_connections(worker: Worker) -> None:
 
 
 def fail_dependents(worker: Worker, key: Key, is_ours: Callable[[TaskState], object]) -> None:
+    """Fail the tasks whose input a worker could not unpickle.
+
+    Dask marks the input as failed on that worker, tells nobody who waits for it, and so deadlocks:
+    https://github.com/dask/distributed/issues/6705.
+    """
     failed = worker.state.tasks.get(key)
     if failed is None or failed.state != "error":
         return
@@ -28,3 +38,8 @@ def fail_dependents(worker: Worker, key: Key, is_ours: Callable[[TaskState], obj
         if task.state == "waiting" and is_ours(task):
             message = TaskErredMsg.from_task(failed, task.run_id, f"fetch-failed-{time.time()}")
             worker.batched_send(replace(message, key=task.key, startstops=[]).to_dict())
+
+
+def drop_events(scheduler: Scheduler, topic: str) -> None:
+    """Forget a client's log of events, which Dask would keep for another hour."""
+    scheduler._broker._topics.pop(topic, None)

@@ -10,6 +10,13 @@ from typing import Any
 from prefect.blocks.core import Block, UnknownBlockType
 from pydantic import ValidationError
 
+from prefect_hetero._compat.verify import require
+
+require(
+    "prefect.blocks.core:Block._block_document_id",
+    "prefect.blocks.core:Block._block_document_name",
+)
+
 # What pydantic writes for a secret.
 MASK = "**********"
 TYPE = "block_type_slug"

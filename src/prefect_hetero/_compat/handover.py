@@ -1,17 +1,25 @@
-"""The Dask task that marks where one pool's work ends and another's begins."""
+"""The Dask task that marks where one pool's work ends and another's begins.
 
-from typing import TypeVar
+Dask would fuse the two sides into one task. Its undocumented `block_fusion` prevents that.
+"""
+
+from typing import Any, TypeVar
 
 from dask.task_spec import Task, TaskRef
 from dask.typing import Key
 
-from prefect_hetero.placement.annotation import PlacementAnnotation
+from prefect_hetero._compat.verify import require
+
+require(
+    "dask.task_spec:Task.block_fusion",
+)
+
 
 T = TypeVar("T")
 
 
 class Handover(Task):
-    """Passes a value on. The scheduler gives everything upstream of it the label that it holds."""
+    """Passes a value on. The scheduler gives everything upstream of it the annotation that it holds."""
 
     __slots__ = ()
 
@@ -20,18 +28,15 @@ class Handover(Task):
         return True
 
 
-def handover(key: Key, source: Key, annotation: PlacementAnnotation) -> Handover:
-    """Return a task whose value is that of `source`, which is computed under `label`."""
+def handover(key: Key, source: Key, annotation: object) -> Handover:
+    """Return a task whose value is that of `source`, which is computed under `annotation`."""
     return Handover(key, _pass_on, TaskRef(source), annotation)
 
 
-def annotation_handed_over(task: object) -> PlacementAnnotation | None:
-    """Return a handover's label. It is known by its function, as optimizing may rebuild it."""
-    if isinstance(task, Task) and task.func is _pass_on:
-        annotation: PlacementAnnotation = task.args[1]
-        return annotation
-    return None
+def annotation_handed_over(task: object) -> Any:
+    """Return a handover's annotation. It is known by its function, as optimizing may rebuild it."""
+    return task.args[1] if isinstance(task, Task) and task.func is _pass_on else None
 
 
-def _pass_on(value: T, annotation: PlacementAnnotation) -> T:
+def _pass_on(value: T, annotation: object) -> T:
     return value

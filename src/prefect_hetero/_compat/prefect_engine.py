@@ -1,7 +1,9 @@
-"""All that we use of Prefect's private API."""
+"""Runs Prefect's task engine in a long-lived worker that serves the flows of several servers.
+
+Prefect assumes one server for each process, and has no hook for a task that is called directly.
+"""
 
 import functools
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
@@ -10,8 +12,7 @@ from uuid import UUID
 
 from httpx import URL
 from prefect import State, Task, task_engine
-from prefect._internal.concurrency.threads import get_global_loop
-from prefect._internal.result_records import ResultRecordMetadata
+from prefect.artifacts import create_markdown_artifact
 from prefect.cache_policies import NO_CACHE
 from prefect.client.base import PrefectHttpxAsyncClient
 from prefect.concurrency.services import (
@@ -22,18 +23,41 @@ from prefect.context import (
     FlowRunContext,
     SyncClientContext,
     TaskRunContext,
-    _deployment_id,
-    _deployment_parameters,
 )
 from prefect.events.clients import PrefectEventsClient
 from prefect.events.worker import EventsWorker, emit_events_to_cloud
 from prefect.flows import Flow
 from prefect.logging.handlers import APILogWorker
+from prefect.logging.loggers import print_as_log
 from prefect.results import should_persist_result
 from prefect.settings import get_current_settings
 from prefect.utilities.annotations import NotSet
 
-from prefect_hetero.execution import printing
+from prefect_hetero._compat.python_hooks import print_patch
+from prefect_hetero._compat.verify import private_imports, probing, require, takes_effect
+
+with private_imports():
+    from prefect._internal.concurrency.threads import get_global_loop
+    from prefect._internal.result_records import ResultRecordMetadata
+    from prefect.context import _deployment_id, _deployment_parameters
+
+require(
+    "prefect._internal.concurrency.threads:EventLoopThread._on_shutdown",
+    "prefect.client.base:PrefectHttpxAsyncClient._has_connected",
+    "prefect.concurrency._asyncio:aacquire_concurrency_slots.instance",
+    "prefect.concurrency._asyncio:aacquire_concurrency_slots_with_lease.instance",
+    "prefect.context:SyncClientContext.__var__",
+    "prefect.events.utilities:emit_event.instance",
+    "prefect.events.worker:EventsWorker._client",
+    "prefect.events.worker:EventsWorker._client_override",
+    "prefect.events.worker:EventsWorker._drain",
+    "prefect.events.worker:EventsWorker._orchestration_client",
+    "prefect.events.worker:EventsWorker._queue",
+    "prefect.task_engine:AsyncTaskRunEngine.patch_print",
+    "prefect.task_engine:SyncTaskRunEngine.patch_print",
+    "prefect:Task._user_cache_policy",
+)
+
 
 # One a second. Prefect's own ten would drop the task states of a server that merely restarts.
 _RECONNECTION_ATTEMPTS = 120
@@ -54,7 +78,7 @@ def deployment_context() -> dict[str, Any]:
 
 @contextmanager
 def using_api_client(context: SyncClientContext) -> Iterator[None]:
-    """Lend an open API client to this thread. Entering its context is not thread-safe."""
+    """Give an open API client to this thread. Entering its context is not thread-safe."""
     _reached.add(context.client.api_url)
     token = SyncClientContext.__var__.set(context)
     try:
@@ -70,17 +94,18 @@ def prepare_worker() -> None:
     FlowRunContext.model_rebuild(_types_namespace=names)
     TaskRunContext.model_rebuild(_types_namespace=names)
 
-    task_engine.patch_print = printing.patch_print
+    printing = print_patch(print_as_log)
+    vars(task_engine).update(patch_print=lambda: printing)
 
     # A new client gives up at once on a server that is away, where a used one retries for a
     # minute. Logs and concurrency slots have clients of their own, which are made on first use.
     make_client = PrefectHttpxAsyncClient.__init__
 
-    def make_patient_client(self: PrefectHttpxAsyncClient, *args: Any, **kwargs: Any) -> None:
+    def make_retrying_client(self: PrefectHttpxAsyncClient, *args: Any, **kwargs: Any) -> None:
         make_client(self, *args, **kwargs)
         self._has_connected = self.base_url in _reached
 
-    PrefectHttpxAsyncClient.__init__ = make_patient_client  # type: ignore[method-assign]
+    PrefectHttpxAsyncClient.__init__ = make_retrying_client  # type: ignore[method-assign]
 
     # Prefect keeps one event sender for the process, whatever the URL, so that task states would
     # go on to the server of the first run.
@@ -126,10 +151,8 @@ def skip_unused_cache_key(task: Task[Any, Any]) -> None:
 def wait_for_events(seconds: float) -> None:
     """Wait, within a limit, until the task states reported so far have left this process."""
     queue = EventsWorker.instance()._queue
-    deadline = time.monotonic() + seconds
     with queue.all_tasks_done:
-        while queue.unfinished_tasks and (left := deadline - time.monotonic()) > 0:
-            queue.all_tasks_done.wait(left)
+        queue.all_tasks_done.wait_for(lambda: not queue.unfinished_tasks, seconds)
 
 
 def drain(seconds: float) -> None:
@@ -145,7 +168,7 @@ def drain(seconds: float) -> None:
 def _retire(service: Any) -> Any:
     """Stop a service. Prefect's exit hooks would keep its clients: megabytes for each run."""
 
-    def let_go(_: object) -> None:
+    def release(_: object) -> None:
         hooks = get_global_loop()._on_shutdown
         for hook in [hook for hook in hooks if getattr(hook.fn, "__self__", None) is service]:
             with suppress(ValueError):
@@ -154,7 +177,7 @@ def _retire(service: Any) -> Any:
             vars(service).pop(name, None)
 
     stopped = service._drain()
-    stopped.add_done_callback(let_go)
+    stopped.add_done_callback(release)
     return stopped
 
 
@@ -172,4 +195,16 @@ def record_state(task: Task[Any, Any], task_run_id: UUID, state: State[Any]) -> 
 @functools.cache
 def intercept_direct_calls(wrapper: Callable[..., Any]) -> None:
     """Route `task(...)` through `wrapper(run_task, ...)`. Prefect has no hook for it."""
-    task_engine.run_task = functools.partial(wrapper, task_engine.run_task)
+    stock = task_engine.run_task
+
+    def run_task(*args: Any, **kwargs: Any) -> Any:
+        return None if probing("task_engine.run_task") else wrapper(stock, *args, **kwargs)
+
+    task_engine.run_task = run_task
+    with takes_effect("task_engine.run_task", "Calling a task"):
+        Task(lambda: None, name="probe")()
+
+
+def publish_markdown(text: str, key: str, description: str | None = None) -> None:
+    """Create an artifact at once. In an asynchronous flow, Prefect would return a coroutine."""
+    create_markdown_artifact(text, key, description, _sync=True)  # type: ignore[call-arg]

@@ -8,10 +8,19 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from dask.dataframe.dask_expr import new_collection
-from dask.dataframe.dask_expr._collection import FrameBase
-from dask.dataframe.dask_expr._expr import Expr, Fused
-from dask.dataframe.dask_expr.io import FromGraph
+from prefect_hetero._compat.verify import private_imports, require
+
+with private_imports():
+    from dask.dataframe.dask_expr import new_collection
+    from dask.dataframe.dask_expr._collection import FrameBase
+    from dask.dataframe.dask_expr._expr import Expr, Fused
+    from dask.dataframe.dask_expr.io import FromGraph
+
+require(
+    "dask.dataframe.dask_expr._collection:FrameBase.__dask_postpersist__",
+    "dask.base:persist.__dask_postpersist__",
+    "distributed:Client.persist.__dask_postpersist__",
+)
 
 
 class Persisted(FromGraph):

@@ -4,12 +4,12 @@ Such work has no Prefect context, and its worker may never have heard of the Pre
 flow's process fetches the lines and writes them to the log.
 """
 
-import functools
 import logging
-import sys
 import threading
 import time
-from contextlib import suppress
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from contextvars import Context
 from dataclasses import astuple
 from typing import Any, TextIO
@@ -18,7 +18,10 @@ from distributed import get_worker
 from distributed.utils import thread_state
 from prefect.logging.handlers import APILogHandler
 
-from prefect_hetero.placement.annotation import APPLIED, PlacementAnnotation
+from prefect_hetero._compat.python_hooks import stdout_patch
+from prefect_hetero.placement.annotation import PlacementAnnotation
+from prefect_hetero.placement.confinement import annotation_of_dask_task
+from prefect_hetero.placement.run_state import run_states
 from prefect_hetero.run_store.log_buffer import LogLine, Throttle
 from prefect_hetero.run_store.plugin import LINE
 
@@ -29,38 +32,31 @@ _LONGEST_UNFINISHED = 2**16
 _lock = threading.RLock()
 
 
-def install() -> None:
-    """Start listening in this process. All that is written still goes where it did."""
+@contextmanager
+def forwarding_logs() -> Iterator[dict[str, Throttle]]:
+    """Listen for one run, and give its throttle for each task. Output still goes where it did."""
     logging.getLogger().addHandler(_handler)
     for name in _RUN_LOGGERS:
         logging.getLogger(name).addFilter(_keep_from_api)
-    if sys.stdout is not None and not isinstance(sys.stdout, _Tee):
-        sys.stdout = _Tee(sys.stdout)
+    with _stdout:
+        yield defaultdict(Throttle)
 
 
 def _writer() -> tuple[PlacementAnnotation, bool] | None:
-    """Return the label of the work in this thread, and whether that is a Prefect task itself."""
-    if key := getattr(thread_state, "key", None):
-        with suppress(ValueError, KeyError, TypeError):
-            annotations = get_worker().state.tasks[key].annotations or {}
-            annotation = PlacementAnnotation.from_dict(annotations[APPLIED])
-            return annotation, key == annotation.task
-    return None
-
-
-@functools.lru_cache(maxsize=1024)
-def _throttle(run: str, task: str) -> Throttle:
-    return Throttle()
+    """Return the annotation of this thread's work, and whether that is a Prefect task itself."""
+    annotation = annotation_of_dask_task()
+    return (annotation, thread_state.key == annotation.task) if annotation else None
 
 
 def _send(annotation: PlacementAnnotation, logger: str, level: int, text: str) -> None:
     worker = get_worker()
     text = text.encode(errors="backslashreplace").decode()
     line = LogLine(annotation.task, str(worker.name), logger, level, text, time.time())
+    throttles = run_states[annotation.run].resource(forwarding_logs)
     with _lock:
-        admitted = _throttle(annotation.run, annotation.task).admit(line)
+        admitted = throttles[annotation.task].admit(line)
     if admitted:
-        # On the worker's own stream, a line arrives before the news that its task has ended.
+        # On the worker's own stream, a line arrives before the message that its task has ended.
         message = {"op": LINE, "run": annotation.run, "line": astuple(admitted)}
         Context().run(worker.loop.add_callback, worker.batched_send, message)
 
@@ -121,3 +117,4 @@ class _Tee:
 
 
 _handler = _Forwarder()
+_stdout = stdout_patch(_Tee)

@@ -1,24 +1,22 @@
-"""A thread in the flow's process that shows progress, and notices a cluster that has stalled."""
+"""The flow's one polling thread. It shows progress, passes on logs and detects a stalled cluster."""
 
 import contextvars
 import logging
 import sys
 import threading
 import time
-from collections.abc import Callable
 from contextlib import suppress
-from typing import Self
+from typing import Protocol, Self
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, TaskID, TextColumn, TimeElapsedColumn
 from rich.progress import Progress as Bars
 
-from prefect_hetero.clusters.base import ClusterSettings
 from prefect_hetero.diagnostics.progress import run_logger
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.placement.context import PlacementContext
 from prefect_hetero.run_store.plugin import RunStore
-from prefect_hetero.run_store.records import Notice, Progress, Status
+from prefect_hetero.run_store.records import Notice, Progress, Status, Updates
 
 # Everything that a run tells its user, from whatever process. The command line listens here.
 news = logging.getLogger("prefect_hetero.news")
@@ -26,20 +24,34 @@ news.propagate = False
 news.addHandler(logging.NullHandler())
 
 _POLL_SECONDS = 0.25
-_PATIENCE_SECONDS = 2
-_NEWS_SECONDS = 10
+_ANNOUNCE_WAIT_SECONDS = 2
+_LINE_SECONDS = 10
+_LAST_UPDATE_SECONDS = 20
+_LOST_SECONDS = 5
+
+
+class Publisher(Protocol):
+    """Sends what the monitor fetches on to Prefect."""
+
+    def publish(self, updates: Updates, last: bool) -> None: ...
+
+
+class Watched(Protocol):
+    """A run's connection to its cluster."""
+
+    context: PlacementContext
+
+    def fail(self, error: Exception) -> None: ...
+
+    def is_lost(self) -> bool: ...
 
 
 class Monitor:
     """Asks the scheduler how the run is doing, until the context is left."""
 
-    def __init__(
-        self,
-        context: PlacementContext,
-        settings: ClusterSettings,
-        fail: Callable[[Exception], None],
-    ) -> None:
-        self._context, self._settings, self._fail = context, settings, fail
+    def __init__(self, connection: Watched, silence_seconds: float, publisher: Publisher) -> None:
+        self._connection, self._context = connection, connection.context
+        self._silence_seconds, self._publisher = silence_seconds, publisher
         self._notices_seen = 0
         self._stop = threading.Event()
         self._waiting_since: dict[tuple[str, str], float] = {}
@@ -54,7 +66,7 @@ class Monitor:
 
     def __exit__(self, *_: object) -> None:
         self._stop.set()
-        self._thread.join(5)
+        self._thread.join(_LOST_SECONDS if self._connection.is_lost() else _LAST_UPDATE_SECONDS)
         self._display.show({})
 
     def _watch(self) -> None:
@@ -62,30 +74,39 @@ class Monitor:
             last = False
             while not last:
                 last = self._stop.wait(_POLL_SECONDS)
-                self._take(self._context.ask(RunStore.status, self._notices_seen))
+                status = self._context.ask(RunStore.status, self._notices_seen)
+                self._show(status)
+                self._publisher.publish(status.updates, last)
+                self._check_workers(status)
+        except RuntimeError:
+            # The client's event loop closes when the run stops waiting for this thread.
+            if not self._stop.is_set():
+                raise
         except HeteroError as error:
             if not self._stop.is_set():
                 run_logger().error("%s", error)
-                self._fail(error)
+                self._connection.fail(error)
                 # This ends whatever else the flow is waiting for, and frees the cluster.
                 with suppress(OSError):
                     self._context.client.close(timeout=2)
 
-    def _take(self, status: Status) -> None:
+    def _show(self, status: Status) -> None:
         self._notices_seen += len(status.notices)
         for notice in status.notices:
             _announce(notice)
         self._display.show(status.progress)
         now = time.monotonic()
         since = {wait: self._waiting_since.get(wait, now) for wait in status.waiting.items()}
-        due = [wait for wait, start in since.items() if now - start > _PATIENCE_SECONDS]
+        due = [wait for wait, start in since.items() if now - start > _ANNOUNCE_WAIT_SECONDS]
         for name, reason in {(key.rpartition("-")[0], reason) for key, reason in due}:
             _announce(Notice(logging.INFO, f"{name or 'The flow'} is waiting for {reason}."))
         self._waiting_since = since | dict.fromkeys(due, float("inf"))
+
+    def _check_workers(self, status: Status) -> None:
         if status.frozen:
             raise HeteroError(
                 f"The worker {status.frozen[0]} holds this run's work, but has been silent for "
-                f"over {self._settings.silence_seconds:g} s. Restart it; if it is only busy in "
+                f"over {self._silence_seconds:g} s. Restart it; if it is only busy in "
                 "code that holds the GIL, raise silence_seconds."
             )
 
@@ -137,7 +158,7 @@ class _Lines:
     def show(self, progress: dict[str, Progress]) -> None:
         if not progress:
             self._last = time.monotonic()
-        elif time.monotonic() - self._last >= _NEWS_SECONDS:
+        elif time.monotonic() - self._last >= _LINE_SECONDS:
             self._last = time.monotonic()
             for each in progress.values():
                 news.info("%s: %d of %d. %s", each.what, each.done, each.total, each.detail)

@@ -1,4 +1,4 @@
-"""How our tasks speak to the user: notices, and progress through long work."""
+"""Notices and progress that our tasks report to the user."""
 
 import logging
 import time
@@ -35,15 +35,18 @@ def log_notice(text: str, level: int = logging.INFO, once: bool = False) -> None
 
 
 def warn(text: str, once: bool = False) -> None:
-    """Tell of a problem. With `once`, only the run's first task to meet it logs it."""
+    """Log a problem. With `once`, only the run's first task to meet it logs it."""
     log_notice(text, logging.WARNING, once)
 
 
 class ProgressReporter:
     """Reports progress to the flow's terminal, and now and then to the log."""
 
-    def __init__(self, context: PlacementContext, what: str, total: int) -> None:
+    def __init__(
+        self, context: PlacementContext, what: str, total: int, is_training: bool = False
+    ) -> None:
         self._context, self._what, self._total = context, what, total
+        self._is_training = is_training
         self._shown, self._detail = 0.0, ""
         self._logged = time.monotonic()
 
@@ -51,7 +54,7 @@ class ProgressReporter:
         now, self._detail = time.monotonic(), detail
         if now - self._shown >= _SHOW_SECONDS:
             self._shown = now
-            progress = Progress(self._what, done, self._total, detail)
+            progress = Progress(self._what, done, self._total, detail, self._is_training)
             self._context.ask(RunStore.put_progress, self._context.annotation.task, progress)
         if now - self._logged >= _LOG_SECONDS:
             self._logged = now
@@ -66,6 +69,8 @@ class ProgressReporter:
     ) -> None:
         with suppress(HeteroError):
             if kind is None:
-                done = Progress(self._what, self._total, self._total, self._detail)
+                done = Progress(
+                    self._what, self._total, self._total, self._detail, self._is_training
+                )
                 self._context.ask(RunStore.put_progress, self._context.annotation.task, done)
             self._context.ask(RunStore.put_progress, self._context.annotation.task, None)

@@ -65,7 +65,7 @@ class _FrozenArrays:
     sources: dict[_Seen, object] | None
 
 
-_frozen: ContextVar[_FrozenArrays | None] = ContextVar("hetero_unchanging", default=None)
+_frozen: ContextVar[_FrozenArrays | None] = ContextVar("hetero_frozen_arrays", default=None)
 
 
 @contextmanager

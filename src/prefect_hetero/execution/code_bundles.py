@@ -5,7 +5,6 @@ edit nor another project's `tasks` can be mistaken for it. The scheduler imports
 """
 
 import asyncio
-import builtins
 import functools
 import hashlib
 import os
@@ -14,8 +13,9 @@ import re
 import socket
 import sys
 import threading
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from importlib import import_module
 from importlib.abc import Loader, MetaPathFinder, SourceLoader
@@ -25,6 +25,8 @@ from types import ModuleType
 from typing import Any
 
 from distributed import Scheduler, SchedulerPlugin, Worker, WorkerPlugin
+
+from prefect_hetero._compat.python_hooks import import_patch
 
 PREFIX = "_project_"
 
@@ -52,11 +54,12 @@ class BundleUpload(SchedulerPlugin):
     """Keeps a bundle on the scheduler and on all workers, late ones too, until its run ends."""
 
     def __init__(self, bundle: Bundle, run: str) -> None:
-        # The coordinator removes the worker plugins whose names end in that of a finished run.
+        # PlacementPlugin removes the worker plugins whose names end in that of a finished run.
         self.name, self._bundle, self._run = f"prefect-hetero{bundle.name}-{run}", bundle, run
 
     async def start(self, scheduler: Scheduler) -> None:
-        _add(self._bundle, self)
+        self._stack = ExitStack()
+        self._stack.enter_context(_importable(self._bundle))
         plugin = pickle.dumps(_BundleOnWorker(self._bundle))
         sending = scheduler.register_worker_plugin(None, plugin, self.name, idempotent=True)
         # A frozen or dying worker must not hold the run up.
@@ -66,7 +69,7 @@ class BundleUpload(SchedulerPlugin):
     def remove_client(self, scheduler: Scheduler, client: str) -> None:
         if client == self._run:
             scheduler.remove_plugin(self.name)
-            _remove(self._bundle, self)
+            self._stack.close()
 
 
 class _BundleOnWorker(WorkerPlugin):
@@ -74,10 +77,11 @@ class _BundleOnWorker(WorkerPlugin):
         self._bundle = bundle
 
     def setup(self, worker: Worker) -> None:
-        _add(self._bundle, self)
+        self._stack = ExitStack()
+        self._stack.enter_context(_importable(self._bundle))
 
     def teardown(self, worker: Worker) -> None:
-        _remove(self._bundle, self)
+        self._stack.close()
 
 
 def fetch(module: str, attributes: Sequence[str]) -> Any:
@@ -91,26 +95,30 @@ def lacking(packages: Iterable[str]) -> list[str]:
 
 
 _bundles: dict[str, Bundle] = {}
-_users: dict[str, set[object]] = {}
+_users: Counter[str] = Counter()
 _lock = threading.Lock()
 
 
-def _add(bundle: Bundle, user: object) -> None:
+@contextmanager
+def _importable(bundle: Bundle) -> Iterator[None]:
+    """Let this process import a bundle. Runs of the same code share its modules."""
+    if bundle.origin == _this_process():
+        yield
+        return
     with _lock:
-        if bundle.origin != _this_process():
-            if bundle.name not in _bundles:
-                _forget_modules(bundle.name)
-            _bundles[bundle.name] = bundle
-            _users.setdefault(bundle.name, set()).add(user)
-            _redirect_imports()
-
-
-def _remove(bundle: Bundle, user: object) -> None:
-    with _lock:
-        _users.get(bundle.name, set()).discard(user)
-        if bundle.name in _users and not _users[bundle.name]:
-            del _users[bundle.name], _bundles[bundle.name]
+        if not _users[bundle.name]:
             _forget_modules(bundle.name)
+        _bundles[bundle.name] = bundle
+        _users[bundle.name] += 1
+    try:
+        with _redirected_imports:
+            yield
+    finally:
+        with _lock:
+            _users[bundle.name] -= 1
+            if not _users[bundle.name]:
+                del _users[bundle.name], _bundles[bundle.name]
+                _forget_modules(bundle.name)
 
 
 def _forget_modules(top: str) -> None:
@@ -118,14 +126,12 @@ def _forget_modules(top: str) -> None:
         sys.modules.pop(name, None)
 
 
-@functools.cache
-def _redirect_imports() -> None:
+def _redirect_imports(stock: Callable[..., ModuleType]) -> Callable[..., ModuleType]:
     """Have `import tasks` mean the bundle's, in that project's code alone.
 
     Such code is known by its `__package__`, which also stays with a function that is pickled by
     value, however often Dask passes it on.
     """
-    stock = builtins.__import__
 
     @functools.wraps(stock)
     def redirected(
@@ -138,7 +144,10 @@ def _redirect_imports() -> None:
         module = stock(f"{bundle.name}.{name}", None, None, fromlist, 0)
         return module if fromlist else sys.modules[f"{bundle.name}.{top}"]
 
-    builtins.__import__ = redirected
+    return redirected
+
+
+_redirected_imports = import_patch(_redirect_imports)
 
 
 class _Finder(MetaPathFinder):

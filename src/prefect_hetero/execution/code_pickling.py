@@ -43,7 +43,7 @@ class CodePlan:
 
 
 class Pickler(cloudpickle.Pickler):
-    """With no cargo, this is cloudpickle's."""
+    """With no plan, this is cloudpickle's."""
 
     def __init__(self, file: Any, plan: CodePlan | None = None, **options: Any) -> None:
         super().__init__(file, **{"protocol": pickle.HIGHEST_PROTOCOL} | options)

@@ -1,7 +1,8 @@
-"""Finds a flow's own modules, and sees to it that the cluster has what its tasks refer to."""
+"""Finds a flow's own modules, and uploads the code that its tasks refer to."""
 
 import functools
 import io
+import pickle
 import re
 import sys
 import sysconfig
@@ -17,14 +18,13 @@ from typing import Any, TypeVar
 
 import cloudpickle
 from distributed import Client
-from distributed.protocol import pickle as dask_pickle
 from prefect.context import FlowRunContext
 
+from prefect_hetero._compat.dask_client import current_client
 from prefect_hetero.clusters.versions import run_on_workers
 from prefect_hetero.execution import code_bundles
-from prefect_hetero.execution.import_graph import ImportGraph
 from prefect_hetero.execution.code_pickling import CachedFunction, CodePlan, Pickler
-from prefect_hetero.placement import confinement
+from prefect_hetero.execution.import_graph import ImportGraph
 from prefect_hetero.placement.context import PlacementContext
 from prefect_hetero.placement.pools import Resources
 
@@ -48,7 +48,9 @@ _UNPICKLABLE = (
     threading.Semaphore,
 )
 
-_projects: weakref.WeakKeyDictionary[Client, "weakref.ref[Project]"] = weakref.WeakKeyDictionary()
+_projects: weakref.WeakKeyDictionary[Client, "weakref.ref[ProjectCode]"] = (
+    weakref.WeakKeyDictionary()
+)
 
 
 class ProjectCode:
@@ -59,7 +61,7 @@ class ProjectCode:
     """
 
     def __init__(self, context: PlacementContext, shared_path: tuple[str, ...]) -> None:
-        self._context, self._shared_path = context, shared_path
+        self.context, self._shared_path = context, shared_path
         self._roots = {Path(context.folder).resolve()}
         self._entries: set[str] = set()
         self._flows: set[str] = set()
@@ -71,11 +73,10 @@ class ProjectCode:
         self._lock = threading.RLock()
         if context.flow_client:
             _projects[context.flow_client] = weakref.ref(self)
-            _watch_graphs()
 
     def plan(self, function: Callable[..., Any] | None = None) -> CodePlan | None:
         """Say how the code of the current flow and of this task is to be pickled."""
-        if self._context.lineage:
+        if self.context.lineage:
             # Inside a task, all of the project's code has arrived in a form that can go on.
             return None
         run = FlowRunContext.get()
@@ -92,13 +93,15 @@ class ProjectCode:
     def pack(
         self, function: Callable[..., Any] | None, needs: set[str], dump: Callable[[Any], T]
     ) -> T:
-        """Call `dump` with a cargo that works, and add the packages that it needs to `needs`."""
+        """Call `dump` with a plan that works, and add the packages that it needs to `needs`."""
         if (plan := self.plan(function)) is None:
             return dump(None)
         try:
             return dump(replace(plan, needs=needs))
         except Exception:
-            unpicklable = {name for name, module in plan.modules.items() if _holds_unpicklable(module)}
+            unpicklable = {
+                name for name, module in plan.modules.items() if _holds_unpicklable(module)
+            }
             if unpicklable <= self._unpicklable:
                 raise
         with self._lock:
@@ -115,8 +118,10 @@ class ProjectCode:
             return None
         known = self._lacks.setdefault(tuple(sorted(pool)), {})
         if new := sorted(needs - known.keys()):
-            names = {worker.address: worker.name for worker in self._context.workers(pool)}
-            found = run_on_workers(self._context.client, code_bundles.lacking, new, workers=list(names))
+            names = {worker.address: worker.name for worker in self.context.workers(pool)}
+            found = run_on_workers(
+                self.context.client, code_bundles.lacking, new, workers=list(names)
+            )
             for package in new:
                 known[package] = [names[at] for at, lacks in found.items() if package in lacks]
         if missing := sorted(package for package in needs if known[package]):
@@ -153,8 +158,8 @@ class ProjectCode:
 
     def _adopt(self, plan: CodePlan) -> None:
         if (bundle := plan.bundle) and bundle.name not in self._sent:
-            self._context.client.register_plugin(
-                code_bundles.BundleUpload(bundle, self._context.annotation.run)
+            self.context.client.register_plugin(
+                code_bundles.BundleUpload(bundle, self.context.annotation.run)
             )
             self._sent.add(bundle.name)
         self._plan, self._planned_for = plan, self._imports()
@@ -242,34 +247,29 @@ def _values(module: ModuleType) -> Iterable[Any]:
                 yield from (each for each in inner if isinstance(each, _UNPICKLABLE))
 
 
-@functools.cache
-def _watch_graphs() -> None:
-    """Dask pickles a graph that the flow itself computes, and would only name its functions."""
-    stock = dask_pickle.dumps
+def dumps_with_code(
+    stock: Callable[..., bytes], value: Any, *, buffer_callback: Any = None, **options: Any
+) -> bytes:
+    """Pickle a graph that the flow itself computes. Dask would only name the flow's functions."""
+    client = current_client.get()
+    project = _projects[client]() if client and client in _projects else None
+    is_on_loop = project and project.context.client.asynchronous
+    if not project or is_on_loop or not (plan := project.plan()) or not plan.modules:
+        return stock(value, buffer_callback=buffer_callback, **options)
+    buffers: list[pickle.PickleBuffer] = []
+    keep = buffer_callback and buffers.append
 
-    @functools.wraps(stock)
-    def dumps(value: Any, *, buffer_callback: Any = None, **options: Any) -> Any:
-        client = confinement.current_client.get()
-        project = _projects[client]() if client and client in _projects else None
-        is_on_loop = project and project._context.client.asynchronous
-        if not project or is_on_loop or not (plan := project.plan()) or not plan.modules:
-            return stock(value, buffer_callback=buffer_callback, **options)
-        buffers: list[Any] = []
-        keep = buffer_callback and buffers.append
+    def dump(plan: CodePlan) -> bytes:
+        buffers.clear()
+        Pickler(file := io.BytesIO(), plan, buffer_callback=keep).dump(value)
+        return file.getvalue()
 
-        def dump(plan: CodePlan) -> bytes:
-            buffers.clear()
-            Pickler(file := io.BytesIO(), plan, buffer_callback=keep).dump(value)
-            return file.getvalue()
-
-        pickled = stock(value, buffer_callback=keep, **options)
-        if _mention_of(tuple(plan.modules)).search(pickled):
-            pickled = project.pack(None, set(), dump)
-        for buffer in buffers:
-            buffer_callback(buffer)
-        return pickled
-
-    dask_pickle.dumps = dumps  # type: ignore[assignment]
+    pickled = stock(value, buffer_callback=keep, **options)
+    if _mention_of(tuple(plan.modules)).search(pickled):
+        pickled = project.pack(None, set(), dump)
+    for buffer in buffers:
+        buffer_callback(buffer)
+    return pickled
 
 
 @functools.lru_cache(maxsize=4)

@@ -1,29 +1,28 @@
-"""A run's link to its cluster."""
+"""A run's connection to its cluster."""
 
-import asyncio
 import logging
 import os
 import sys
-import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, cast
 
-from distributed import Client
-from prefect_dask.client import PrefectDaskClient
+from distributed import Client, SchedulerPlugin, WorkerPlugin
 
+from prefect_hetero._compat import dask_client
 from prefect_hetero.clusters.adaptive.requests import growing_pools
 from prefect_hetero.clusters.base import ClusterSettings, Target, shown_address
 from prefect_hetero.clusters.rmm import dask_cuda_options
 from prefect_hetero.clusters.rmm_setup import RMMInstaller
 from prefect_hetero.clusters.versions import check_cluster
-from prefect_hetero.diagnostics.monitor import Monitor
 from prefect_hetero.diagnostics.progress import log_notice, run_logger, warn
 from prefect_hetero.errors import HeteroError, PlacementError
+from prefect_hetero.execution import gpu_graphs
 from prefect_hetero.execution.api_route import relay_api
-from prefect_hetero.execution.code_upload import ProjectCode
+from prefect_hetero.execution.code_upload import ProjectCode, dumps_with_code
+from prefect_hetero.execution.worker import HeteroWorkerPlugin
 from prefect_hetero.placement import confinement
 from prefect_hetero.placement.annotation import PlacementAnnotation
 from prefect_hetero.placement.calls import SchedulerLost
@@ -38,16 +37,16 @@ from prefect_hetero.placement.pools import (
     explain_no_worker,
     fits,
 )
+from prefect_hetero.placement.run_state import run_states
 from prefect_hetero.placement.scheduler import RUN_ENDED, PlacementPlugin
-from prefect_hetero.placement.worker import PoolMember
-from prefect_hetero.run_store import shared
-from prefect_hetero.run_store.plugin import RunStore
+from prefect_hetero.run_store.plugin import RunStore, collect_results
+from prefect_hetero.utils.waiting import wait_until
 
-_POLL_SECONDS = 0.1
 _FLUSH_SECONDS = 25
-_HANDSHAKE_SECONDS = 2
 # A worker's first run makes it import Prefect, which is slow on a busy machine.
 _SET_UP_SECONDS = 60
+
+_patches_checked = False
 
 
 class Connection:
@@ -55,15 +54,16 @@ class Connection:
 
     Attributes:
         project: The run's own code.
-        results: The small results that have arrived unasked, pickled, by Dask key.
-        unfinished: What is left to do before the cluster is whole.
+        results: The small results that the scheduler has pushed, pickled, by Dask key.
+        unfinished: What is left to do before all workers have started.
+        fixed_workers: The run's policy and all its workers, if the cluster cannot grow.
         on_failure: Called when the cluster can no longer finish the run's work.
     """
 
     def __init__(self, context: PlacementContext) -> None:
         self.context = context
         self.project = ProjectCode(context, ())
-        self.results = confinement.collect_results(context.client) if context.flow_client else {}
+        self.results = collect_results(context.client) if context.flow_client else {}
         self.on_failure: list[Callable[[Exception], None]] = []
         self.unfinished: Callable[[], None] | None = None
         self.address: str = address_of(context.client)
@@ -108,10 +108,12 @@ class Connection:
 @contextmanager
 def connect(target: Target, settings: ClusterSettings) -> Iterator[Connection]:
     """Join a cluster for one run. Leaving releases all that the run holds there."""
-    confinement.install()
+    confinement.install(gpu_graphs.for_scheduler)
+    dask_client.on_pickle(dumps_with_code)
     with ExitStack() as stack:
         client = open_client(target)
         stack.callback(_close, client)
+        _check_patches_once(client)
         context = PlacementContext(
             PlacementAnnotation(client.id),
             os.getcwd(),
@@ -127,7 +129,7 @@ def connect(target: Target, settings: ClusterSettings) -> Iterator[Connection]:
         policy = RunPolicy(settings.wait_seconds, settings.silence_seconds)
         context.ask(PlacementPlugin.open_run, policy)
         context.ask(RunStore.open_run)
-        _register(client, PoolMember(), "workers", settings.silence_seconds)
+        _register(client, HeteroWorkerPlugin(), "workers", settings.silence_seconds)
         is_early = bool(target.starting and target.expect.get("cpu"))
         first = {"cpu": target.expect["cpu"]} if is_early else target.expect
         if target.starting and not is_early:
@@ -140,9 +142,8 @@ def connect(target: Target, settings: ClusterSettings) -> Iterator[Connection]:
             context.ask(PlacementPlugin.open_run, policy)
 
         confinement.flow_annotations[client] = context.annotation
-        shared.flow_clients[client.id] = client
-        stack.callback(shared.forget_shared, client.id)
-        stack.callback(shared.flow_clients.pop, client.id)
+        run_states[client.id].flow_client = client
+        stack.callback(run_states.close, client.id)
         stack.callback(confinement.flow_annotations.pop, client)
         if not target.local:
             stack.enter_context(relay_api(context))
@@ -177,12 +178,11 @@ def connect(target: Target, settings: ClusterSettings) -> Iterator[Connection]:
                     "This cluster has only GPU workers, so they serve as both pools.",
                     logging.WARNING,
                 )
-        stack.enter_context(Monitor(context, settings, connection.fail))
         yield connection
 
 
-class HeteroClient(PrefectDaskClient):
-    """Dask's time limit covers opening a connection, but not the wait for its first answer."""
+class HeteroClient(dask_client.HandshakeTimeoutClient):
+    """The client of a flow run."""
 
     def start(self, **options: Any) -> None:
         try:
@@ -191,10 +191,6 @@ class HeteroClient(PrefectDaskClient):
             # Dask closes it only after an OSError. It would stay this process's default client.
             _close(self)
             raise
-
-    async def _ensure_connected(self, timeout: float | None = None) -> None:
-        limit = timeout and timeout + _HANDSHAKE_SECONDS
-        await asyncio.wait_for(super()._ensure_connected(timeout), limit)
 
 
 def address_of(client: Client) -> str:
@@ -218,7 +214,16 @@ def open_client(target: Target) -> Client:
         ) from None
 
 
-def _register(client: Client, plugin: Any, where: str, seconds: float) -> None:
+def _check_patches_once(client: Client) -> None:
+    global _patches_checked
+    if not _patches_checked:
+        dask_client.check_patches(client)
+        _patches_checked = True
+
+
+def _register(
+    client: Client, plugin: SchedulerPlugin | WorkerPlugin, where: str, seconds: float
+) -> None:
     try:
         client.sync(client.register_plugin, plugin, callback_timeout=max(seconds, _SET_UP_SECONDS))
     except TimeoutError:
@@ -239,32 +244,30 @@ def _wait_for_workers(
     seconds: float,
     starting: Future[None] | None = None,
 ) -> list[WorkerInfo]:
-    deadline = time.monotonic() + seconds
-    while True:
+    workers: list[WorkerInfo] = []
+
+    def short_pool() -> str | None:
+        found = Counter(worker.pool for worker in workers)
+        return next((pool for pool in ("cpu", "gpu") if found[pool] < expect.get(pool, 0)), None)
+
+    def have_joined() -> bool:
         if starting and starting.done():
             starting.result()
-        elif starting:
-            # The start has a time limit of its own.
-            deadline = time.monotonic() + max(seconds, _SET_UP_SECONDS)
         # A worker counts once it has its marker.
-        workers = context.workers(CPU_POOL) + context.workers(GPU_POOL)
-        found = Counter(worker.pool for worker in workers)
-        short = next((pool for pool in ("cpu", "gpu") if found[pool] < expect.get(pool, 0)), None)
-        if short is None and len(workers) >= expect.get("any", 0):
-            return workers
-        if time.monotonic() >= deadline:
-            if short is None:
-                return workers
-            raise PlacementError(
-                explain_no_worker(
-                    f"The run, which waits for {expect[short]} of them,",
-                    CPU_POOL if short == "cpu" else GPU_POOL,
-                    workers,
-                    address_of(context.client),
-                    seconds,
-                )
-            )
-        time.sleep(_POLL_SECONDS)
+        workers[:] = context.workers(CPU_POOL) + context.workers(GPU_POOL)
+        return short_pool() is None and len(workers) >= expect.get("any", 0)
+
+    timeout = seconds
+    if starting and not starting.done():
+        # The start has a time limit of its own.
+        wait_until(lambda: starting.done() or have_joined())
+        timeout = max(seconds, _SET_UP_SECONDS)
+    if not wait_until(have_joined, timeout) and (short := short_pool()):
+        what = f"The run, which waits for {expect[short]} of them,"
+        pool = CPU_POOL if short == "cpu" else GPU_POOL
+        address = address_of(context.client)
+        raise PlacementError(explain_no_worker(what, pool, workers, address, seconds))
+    return workers
 
 
 def _flush_workers(connection: Connection) -> None:

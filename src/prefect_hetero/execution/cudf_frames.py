@@ -12,7 +12,6 @@ from importlib.util import find_spec
 from typing import Any, Self
 
 import cloudpickle
-from dask.base import tokenize
 from dask.typing import Key
 from distributed import Future, get_worker
 
@@ -25,9 +24,10 @@ from prefect_hetero._compat.cudf_expressions import (
     is_cudf,
     new_collection,
 )
+from prefect_hetero._compat.dataframes import meta_of
+from prefect_hetero._compat.provenance import bookkeeping_columns
 from prefect_hetero.clusters.gpus import current_gpu
 from prefect_hetero.execution import gpu_graphs
-from prefect_hetero._compat.provenance import bookkeeping_columns
 from prefect_hetero.placement.annotation import PlacementAnnotation
 from prefect_hetero.placement.context import PlacementContext, current_context
 from prefect_hetero.placement.pinning import hand_over, is_repeatable, pin, unpin
@@ -36,7 +36,7 @@ from prefect_hetero.placement.pools import GPU, GPU_POOL
 
 def as_cudf(frame: Any) -> Any:
     """Return a frame with cuDF partitions, in the form that this process can hold."""
-    if is_cudf(frame._meta):
+    if is_cudf(meta_of(frame)):
         return frame
     is_native = _has_cudf() if current_context() is None else _on_gpu_worker()
     return new_collection((ToCudf if is_native else ToPandas)(frame.expr))
@@ -51,11 +51,11 @@ def portable(collection: Any, producer: PlacementAnnotation) -> Any:
     annotation = annotation or (producer if producer.task else replace(producer, pool=GPU_POOL))
     is_bare = isinstance(frame.expr, ToCudf) and not gpu_graphs.holds_gpu_objects(frame.expr.frame)
     inner = frame.expr.frame if is_bare else _detach(frame)
-    return pin(new_collection(ToPandas(inner) if is_cudf(frame._meta) else inner), annotation)
+    return pin(new_collection(ToPandas(inner) if is_cudf(meta_of(frame)) else inner), annotation)
 
 
 def receive(collection: Any, producer: PlacementAnnotation, context: PlacementContext) -> Any:
-    """Prepare a collection that was built under `maker` for use in `scope`."""
+    """Prepare a collection that was built under `producer` for use in `context`."""
     collection, annotation = unpin(collection)
     producer = annotation or producer
     if not _is_converted(collection):
@@ -91,7 +91,7 @@ class InPlace:
     @classmethod
     def of(cls, frame: Any) -> Self:
         inner, producer = unpin(frame)
-        if is_cudf(inner._meta) or _is_converted(inner):
+        if is_cudf(meta_of(inner)) or _is_converted(inner):
             return cls(unconverted(inner), True, producer)
         return cls(frame)
 
@@ -99,12 +99,14 @@ class InPlace:
         """Send the Dask work that is started in this context to the frame's pool."""
         context = current_context()
         return (
-            context.on_behalf_of(self.producer).entered() if context and self.producer else nullcontext()
+            context.on_behalf_of(self.producer).entered()
+            if context and self.producer
+            else nullcontext()
         )
 
     def result(self, frame: Any) -> Any:
         """Return what those steps have made, in the form that the frame was given in."""
-        if self.is_cudf and not is_cudf(frame._meta):
+        if self.is_cudf and not is_cudf(meta_of(frame)):
             frame = new_collection(ToPandas(frame.expr))
         return pin(frame, self.producer) if self.producer else frame
 
@@ -141,16 +143,16 @@ def _detach(frame: Any) -> Detached:
 
     Pickler(original := io.BytesIO()).dump(frame)
     optimized = frame.optimize()
-    return Detached(
+    return Detached.like(
+        frame,
         graph=gpu_graphs.pickle_graph(optimized.__dask_graph__()),
         keys=optimized.__dask_keys__(),
         futures=futures,
         original=original.getvalue(),
-        meta=ToPandas.operation(frame._meta),
+        meta=ToPandas.operation(meta_of(frame)),
         divisions=optimized.divisions,
         bookkeeping_names=sorted(bookkeeping_columns(frame)),
         is_repeatable=is_repeatable(frame.expr),
-        _determ_token=tokenize(frame),
     )
 
 

@@ -11,19 +11,19 @@ from distributed import Future
 from prefect import State
 from prefect.futures import PrefectFuture
 from prefect.states import Crashed
-from prefect_dask.task_runners import PrefectDaskFuture
 
+from prefect_hetero._compat.prefect_dask import ResubmittableFuture
 from prefect_hetero.execution.outcomes import Failure, Outcome
 from prefect_hetero.placement.context import PlacementContext
 
 R = TypeVar("R")
 
 
-class HeteroFuture(PrefectDaskFuture[R]):
+class HeteroFuture(ResubmittableFuture[R]):
     """Always ends in a state, even when Dask loses, refuses or cancels the task.
 
     Attributes:
-        stand_in: The outcome made in this process, for a task that has none in the cluster.
+        local_outcome: The outcome made in this process, for a task that has none in the cluster.
     """
 
     def __init__(
@@ -55,12 +55,9 @@ class HeteroFuture(PrefectDaskFuture[R]):
             self._settled.set()
             callbacks, self._callbacks = self._callbacks, []
         for callback in callbacks:
-            # As with concurrent.futures, one caller's error must not keep the news from the rest.
+            # As with concurrent.futures, one caller's error must not keep the others from being called.
             with suppress(Exception):
                 callback(self)
-
-    def rewrap(self, future: Future[Any]) -> None:
-        self._wrapped_future = future
 
     def add_done_callback(self, fn: Callable[[PrefectFuture[R]], None]) -> None:
         with self._lock:
@@ -81,15 +78,15 @@ class HeteroFuture(PrefectDaskFuture[R]):
     def wait(self, timeout: float | None = None) -> None:
         if self.wait_settled(timeout):
             with self._loading:
-                self._final_state = self._final_state or self._load()
+                self.final_state = self.final_state or self._load()
 
     def result(self, timeout: float | None = None, raise_on_failure: bool = True) -> R:
         self.wait(timeout)
-        if self._final_state is None:
+        if self.final_state is None:
             raise TimeoutError(
                 f"Task run {self.task_run_id} did not complete within {timeout} seconds"
             )
-        if raise_on_failure and self._cause and self._final_state.is_pending():
+        if raise_on_failure and self._cause and self.final_state.is_pending():
             # Prefect would say only that this task never ran.
             raise self._cause.error()
         return super().result(raise_on_failure=raise_on_failure)
@@ -98,7 +95,7 @@ class HeteroFuture(PrefectDaskFuture[R]):
         try:
             copy, self._copy = self._copy, None
             outcome: Outcome = self.local_outcome or (
-                pickle.loads(copy) if copy else self._wrapped_future.result()
+                pickle.loads(copy) if copy else self.wrapped_future.result()
             )
             self._cause = outcome.failure
             return outcome.open(self.context)

@@ -28,7 +28,9 @@ def for_scheduler(expression: Any) -> Any:
     """Return the expression, or if it holds objects of the GPU, its graph with those sealed."""
     if not holds_gpu_objects(expression):
         return expression
-    return PickledGraph(pickle_graph(expression.__dask_graph__()), expression.__dask_annotations__())
+    return PickledGraph(
+        pickle_graph(expression.__dask_graph__()), expression.__dask_annotations__()
+    )
 
 
 def holds_gpu_objects(value: Any) -> bool:
@@ -50,7 +52,9 @@ def pickle_graph(graph: Any) -> bytes:
 
 
 def _is_gpu_object(value: Any) -> bool:
-    module_name = value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", None)
+    module_name = (
+        value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", None)
+    )
     return str(module_name or type(value).__module__).partition(".")[0] in _GPU_PACKAGES
 
 

@@ -1,4 +1,4 @@
-"""A finished task run, in the form in which it lies in the cluster."""
+"""A finished task run, as the cluster stores it."""
 
 import pickle
 import traceback

@@ -2,7 +2,6 @@
 
 import asyncio
 import pickle
-import time
 from dataclasses import dataclass, field
 from typing import Any
 from uuid import UUID
@@ -12,20 +11,22 @@ from prefect import State
 from prefect.states import Crashed
 from prefect.task_engine import run_task_async, run_task_sync
 
-from prefect_hetero.errors import HeteroError
 from prefect_hetero._compat import prefect_engine
-from prefect_hetero.execution.task_body import TaskBody
+from prefect_hetero._compat.dask_client import worker_only_context
+from prefect_hetero.errors import HeteroError
 from prefect_hetero.execution.outcomes import Outcome
-from prefect_hetero.execution.serialization import SerializedValue
 from prefect_hetero.execution.run_context import RunContext, entered
+from prefect_hetero.execution.serialization import SerializedValue
+from prefect_hetero.execution.task_body import TaskBody, profiled_as
 from prefect_hetero.placement import confinement
 from prefect_hetero.placement.annotation import PlacementAnnotation
 from prefect_hetero.placement.context import PlacementContext
+from prefect_hetero.placement.run_state import RunningTask, run_states
 from prefect_hetero.placement.tags import TagResources
-from prefect_hetero.placement.worker import on_cancel
 from prefect_hetero.run_store.plugin import RunStore
 from prefect_hetero.run_store.records import LARGEST_COPY, Attempts
 from prefect_hetero.run_store.shared import Shared
+from prefect_hetero.utils.waiting import wait_until
 
 _EVENT_SECONDS = 2
 _KEEP_SECONDS = 30
@@ -46,7 +47,7 @@ class TaskHeader:
 
 @dataclass(frozen=True)
 class TaskPayload:
-    """The rest of it, which the worker fetches from the scheduler.
+    """The rest of a task, which the worker fetches from the scheduler.
 
     Attributes:
         call: The task, its parameters, and the context that is its own.
@@ -57,8 +58,8 @@ class TaskPayload:
 
 
 def run_prefect_task(header: TaskHeader, *upstream: Outcome) -> Outcome:
-    with confinement.profiled_as(None):
-        return confinement.clean_context().run(_run_once, header, upstream)
+    with profiled_as(None):
+        return worker_only_context().run(_run_once, header, upstream)
 
 
 def _run_once(header: TaskHeader, upstream: tuple[Outcome, ...]) -> Outcome:
@@ -70,7 +71,8 @@ def _run_once(header: TaskHeader, upstream: tuple[Outcome, ...]) -> Outcome:
     if attempts.finished:
         return _recall(header, attempts)
     body = TaskBody(context, attempts.count)
-    confinement.running[key], on_cancel[key] = context, body.cancel
+    running = run_states[context.annotation.run].tasks
+    running[key] = RunningTask(context, body.cancel)
     try:
         run_context = header.run_context.get()
         with context.entered(), entered(run_context, context):
@@ -81,11 +83,11 @@ def _run_once(header: TaskHeader, upstream: tuple[Outcome, ...]) -> Outcome:
             # The next task may kill this worker, and with it the report of this one's state.
             prefect_engine.wait_for_events(_EVENT_SECONDS)
         if not context.cancelled.is_set():
-            _secure(outcome, context)
+            _store(outcome, context)
         return outcome
     finally:
-        del on_cancel[key]
-        confinement.end_task(key)
+        confinement.release(context.futures)
+        del running[key]
 
 
 def _run(
@@ -100,7 +102,9 @@ def _run(
         task, parameters, dependencies, own = payload.call.open(
             context, lambda i: upstream[i].open(context)
         )
-        wait_for = payload.wait_for and payload.wait_for.open(context, lambda i: upstream[i].bare_state())
+        wait_for = payload.wait_for and payload.wait_for.open(
+            context, lambda i: upstream[i].bare_state()
+        )
     except ImportError as error:
         raise HeteroError(
             f"The Dask worker {get_worker().name} cannot load this task: {error}. Install "
@@ -124,16 +128,17 @@ def _run(
     return state
 
 
-def _secure(outcome: Outcome, context: PlacementContext) -> None:
+def _store(outcome: Outcome, context: PlacementContext) -> None:
     """Have the scheduler keep what the result points to, and remember that the task is done."""
     key, unknown = context.annotation.task, list(outcome.keys)
-    # The graph that makes these keys travels apart from this call, and may still be on its way.
-    deadline = time.monotonic() + _KEEP_SECONDS
-    while unknown and (unknown := context.ask(RunStore.keep, key, unknown)):
-        pending = {future.key for future in context.futures if not future.done()}
-        if pending.isdisjoint(unknown) or time.monotonic() > deadline:
-            break
-        time.sleep(0.01)
+
+    def is_kept() -> bool:
+        # The graph that makes these keys travels apart from this call, and may be on its way.
+        unknown[:] = context.ask(RunStore.keep, key, unknown)
+        return {future.key for future in context.futures if not future.done()}.isdisjoint(unknown)
+
+    if unknown:
+        wait_until(is_kept, _KEEP_SECONDS, interval=0.01)
     copy = pickle.dumps(outcome) if outcome.__sizeof__() <= LARGEST_COPY else None
     context.ask(RunStore.finish, key, copy)
 

@@ -1,16 +1,17 @@
-"""Objects that a process loads once for a run, such as a model on its card."""
+"""Objects that a process loads once for a run, such as a model on its GPU."""
 
 import gc
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 from prefect_hetero.clusters.gpus import free_cupy_pool
-from prefect_hetero.placement import confinement
+from prefect_hetero.placement.confinement import annotation_of_dask_task
 from prefect_hetero.placement.context import current_context
-from prefect_hetero.run_store import shared
+from prefect_hetero.placement.run_state import UNKNOWN_RUN, run_states
 
 
 @dataclass
@@ -19,18 +20,16 @@ class _Slot:
     value: list[Any] = field(default_factory=list)
 
 
-_slots: dict[tuple[str, str], _Slot] = {}
-
-
 def this_run() -> str:
-    """Return the run that this thread works for, or "" if it is no task's or Dask step's."""
+    """Return the run that this thread works for, if it runs a Prefect task or a Dask task."""
     context = current_context()
-    annotation = context.annotation if context else confinement.annotation_of_dask_task()
-    return annotation.run if annotation else ""
+    annotation = context.annotation if context else annotation_of_dask_task()
+    return annotation.run if annotation else UNKNOWN_RUN
 
 
 def get(run: str, name: str, load: Callable[[], Any]) -> Any:
-    slot = _slots.setdefault((run, name), _Slot())
+    """Return a run's object of this name, which is loaded on first use."""
+    slot = run_states[run].resource(_slots).setdefault(name, _Slot())
     with slot.lock:
         if not slot.value:
             slot.value.append(load())
@@ -38,16 +37,24 @@ def get(run: str, name: str, load: Callable[[], Any]) -> Any:
 
 
 def drop(run: str, name: str | None = None) -> None:
-    """Forget one of a run's objects, or all, and hand their memory back to the card."""
-    # What a user's own thread loaded belongs to no known run, and must not outlive every run.
-    keys = [key for key in list(_slots) if key[0] in (run, "") and name in (None, key[1])]
-    for key in keys:
-        _slots.pop(key, None)
-    if keys:
+    """Forget one of a run's objects, or all, and free their GPU memory."""
+    for owner in {run, UNKNOWN_RUN}:
+        _drop(run_states[owner].resource(_slots), name)
+
+
+@contextmanager
+def _slots() -> Iterator[dict[str, _Slot]]:
+    slots: dict[str, _Slot] = {}
+    yield slots
+    _drop(slots, None)
+
+
+def _drop(slots: dict[str, _Slot], name: str | None) -> None:
+    names = [each for each in list(slots) if name in (None, each)]
+    for each in names:
+        slots.pop(each, None)
+    if names:
         gc.collect()
         if (torch := sys.modules.get("torch")) and hasattr(torch, "cuda"):
             torch.cuda.empty_cache()
         free_cupy_pool()
-
-
-shared.on_forget.append(drop)

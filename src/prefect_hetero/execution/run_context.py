@@ -2,6 +2,7 @@
 
 import copy
 import threading
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -13,13 +14,13 @@ from prefect.context import FlowRunContext, SettingsContext, SyncClientContext
 from prefect.logging.configuration import ensure_logging_setup
 from prefect.task_runners import TaskRunner
 
-from prefect_hetero.clusters.versions import Versions, check_this_worker, own_versions
 from prefect_hetero._compat import prefect_engine
+from prefect_hetero.clusters.versions import Versions, check_this_worker, own_versions
 from prefect_hetero.execution.api_route import find_api
-from prefect_hetero.execution.serialization import SerializedValue, pack
 from prefect_hetero.execution.code_pickling import CodePlan
+from prefect_hetero.execution.serialization import SerializedValue, pack
 from prefect_hetero.placement.context import PlacementContext
-from prefect_hetero.placement.worker import on_run_end
+from prefect_hetero.placement.run_state import run_states
 
 _DRAIN_SECONDS = 10
 
@@ -51,9 +52,7 @@ class RunContext:
             flow = run.model_copy(update={"flow": None, "parameters": None}).serialize()
             # The real flow would drag along everything that its function refers to.
             flow["flow"] = run.flow and Flow(elsewhere, run.flow.name, version=run.flow.version)
-            parameters = {
-                k: _portable(v, context, plan) for k, v in (run.parameters or {}).items()
-            }
+            parameters = {k: _portable(v, context, plan) for k, v in (run.parameters or {}).items()}
         packed = pack(parameters, context.annotation, plan=plan)
         return cls(settings, flow, packed, prefect_engine.deployment_context(), runner)
 
@@ -84,15 +83,22 @@ class _Rebuilt:
                     detached=True,
                 )
 
-    def close(self, last_for_server: bool) -> None:
-        if last_for_server:
+        _contexts_by_server[self.url] += 1
+
+    def close_if_unused(self) -> None:
+        if self.users or not self.ended:
+            return
+        _contexts_by_server[self.url] -= 1
+        if not _contexts_by_server[self.url]:
+            del _contexts_by_server[self.url]
             with self.settings.model_copy():
                 prefect_engine.drain(_DRAIN_SECONDS)
         self.api.client.__exit__(None, None, None)
         self._route.close()
 
 
-_rebuilt: dict[tuple[str, int], _Rebuilt] = {}
+# Prefect's senders of events and logs are shared by all runs that report to one server.
+_contexts_by_server: Counter[str | None] = Counter()
 _last_settings: tuple[dict[str, Any], SettingsContext] | None = None
 _lock = threading.RLock()
 
@@ -108,12 +114,12 @@ def _settings_from(fields: dict[str, Any]) -> SettingsContext:
 @contextmanager
 def entered(run_context: RunContext, context: PlacementContext) -> Iterator[None]:
     """Put this thread in the flow's context."""
-    run = context.annotation.run
+    state = run_states[context.annotation.run]
     with _lock:
-        if (run, id(run_context)) not in _rebuilt:
-            _rebuilt[run, id(run_context)] = _Rebuilt(run_context, context)
-            on_run_end[run] = lambda: _end(run)
-        live = _rebuilt[run, id(run_context)]
+        contexts = state.resource(_rebuilt_contexts)
+        if id(run_context) not in contexts:
+            contexts[id(run_context)] = _Rebuilt(run_context, context)
+        live = contexts[id(run_context)]
         live.users += 1
     try:
         with ExitStack() as stack:
@@ -127,17 +133,20 @@ def entered(run_context: RunContext, context: PlacementContext) -> Iterator[None
     finally:
         with _lock:
             live.users -= 1
-            if live.ended:
-                _end(run)
+            # A task that outlives its run has to clean up after itself.
+            live.ended |= state.is_closed
+            live.close_if_unused()
 
 
-def _end(run: str) -> None:
+@contextmanager
+def _rebuilt_contexts() -> Iterator[dict[int, _Rebuilt]]:
+    contexts: dict[int, _Rebuilt] = {}
+    yield contexts
     with _lock:
-        for name, live in list(_rebuilt.items()):
-            live.ended |= name[0] == run
-            if live.ended and not live.users:
-                del _rebuilt[name]
-                live.close(all(other.url != live.url for other in _rebuilt.values()))
+        for live in contexts.values():
+            if not live.ended:
+                live.ended = True
+                live.close_if_unused()
 
 
 def _portable(value: Any, context: PlacementContext, plan: CodePlan | None) -> Any:

@@ -11,12 +11,13 @@ from distributed import Future
 
 from prefect_hetero.execution.outcomes import Outcome
 from prefect_hetero.execution.remote import TaskHeader, run_prefect_task
+from prefect_hetero.execution.worker import EXECUTOR
 from prefect_hetero.placement import confinement
 from prefect_hetero.placement.annotation import SENT, PlacementAnnotation
 from prefect_hetero.placement.context import PlacementContext
 from prefect_hetero.placement.pools import Resources
 from prefect_hetero.placement.scheduler import DESCRIPTION
-from prefect_hetero.placement.worker import EXECUTOR
+from prefect_hetero.run_store.plugin import send_payload
 
 _LARGEST_BATCH = 32
 
@@ -32,7 +33,7 @@ class TaskMessage:
 
 
 class _Batch:
-    """Tasks of one `.map` that are yet to be sent. The first lots are small, to start soon."""
+    """Tasks of one `.map` that are yet to be sent. The first batches are small, to start soon."""
 
     def __init__(self, task: object) -> None:
         self.task = task
@@ -61,7 +62,7 @@ class _Batch:
             raise
 
 
-_batch: ContextVar[_Batch | None] = ContextVar("hetero_lot", default=None)
+_batch: ContextVar[_Batch | None] = ContextVar("hetero_batch", default=None)
 
 
 @contextmanager
@@ -87,7 +88,9 @@ def send(
     # A task with inputs goes alone, as Dask drops a whole graph if one of its inputs is gone.
     batch = _batch.get()
     batch = batch if batch and batch.task is task and not inputs else None
-    future = batch.add(message, need, context) if batch else _submit([message], inputs, need, context)[0]
+    future = (
+        batch.add(message, need, context) if batch else _submit([message], inputs, need, context)[0]
+    )
     context.futures.add(future)
     return future
 
@@ -101,7 +104,7 @@ def _submit(
     confinement.free_slot()
     by_key = {message.annotation.task: message for message in messages}
     for key, message in by_key.items():
-        confinement.send_payload(context.client, message.annotation.run, key, message.payload)
+        send_payload(context.client, message.annotation.run, key, message.payload)
     annotations = {
         SENT: {key: message.annotation.to_dict() for key, message in by_key.items()}.get,
         DESCRIPTION: {key: message.description for key, message in by_key.items()}.get,

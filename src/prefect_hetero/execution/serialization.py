@@ -1,4 +1,4 @@
-"""Pickles a task's inputs and results ourselves, as Dask and Prefect together would spoil them.
+"""Pickles a task's inputs and results ourselves, as Dask and Prefect together would lose information.
 
 Dask's futures pickle as bare keys, its lazy collections forget their pool, and Prefect's
 annotations come back wrapped twice.
@@ -15,20 +15,20 @@ from typing import Any
 
 from dask.array import Array
 from dask.bag import Bag
-from dask.dataframe.dask_expr import FrameBase
 from dask.delayed import Delayed, DelayedLeaf
 from dask.typing import Key
 from distributed import Future
 from prefect.futures import PrefectFuture
 from prefect.utilities.annotations import BaseAnnotation
 
-from prefect_hetero._compat.cudf_expressions import is_cudf
+from prefect_hetero._compat.cudf_expressions import FrameBase, is_cudf
 from prefect_hetero.execution.buffers import LARGE, Buffer, RepeatedValues
-from prefect_hetero.execution.cudf_frames import portable, receive, reduce_plain
 from prefect_hetero.execution.code_pickling import CodePlan, Pickler
-from prefect_hetero.placement import confinement
+from prefect_hetero.execution.cudf_frames import portable, receive, reduce_plain
 from prefect_hetero.placement.annotation import PlacementAnnotation
+from prefect_hetero.placement.builtin import builtin_of
 from prefect_hetero.placement.context import PlacementContext
+from prefect_hetero.run_store.plugin import adopt
 from prefect_hetero.run_store.shared import Shared
 
 Reduced = tuple[Callable[..., Any], tuple[Any, ...]]
@@ -43,7 +43,7 @@ class SerializedValue:
     Attributes:
         collections: The Dask collections in the value, pickled apart.
         keys: The keys of the Dask futures in it.
-        maker: The label under which its collections were built.
+        producer: The annotation under which its collections were built.
         buffers: The memory of its large arrays.
     """
 
@@ -59,8 +59,8 @@ class SerializedValue:
         return len(self.body) + len(self.collections) + sum(map(len, own))
 
     def open(self, context: PlacementContext, upstream: Callable[[int], Any] | None = None) -> Any:
-        """Unpickle the value for use in `scope`. `upstream` resolves its Prefect futures."""
-        restored = _Restored(confinement.adopt(context.client, self.keys) if self.keys else {}, upstream)
+        """Unpickle the value for use in `context`. `upstream` resolves its Prefect futures."""
+        restored = _Restored(adopt(context.client, self.keys) if self.keys else {}, upstream)
         context.futures.update(restored.futures.values())
         token = _restored.set(restored)
         try:
@@ -147,7 +147,7 @@ class _Restored:
     collections: list[Any] = field(default_factory=list)
 
 
-_restored: ContextVar[_Restored] = ContextVar("hetero_parcel")
+_restored: ContextVar[_Restored] = ContextVar("hetero_restored")
 
 
 def _as_result(future: PrefectFuture[Any]) -> Reduced:
@@ -156,10 +156,9 @@ def _as_result(future: PrefectFuture[Any]) -> Reduced:
 
 def _is_our_task(function: FunctionType) -> bool:
     """A task's name stands for the Task, so its function would otherwise be pickled by value."""
-    module = function.__module__ or ""
-    if not module.startswith("prefect_hetero."):
+    if not builtin_of(function):
         return False
-    named = getattr(import_module(module), function.__qualname__, None)
+    named = getattr(import_module(function.__module__), function.__qualname__, None)
     return getattr(named, "fn", None) is function
 
 

@@ -1,4 +1,4 @@
-"""Sends one flow's tasks to the cluster, and sees each of them to a true final state."""
+"""Sends one flow's tasks to the cluster, and makes sure that each ends in a true final state."""
 
 import contextvars
 import copy
@@ -15,6 +15,7 @@ from distributed import Future, KilledWorker
 from prefect import State, Task, states
 from prefect.context import (
     AssetContext,
+    FlowRunContext,
     SettingsContext,
     TagsContext,
     TaskRunContext,
@@ -25,17 +26,22 @@ from prefect.utilities.annotations import allow_failure
 from prefect.utilities.collections import visit_collection
 from prefect.utilities.engine import collect_task_run_inputs_sync
 
-from prefect_hetero.errors import HeteroError, PlacementError
 from prefect_hetero._compat import prefect_engine
+from prefect_hetero.errors import HeteroError, PlacementError
 from prefect_hetero.execution.buffers import RepeatedValues
 from prefect_hetero.execution.connection import Connection
-from prefect_hetero.execution.describing import describe
 from prefect_hetero.execution.futures import HeteroFuture
 from prefect_hetero.execution.outcomes import Failure, Outcome
-from prefect_hetero.execution.serialization import SerializedValue, Reduced, as_upstream, as_value, pack
-from prefect_hetero.execution.remote import TaskPayload, TaskHeader
+from prefect_hetero.execution.remote import TaskHeader, TaskPayload
 from prefect_hetero.execution.run_context import RunContext, elsewhere
 from prefect_hetero.execution.sending import TaskMessage, send
+from prefect_hetero.execution.serialization import (
+    Reduced,
+    SerializedValue,
+    as_upstream,
+    as_value,
+    pack,
+)
 from prefect_hetero.placement.annotation import PlacementAnnotation
 from prefect_hetero.placement.pools import CPU_POOL, Resources, pool_of
 from prefect_hetero.run_store.shared import Shared
@@ -181,8 +187,12 @@ class Submitter:
             context.tag_resources,
             submission.run_context,
         )
-        submission.inputs = tuple(up.local_outcome or up.wrapped_future for up in submission.upstream)
-        message = TaskMessage(header, annotation, describe(task, submission.task_run_id), submission.payload)
+        submission.inputs = tuple(
+            up.local_outcome or up.wrapped_future for up in submission.upstream
+        )
+        message = TaskMessage(
+            header, annotation, _describe(task, submission.task_run_id), submission.payload
+        )
         return send(task, message, submission.inputs, need, context)
 
     def _on_done(self, future: HeteroFuture[Any]) -> None:
@@ -250,6 +260,21 @@ def _own_context(task: Task[Any, Any], task_run_id: UUID, parameters: Any) -> di
         "asset_context": assets.serialize(),
         "task_run_context": parent and parent.serialize(),
     }
+
+
+def _describe(task: Task[Any, Any], task_run_id: UUID) -> tuple[Any, ...]:
+    """Return what the scheduler needs to report on a task: the first fields of its `Usage`."""
+    run = FlowRunContext.get()
+    log_prints = (
+        run.flow.log_prints if task.log_prints is None and run and run.flow else task.log_prints
+    )
+    return (
+        task.name,
+        tuple(sorted({*task.tags, *TagsContext.get().current_tags})),
+        str(task_run_id),
+        str(run.flow_run.id) if run and run.flow_run else "",
+        log_prints is not False,
+    )
 
 
 def _allows_failure(arguments: Any) -> bool:

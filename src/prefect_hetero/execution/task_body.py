@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from types import GeneratorType
 from typing import Any
 
+from dask.typing import Key
 from distributed import get_worker
 from prefect import State, Task, states
 from prefect.transactions import get_transaction
@@ -19,8 +20,8 @@ from prefect_hetero.errors import HeteroError
 from prefect_hetero.execution.serialization import SerializedValue, pack
 from prefect_hetero.placement import confinement
 from prefect_hetero.placement.context import Cancelled, PlacementContext
-from prefect_hetero.placement.interrupts import GRACE_SECONDS, raise_in
 from prefect_hetero.placement.pools import GPU_MARKER
+from prefect_hetero.placement.worker import GRACE_SECONDS, raise_in
 
 
 class TaskBody:
@@ -88,7 +89,7 @@ class TaskBody:
         alarm = _later(task.timeout_seconds + 0.05, release_own) if task.timeout_seconds else None
         self._interrupt = interrupt
         try:
-            with confinement.profiled_as(self._context.annotation.task):
+            with profiled_as(self._context.annotation.task):
                 yield
         except BaseException:
             release_own()
@@ -134,6 +135,29 @@ class TaskBody:
         if not self._context.cancelled.is_set():
             raise error
         return states.Cancelled(message="The flow run no longer waits for this task.")
+
+
+@contextmanager
+def profiled_as(key: Key | None) -> Iterator[None]:
+    """Show this thread to Dask's profiler under a key, or hide it.
+
+    On Python 3.11, walking another thread's stack can crash the process. Prefect's engine would
+    give many chances for that, and its deep stacks make the profile large.
+    """
+    worker, thread = get_worker(), threading.get_ident()
+
+    def swap(new: Key | None) -> Key | None:
+        with worker.active_threads_lock:
+            old = worker.active_threads.pop(thread, None)
+            if new is not None:
+                worker.active_threads[thread] = new
+        return old
+
+    before = swap(key)
+    try:
+        yield
+    finally:
+        swap(before)
 
 
 def _later(seconds: float, action: Callable[[], None]) -> threading.Timer:

@@ -7,6 +7,7 @@ from typing import Any, cast
 
 from distributed import Client, Security, get_worker
 
+from prefect_hetero._compat.dask_client import current_client
 from prefect_hetero.execution.code_upload import share_project
 from prefect_hetero.placement import confinement
 from prefect_hetero.placement.context import PlacementContext
@@ -45,12 +46,12 @@ def _open(client: Client, context: PlacementContext) -> Iterator[Client]:
 async def _open_async(client: Client, context: PlacementContext) -> AsyncIterator[Client]:
     async with client:
         # For this coroutine only, so that `await distributed.wait(...)` uses the caller's loop.
-        token = confinement.current_client.set(client)
+        token = current_client.set(client)
         try:
             with _placed(client, context):
                 yield client
         finally:
-            confinement.current_client.reset(token)
+            current_client.reset(token)
 
 
 @contextmanager

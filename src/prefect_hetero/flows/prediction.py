@@ -5,6 +5,7 @@ from typing import Any
 
 from prefect_hetero.data.writing import write_data
 from prefect_hetero.diagnostics.progress import warn
+from prefect_hetero.execution.session import flow_context
 from prefect_hetero.flows.preparing import NOTE, Rows, mismatch
 from prefect_hetero.flows.settings import (
     Cluster,
@@ -19,7 +20,7 @@ from prefect_hetero.flows.settings import (
 from prefect_hetero.flows.training import folder_at
 from prefect_hetero.inference.prediction import predict
 from prefect_hetero.models.model import Model, load_model
-from prefect_hetero.report.current import flow_context, placement_report, reach
+from prefect_hetero.report.current import placement_report, reach
 from prefect_hetero.storage.stores import is_local, redact
 
 

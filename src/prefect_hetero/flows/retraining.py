@@ -15,6 +15,7 @@ from pydantic import Field
 
 from prefect_hetero.data.formats.output import names_a_file
 from prefect_hetero.errors import HeteroError
+from prefect_hetero.execution.session import flow_context
 from prefect_hetero.flows.preparing import NOTE, Rows, mismatch
 from prefect_hetero.flows.settings import (
     Cluster,
@@ -37,7 +38,7 @@ from prefect_hetero.flows.training import (
 from prefect_hetero.inference.evaluation import evaluate
 from prefect_hetero.models.files import Folder, Latest
 from prefect_hetero.models.model import Model, load_model
-from prefect_hetero.report.current import flow_context, reach
+from prefect_hetero.report.current import reach
 from prefect_hetero.training.xgboost.matrix import make_dmatrix
 from prefect_hetero.utils.urls import redact
 

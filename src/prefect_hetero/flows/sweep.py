@@ -12,6 +12,7 @@ from pydantic import Field
 
 from prefect_hetero.diagnostics.progress import ProgressReporter, log_notice
 from prefect_hetero.errors import HeteroError
+from prefect_hetero.execution.session import flow_context
 from prefect_hetero.flows import sweep_results
 from prefect_hetero.flows.settings import (
     Cluster,
@@ -34,7 +35,7 @@ from prefect_hetero.flows.sweep_trials import (
 from prefect_hetero.flows.training import output
 from prefect_hetero.models.files import Folder
 from prefect_hetero.placement.context import PlacementContext
-from prefect_hetero.report.current import flow_context, reach
+from prefect_hetero.report.current import reach
 
 
 @ready_flow("hetero-sweep")

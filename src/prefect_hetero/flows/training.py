@@ -12,6 +12,7 @@ from distributed.comm import get_address_host
 from prefect_hetero.clusters.versions import run_on_workers
 from prefect_hetero.diagnostics.progress import warn
 from prefect_hetero.errors import HeteroError
+from prefect_hetero.execution.session import flow_context
 from prefect_hetero.flows.preparing import NOTE, Rows
 from prefect_hetero.flows.settings import (
     Cluster,
@@ -29,7 +30,7 @@ from prefect_hetero.models.model import Model
 from prefect_hetero.placement.context import PlacementContext
 from prefect_hetero.placement.pools import CPU_POOL
 from prefect_hetero.report import performance
-from prefect_hetero.report.current import flow_context, publish_card, reach, write_figures
+from prefect_hetero.report.current import publish_card, reach, write_figures
 from prefect_hetero.report.model_card import model_figures
 from prefect_hetero.storage.stores import Store, is_local
 from prefect_hetero.training.xgboost import checkpoints

@@ -12,6 +12,7 @@ from distributed import Scheduler
 from distributed.core import Status
 from distributed.scheduler import TaskState
 
+from prefect_hetero._compat.handover import annotation_handed_over
 from prefect_hetero.errors import PlacementError
 from prefect_hetero.placement.annotation import (
     APPLIED,
@@ -20,7 +21,6 @@ from prefect_hetero.placement.annotation import (
     PlacementAnnotation,
     borrow,
 )
-from prefect_hetero._compat.handover import annotation_handed_over
 from prefect_hetero.placement.policy import RunPolicy
 from prefect_hetero.placement.pools import Resources, WorkerInfo, fits
 
@@ -42,7 +42,9 @@ def take_annotations(tasks: Iterable[TaskState]) -> dict[TaskState, PlacementAnn
         if ts.annotations and SENT in ts.annotations
     }
     handed_over: set[TaskState] = set()
-    ends = {ts: annotation for ts in annotations if (annotation := annotation_handed_over(ts.run_spec))}
+    ends = {
+        ts: annotation for ts in annotations if (annotation := annotation_handed_over(ts.run_spec))
+    }
     for end, producer in ends.items():
         annotation = replace(producer, run=annotations[end].run, held=annotations[end].held)
         upstream = list(end.dependencies)

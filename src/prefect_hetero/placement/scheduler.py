@@ -9,6 +9,7 @@ from distributed import Scheduler, SchedulerPlugin
 from distributed.scheduler import TaskState
 from tornado.ioloop import PeriodicCallback
 
+from prefect_hetero._compat.dask_cluster import drop_events
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.placement import restrictions
 from prefect_hetero.placement.admission import Lease
@@ -102,8 +103,7 @@ class PlacementPlugin(SchedulerPlugin):
         # A run's own worker plugins carry its name. It cannot remove them if it was killed.
         for name in [name for name in scheduler.worker_plugins if name.endswith(client)]:
             scheduler.loop.add_callback(scheduler.unregister_worker_plugin, None, name)
-        # Dask would keep the client's log of events for another hour.
-        scheduler.loop.call_later(1, scheduler._broker._topics.pop, client, None)
+        scheduler.loop.call_later(1, drop_events, scheduler, client)
         message = {"op": RUN_ENDED, "run": client}
         scheduler.loop.add_callback(scheduler.broadcast, msg=message, on_error="ignore")
 

@@ -7,13 +7,11 @@ from collections.abc import Callable
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from prefect.artifacts import create_markdown_artifact
-from prefect.context import FlowRunContext
 from prefect.runtime import flow_run
 
-from prefect_hetero.errors import HeteroError
+from prefect_hetero._compat.prefect_engine import publish_markdown
+from prefect_hetero.execution.session import flow_context
 from prefect_hetero.models.files import Folder
-from prefect_hetero.placement.context import PlacementContext
 from prefect_hetero.report import model_card
 from prefect_hetero.report.page import render_page
 from prefect_hetero.report.placement import PlacementReport, build_report
@@ -56,7 +54,7 @@ def write_report(
 
 def publish_card(figures: model_card.Figures, key: str = "model-card") -> None:
     text, description = model_card.card_markdown(figures), as_markdown(model_card.summary(figures))
-    create_markdown_artifact(text, key, description, _sync=True)  # type: ignore[call-arg]
+    publish_markdown(text, key, description)
 
 
 def write_figures(target: Folder, figures: dict[str, Any]) -> dict[str, Any]:
@@ -77,16 +75,6 @@ def reach(folder: Folder, function: Callable[..., T], *args: Any) -> T:
         return function(folder, *args)
     result: T = flow_context("A report").client.submit(function, folder, *args, pure=False).result()
     return result
-
-
-def flow_context(what: str) -> PlacementContext:
-    """Return the current flow's own view of its cluster."""
-    flow = FlowRunContext.get()
-    connection = getattr(flow and flow.task_runner, "_connection", None)
-    if connection is None:
-        raise HeteroError(f"{what} must be called inside a flow that has a HeteroTaskRunner.")
-    context: PlacementContext = connection().context
-    return context
 
 
 def _storable(value: Any) -> Any:

@@ -1,13 +1,10 @@
 """Passes on to Prefect what the cluster knows of a run: log lines, progress and placement."""
 
-import contextvars
 import json
 import logging
-import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
-from typing import Self, TypeVar
+from typing import TypeVar
 from uuid import UUID
 
 from prefect import get_client
@@ -16,67 +13,43 @@ from prefect.client.schemas.actions import ArtifactCreate, ArtifactUpdate
 from prefect.context import FlowRunContext
 
 from prefect_hetero.diagnostics.progress import run_logger
-from prefect_hetero.errors import HeteroError
-from prefect_hetero.execution.connection import Connection
+from prefect_hetero.placement.context import PlacementContext
 from prefect_hetero.report.placement import build_report, overview, placement_rows
 from prefect_hetero.report.text import as_cell, as_markdown
 from prefect_hetero.run_store.log_buffer import LogLine
 from prefect_hetero.run_store.plugin import RunStore
-from prefect_hetero.run_store.records import Progress, Usage
+from prefect_hetero.run_store.records import Progress, Updates, Usage
 from prefect_hetero.utils.urls import redact
 
 T = TypeVar("T")
 
-_POLL_SECONDS = 0.5
 _PROGRESS_SECONDS = 2
-_LAST_NEWS_SECONDS = 15
 _MOST_WARNINGS = 5
 
 
 class Reporter:
-    """Works in a thread of the flow's process, and ends with the placement artifact."""
+    """Publishes the monitor's updates, and the placement artifact after the last one."""
 
-    def __init__(self, connection: Connection, flow: FlowRunContext | None) -> None:
-        self._connection = connection
+    def __init__(self, context: PlacementContext, flow: FlowRunContext | None) -> None:
+        self._context = context
         self._run = flow.flow_run if flow else None
         self._client = flow.client if flow else None
         self._flow_name = flow.flow.name if flow and flow.flow else ""
         self._bars: dict[str, UUID] = {}
         self._unsent: dict[str, tuple[Usage | None, Progress]] = {}
         self._sent_at = 0.0
-        self._stop = threading.Event()
-        self._thread = threading.Thread(
-            target=contextvars.copy_context().run, args=[self._work], name="report", daemon=True
-        )
 
-    def __enter__(self) -> Self:
-        self._thread.start()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._stop.set()
-        if not self._connection.is_lost():
-            self._thread.join(_LAST_NEWS_SECONDS)
-
-    def _work(self) -> None:
-        # The monitor tells the user of a lost scheduler.
-        with suppress(HeteroError, RuntimeError):
-            last = False
-            while not last:
-                last = self._stop.wait(_POLL_SECONDS)
-                self._pass_on_news(last)
-            self._publish_placement()
-
-    def _pass_on_news(self, last: bool) -> None:
-        news = self._connection.context.ask(RunStore.news)
-        for line in news.lines:
-            self._log(line, news.tasks.get(line.task))
-        self._unsent |= {key: (news.tasks.get(key), at) for key, at in news.trainings.items()}
+    def publish(self, updates: Updates, last: bool) -> None:
+        for line in updates.lines:
+            self._log(line, updates.tasks.get(line.task))
+        self._unsent |= {key: (updates.tasks.get(key), at) for key, at in updates.trainings.items()}
         if self._unsent and (last or time.monotonic() - self._sent_at >= _PROGRESS_SECONDS):
             while self._unsent:
                 key, (task, progress) = self._unsent.popitem()
                 self._publish_progress(key, task, progress)
             self._sent_at = time.monotonic()
+        if last:
+            self._publish_placement()
 
     def _log(self, line: LogLine, task: Usage | None) -> None:
         task = task if task and task.task_run_id else None
@@ -120,7 +93,7 @@ class Reporter:
             self._bars[key] = made.id
 
     def _publish_placement(self) -> None:
-        report = build_report(*self._connection.context.ask(RunStore.history))
+        report = build_report(*self._context.ask(RunStore.history))
         if self._run and report.tasks:
             rows = [{k: as_cell(v) for k, v in row.items()} for row in placement_rows(report)]
             paragraphs = [overview(report), *report.warnings[:_MOST_WARNINGS]]
@@ -134,7 +107,7 @@ class Reporter:
             self._call(lambda client: client.create_artifact(artifact))
 
     def _call(self, request: Callable[[SyncPrefectClient], T]) -> T | None:
-        """Call the API. A run must not fail for want of an artifact."""
+        """Call the API. A run must not fail because an artifact does."""
         try:
             if isinstance(self._client, SyncPrefectClient):
                 return request(self._client)

@@ -1,6 +1,5 @@
 """Notes, from the scheduler's own events, where a run's work went."""
 
-from dataclasses import dataclass
 from typing import Any
 
 from distributed import Scheduler
@@ -9,21 +8,7 @@ from distributed.scheduler import TaskState, WorkerState
 from prefect_hetero.placement.annotation import PlacementAnnotation
 from prefect_hetero.placement.pools import GPU
 from prefect_hetero.placement.restrictions import annotation_of
-from prefect_hetero.run_store.log_buffer import LogLine
-from prefect_hetero.run_store.records import Progress, Run, Usage, WorkerLog
-
-
-@dataclass(frozen=True)
-class Updates:
-    """What the flow's process passes on to Prefect.
-
-    Attributes:
-        tasks: The tasks that the lines and trainings are of, by Dask key.
-    """
-
-    lines: list[LogLine]
-    trainings: dict[str, Progress]
-    tasks: dict[str, Usage]
+from prefect_hetero.run_store.records import Run, Usage, WorkerLog
 
 
 def note_start(run: Run, annotation: PlacementAnnotation, ts: TaskState) -> None:
@@ -81,19 +66,6 @@ def note_workers(scheduler: Scheduler, run: Run) -> None:
     """A worker that was given nothing to do belongs in the report too."""
     for ws in scheduler.workers.values():
         _log(run, ws)
-
-
-def note_progress(run: Run, task: str, progress: Progress) -> None:
-    run.progress[task] = progress
-    if progress.what.startswith("Training"):
-        run.trainings[task] = progress
-
-
-def take_updates(run: Run) -> Updates:
-    lines, trainings = run.lines.take(), run.trainings
-    run.trainings = {}
-    keys = {line.task for line in lines} | trainings.keys()
-    return Updates(lines, trainings, {key: run.usage[key] for key in keys if key in run.usage})
 
 
 def _usage(run: Run, annotation: PlacementAnnotation) -> Usage:

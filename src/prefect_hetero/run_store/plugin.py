@@ -1,14 +1,15 @@
 """The scheduler plugin that keeps what a run must not lose with a worker."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 from typing import Any
 
 from dask.typing import Key
-from distributed import Scheduler, SchedulerPlugin
+from distributed import Client, Future, Scheduler, SchedulerPlugin
 from distributed.scheduler import TaskState
 from tornado.ioloop import PeriodicCallback
 
+from prefect_hetero._compat.dask_client import on_scheduler_message, send_to_scheduler
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.placement.calls import serve
 from prefect_hetero.placement.restrictions import annotation_of
@@ -27,7 +28,7 @@ from prefect_hetero.run_store.records import (
 from prefect_hetero.run_store.relay import RELAY, Relay
 
 WANT = "prefect-hetero-want"
-PAYLOAD = "prefect-hetero-job"
+PAYLOAD = "prefect-hetero-payload"
 LINE = "prefect-hetero-line"
 RESULT = "prefect-hetero-result"
 
@@ -117,7 +118,7 @@ class RunStore(SchedulerPlugin):
         return [key for key in keys if key not in self._scheduler.tasks]
 
     def finish(self, run: str, task: str, copy: bytes | None) -> None:
-        """Note that a task is done. A small result goes on to the flow, which need not ask."""
+        """Note that a task is done. A small result is pushed to the flow, to save a round trip."""
         if ts := self._scheduler.tasks.get(task):
             self._run(run).finish(task, copy)
             wanted = self._scheduler.clients.get(run) in (ts.who_wants or ())
@@ -135,7 +136,9 @@ class RunStore(SchedulerPlugin):
         if progress is None:
             self._run(run).progress.pop(task, None)
         else:
-            accounting.note_progress(self._run(run), task, progress)
+            self._run(run).progress[task] = progress
+            if progress.is_training:
+                self._run(run).trainings[task] = progress
 
     def put_notice(self, run: str, notice: Notice) -> bool:
         """Pass a notice on to the flow, unless it has been. Return whether it is new."""
@@ -151,16 +154,18 @@ class RunStore(SchedulerPlugin):
     def status(self, run: str, notices_seen: int) -> Status:
         record, placement = self._run(run), self._scheduler.plugins[PlacementPlugin.name]
         assert isinstance(placement, PlacementPlugin)
-        waiting, frozen = placement.waiting(run), placement.frozen(run)
-        return Status(dict(record.progress), waiting, frozen, record.notices[notices_seen:])
+        return Status(
+            progress=dict(record.progress),
+            waiting=placement.waiting(run),
+            frozen=placement.frozen(run),
+            notices=record.notices[notices_seen:],
+            updates=record.take_updates(),
+        )
 
     def history(self, run: str) -> tuple[list[Usage], dict[str, WorkerLog], list[Notice]]:
         record = self._run(run)
         accounting.note_workers(self._scheduler, record)
         return list(record.usage.values()), record.workers, record.notices
-
-    def news(self, run: str) -> accounting.Updates:
-        return accounting.take_updates(self._run(run))
 
     def _run(self, run: str) -> Run:
         if run not in self._runs:
@@ -198,3 +203,22 @@ class RunStore(SchedulerPlugin):
 
 def _holder(task: Key) -> str:
     return f"prefect-hetero-result-{task}"
+
+
+def adopt(client: Client, keys: Iterable[Key]) -> dict[Key, Future[Any]]:
+    """Return live futures for keys that another client made."""
+    futures: dict[Key, Future[Any]] = {key: Future(key, client) for key in keys}
+    send_to_scheduler(client, {"op": WANT, "keys": list(futures), "client": client.id})
+    return futures
+
+
+def send_payload(client: Client, run: str, task: str, payload: bytes) -> None:
+    """Leave a task's inputs with the scheduler, ahead of the task and without waiting."""
+    send_to_scheduler(client, {"op": PAYLOAD, "run": run, "task": task, "payload": payload})
+
+
+def collect_results(client: Client) -> dict[Key, bytes]:
+    """Return a dict that fills with the results that the scheduler pushes to this client."""
+    results: dict[Key, bytes] = {}
+    on_scheduler_message(client, RESULT, lambda task, copy: results.update({task: copy}))
+    return results

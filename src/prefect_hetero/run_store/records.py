@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from prefect_hetero.run_store.log_buffer import LogBuffer
+from prefect_hetero.run_store.log_buffer import LogBuffer, LogLine
 
 # Results up to this size are copied to the scheduler, so that losing a worker does not lose them.
 LARGEST_COPY = 16 * 2**20
@@ -60,12 +60,13 @@ class WorkerLog:
 
 @dataclass(frozen=True)
 class Progress:
-    """How far a piece of long work has come."""
+    """How far a piece of long work has come. That of a training becomes a Prefect artifact."""
 
     what: str
     done: int
     total: int
     detail: str = ""
+    is_training: bool = False
 
 
 @dataclass(frozen=True)
@@ -86,7 +87,7 @@ class Attempts:
     """What must outlive a task's worker, for the task not to start from nothing or run twice.
 
     Attributes:
-        job: The task and its inputs. They may hold secrets, so they stay out of the task graph.
+        payload: The task and its inputs. They may hold secrets, so they stay out of the task graph.
         copy: The result, if it is small.
     """
 
@@ -95,6 +96,19 @@ class Attempts:
     finished: bool = False
     copy: bytes | None = None
     notes: dict[str, bytes] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Updates:
+    """What the flow's process passes on to Prefect.
+
+    Attributes:
+        tasks: The tasks that the lines and trainings are of, by Dask key.
+    """
+
+    lines: list[LogLine]
+    trainings: dict[str, Progress]
+    tasks: dict[str, Usage]
 
 
 @dataclass
@@ -124,6 +138,11 @@ class Run:
             attempts.copy = copy
             self.copied += len(copy)
 
+    def take_updates(self) -> Updates:
+        lines, trainings, self.trainings = self.lines.take(), self.trainings, {}
+        keys = {line.task for line in lines} | trainings.keys()
+        return Updates(lines, trainings, {key: self.usage[key] for key in keys & self.usage.keys()})
+
     def forget(self, task: str) -> None:
         self.copied -= len(self.attempts.pop(task, Attempts()).copy or b"")
 
@@ -141,6 +160,7 @@ class Status:
     waiting: dict[str, str]
     frozen: list[str]
     notices: list[Notice]
+    updates: Updates
 
 
 def merge_spans(spans: list[tuple[float, float]], gap: float = 0) -> list[tuple[float, float]]:

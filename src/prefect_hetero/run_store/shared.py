@@ -2,28 +2,33 @@
 
 import hashlib
 import threading
-from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 import cloudpickle
-from distributed import Client, get_worker
+from distributed import get_worker
 
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.placement.calls import call_scheduler
 from prefect_hetero.placement.context import PlacementContext, current_context
+from prefect_hetero.placement.run_state import run_states
 from prefect_hetero.run_store.plugin import RunStore
 
 T = TypeVar("T")
 
-# The clients of the runs that this process started, by run.
-flow_clients: dict[str, Client] = {}
-# What else drops the things that this process keeps for a run.
-on_forget: list[Callable[[str], None]] = []
-
-_values: dict[str, dict[str, Any]] = {}
-_sent: dict[str, set[str]] = {}
 _lock = threading.RLock()
+
+
+@dataclass
+class _Cache(AbstractContextManager["_Cache"]):
+    """The values that this process has fetched for a run, and those it has sent, by digest."""
+
+    fetched: dict[str, Any] = field(default_factory=dict)
+    sent: set[str] = field(default_factory=set)
+
+    def __exit__(self, *_: object) -> None:
+        self.fetched.clear()
 
 
 class Shared(Generic[T]):
@@ -46,21 +51,21 @@ class Shared(Generic[T]):
         # Salted, so that the digest of a short password does not give it away.
         self._digest = hashlib.sha256(self._run.encode() + data).hexdigest()
         self._inline = None if context else data
-        if context and self._digest not in (sent := _sent.setdefault(self._run, set())):
+        if context and self._digest not in (sent := run_states[self._run].resource(_Cache).sent):
             context.ask(RunStore.put_shared, self._digest, data)
             sent.add(self._digest)
 
     def get(self) -> T:
         """Return the value. All callers in a process get the same object: do not change it."""
         with _lock:
-            values = _values.setdefault(self._run, {}) if self._run else {}
+            values = run_states[self._run].resource(_Cache).fetched if self._run else {}
             if self._digest not in values:
                 values[self._digest] = cloudpickle.loads(self._inline or self._fetch())
             value: T = values[self._digest]
             return value
 
     def _fetch(self) -> bytes:
-        client = flow_clients.get(self._run)
+        client = run_states[self._run].flow_client
         with suppress(ValueError):
             if client or get_worker():
                 return bytes(call_scheduler(client, RunStore.get_shared, self._run, self._digest))
@@ -74,11 +79,3 @@ class Shared(Generic[T]):
 
     def __repr__(self) -> str:
         return f"<Shared {self._digest[:8]}>"
-
-
-def forget_shared(run: str) -> None:
-    """Drop what this process has cached for a run."""
-    _values.pop(run, None)
-    _sent.pop(run, None)
-    for forget in on_forget:
-        forget(run)

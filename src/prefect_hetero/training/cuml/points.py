@@ -11,13 +11,13 @@ import dask.dataframe as dd
 import numpy as np
 from distributed import Future, futures_of
 
+from prefect_hetero._compat.provenance import bookkeeping_columns
 from prefect_hetero.data.columns import dtypes_of, find, listed
 from prefect_hetero.data.devices import arrays_for, is_on_gpu, moved, put
 from prefect_hetero.dataset.packing import complete, pack_table
 from prefect_hetero.diagnostics.progress import warn
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.execution.cudf_frames import unconverted
-from prefect_hetero._compat.provenance import bookkeeping_columns
 from prefect_hetero.models.columns import check_numeric
 from prefect_hetero.placement.context import PlacementContext
 from prefect_hetero.placement.pinning import unpin

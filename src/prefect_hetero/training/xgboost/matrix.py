@@ -9,6 +9,7 @@ from prefect import task
 from prefect.cache_policies import NO_CACHE
 from xgboost.dask import DaskDMatrix
 
+from prefect_hetero._compat.provenance import bookkeeping_columns
 from prefect_hetero.data.backends import as_dask_frame
 from prefect_hetero.data.columns import dtypes_of, listed
 from prefect_hetero.dataset import assignment, capacity, packing, partitions
@@ -19,7 +20,6 @@ from prefect_hetero.dataset.scatter import Feed
 from prefect_hetero.diagnostics.progress import ProgressReporter, log_notice, warn
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.execution.cudf_frames import unconverted
-from prefect_hetero._compat.provenance import bookkeeping_columns
 from prefect_hetero.models import categories
 from prefect_hetero.models.columns import Columns, choose_columns
 from prefect_hetero.models.metadata import ModelMetadata

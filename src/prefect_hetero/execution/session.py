@@ -1,0 +1,141 @@
+"""A task runner's state while its flow runs, and how code inside the flow finds it."""
+
+import threading
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, ExitStack, suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from prefect import Task
+from prefect.context import FlowRunContext, TagsContext
+from prefect.task_runners import TaskRunner
+
+from prefect_hetero._compat.dask_client import current_client
+from prefect_hetero.clusters.base import ClusterBlock
+from prefect_hetero.errors import HeteroError
+from prefect_hetero.execution.connection import Connection
+from prefect_hetero.execution.submitting import Submitter
+from prefect_hetero.placement.context import PlacementContext, current_context
+from prefect_hetero.placement.pools import Resources
+from prefect_hetero.placement.tags import need_of
+
+# The sessions that have started, by the `id` of their runner, which is not hashable.
+_started: dict[int, "RunnerSession"] = {}
+
+
+@dataclass(eq=False)
+class RunnerSession:
+    """Connects on first use, as the flow's parameters are not known when its runner starts.
+
+    Attributes:
+        choose_cluster: Gives the flow's cluster Block or live cluster, or Dask's own arguments.
+        open_cluster: Starts or joins that cluster for the flow.
+        nested_runner: Makes the runner that a task's own `.submit` calls use.
+        client_options: The runner's arguments for a Dask client.
+        warned: The tagged tasks that were called directly, by name.
+    """
+
+    choose_cluster: Callable[[FlowRunContext | None], Any]
+    open_cluster: Callable[[Any, FlowRunContext | None], AbstractContextManager[Connection]]
+    nested_runner: Callable[[], TaskRunner[Any]]
+    client_options: Mapping[str, Any]
+    warned: set[str] = field(default_factory=set)
+    flow: FlowRunContext | None = None
+
+    def __post_init__(self) -> None:
+        self._cluster: object = None
+        self._connection: Connection | None = None
+        self._submitter: Submitter | None = None
+        self._parent: RunnerSession | None = None
+        self._lock, self._stack = threading.RLock(), ExitStack()
+
+    @property
+    def is_started(self) -> bool:
+        return self in _started.copy().values()
+
+    def start(self, runner: TaskRunner[Any]) -> None:
+        # A runner starts before its flow's context exists, so this is the parent flow's session.
+        if parent := current_session():
+            self._parent, parent.flow = parent, FlowRunContext.get()
+        self._token = current_client.set(current_client.get())
+        _started[id(runner)] = self
+        self._stack.callback(_started.pop, id(runner), None)
+
+    def stop(self, *error: Any) -> None:
+        """Wait for the flow's tasks if it ended well, or else cancel them, and leave the cluster."""
+        try:
+            if self._submitter:
+                try:
+                    if error[0] is None and self._ended_well():
+                        # A worker that cannot start is an error, even if it was not needed.
+                        self.connection()
+                        self._submitter.wait_all()
+                finally:
+                    self._submitter.close()
+        finally:
+            # A generator flow may be left in another context than it was entered in.
+            with suppress(ValueError):
+                current_client.reset(self._token)
+            self._stack.__exit__(*error)
+
+    def cluster(self) -> Any:
+        if self._cluster is None:
+            self.flow = self.flow or FlowRunContext.get()
+            self._cluster = self.choose_cluster(self.flow)
+        return self._cluster
+
+    def connection(self, all_workers: bool = True) -> Connection:
+        """Return the connection. Without `all_workers`, GPU workers may still be starting."""
+        with self._lock:
+            if self._connection is None:
+                self.flow = self.flow or FlowRunContext.get()
+                self._connection = self._borrow() or self._stack.enter_context(
+                    self.open_cluster(self.cluster(), self.flow)
+                )
+            if all_workers:
+                self._connection.wait_until_started()
+        if self._connection.context.flow_client:
+            current_client.set(self._connection.context.flow_client)
+        return self._connection
+
+    def submitter(self) -> Submitter:
+        with self._lock:
+            if self._submitter is None:
+                connection = self.connection(all_workers=False)
+                self._submitter = Submitter(connection, self.nested_runner())
+            return self._submitter
+
+    def need(self, task: Task[Any, Any]) -> Resources | None:
+        """Return the resources that a task's tags ask for on this cluster."""
+        if context := self._connection.context if self._connection else current_context():
+            mapped = context.tag_resources
+        else:
+            cluster = self.cluster()
+            mapped = cluster.tag_resources if isinstance(cluster, ClusterBlock) else {}
+        return need_of(task.tags, TagsContext.get().current_tags, mapped)
+
+    def _ended_well(self) -> bool:
+        """Prefect does not pass a flow's exception to its runner, but has set its state by now."""
+        run = self.flow.flow_run if self.flow and not self.flow.detached else None
+        return not (run and run.state) or run.state.is_completed()
+
+    def _borrow(self) -> Connection | None:
+        """Inside a task, stay on its cluster. In a subflow, share the parent's if it is equal."""
+        if (context := current_context()) and context.lineage:
+            return Connection(context)
+        if self._parent and self._parent.is_started and self._parent.cluster() == self.cluster():
+            return self._parent.connection()
+        return None
+
+
+def current_session() -> RunnerSession | None:
+    """Return the session of the current flow, if its runner is ours."""
+    flow = FlowRunContext.get()
+    return _started.get(id(flow.task_runner)) if flow else None
+
+
+def flow_context(what: str) -> PlacementContext:
+    """Return the current flow's own placement context. `what` names the caller, for the error."""
+    if (session := current_session()) is None:
+        raise HeteroError(f"{what} must be called inside a flow that has a HeteroTaskRunner.")
+    return session.connection().context
