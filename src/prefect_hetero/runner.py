@@ -29,10 +29,8 @@ from prefect_hetero.execution.session import RunnerSession, current_session
 from prefect_hetero.execution.temporary_client import open_temporary_client
 from prefect_hetero.placement.builtin import builtin_of
 from prefect_hetero.placement.context import current_context
-from prefect_hetero.placement.pools import CPU_POOL, Resources, pool_of
-from prefect_hetero.placement.tags import need_of
-from prefect_hetero.preload import worker_preload
 from prefect_hetero.placement.pools import CPU_POOL, pool_of
+from prefect_hetero.preload import worker_preload
 from prefect_hetero.report import performance
 from prefect_hetero.report.reporter import Reporter
 

@@ -51,6 +51,7 @@ def leftovers(cluster):
             "clients": [name for name in dask_scheduler.clients if "hetero" in name.lower()],
             "logs": [name for name in dask_scheduler.get_events() if "Hetero" in name],
             "runs": ours._runs,
+            "stored runs": dask_scheduler.plugins["prefect-hetero-run-store"]._runs,
             "leases": ours._dispatcher.leases,
             "busy": [
                 w.name for w in dask_scheduler.workers.values() if any(w.used_resources.values())

@@ -1,7 +1,6 @@
 """The helpers for users' own models."""
 
 import random
-import sys
 import threading
 import time
 import uuid
@@ -49,8 +48,11 @@ def models_used(offloads):
 
 def test_each_worker_loads_once_until_it_is_offloaded_or_the_run_ends(cluster):
     def names_held():
-        slots = getattr(sys.modules.get("prefect_hetero.execution.resident"), "_slots", {})
-        return [name for _, name in slots]
+        from prefect_hetero.execution.resident import _slots
+        from prefect_hetero.placement.run_state import run_states
+
+        states = run_states._open.copy().values()
+        return [name for state in states for name in state._resources.get(_slots, {})]
 
     def held():
         return [name for names in cluster.client.run(names_held).values() for name in names]

@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 
 class Handover(Task):
-    """Passes a value on. The scheduler gives everything upstream of it the annotation that it holds."""
+    """Passes a value on. The scheduler gives its annotation to everything upstream of it."""
 
     __slots__ = ()
 

@@ -11,6 +11,7 @@ from prefect import flow, task
 from prefect_hetero.clusters.gpus import current_gpu
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.models.model import internals_of
+from prefect_hetero.placement.builtin import builtin
 from prefect_hetero.placement.context import require_context
 from prefect_hetero.runner import HeteroTaskRunner
 from prefect_hetero.training.worker_group import muster, wait_for_pool
@@ -56,6 +57,7 @@ def check_training(runner: HeteroTaskRunner) -> list[str]:
 
 
 @task(tags=["gpu"])
+@builtin
 def check_gpu_workers() -> dict[str, list[str]]:
     """Return what does not work on each GPU worker, by its name."""
     context = require_context("doctor")

@@ -14,6 +14,7 @@ from prefect_hetero.clusters.gpus import usable_gpu
 from prefect_hetero.diagnostics.progress import warn
 from prefect_hetero.errors import HeteroError, PlacementError
 from prefect_hetero.execution.cudf_frames import as_cudf
+from prefect_hetero.placement.builtin import builtin
 from prefect_hetero.placement.context import current_context
 from prefect_hetero.placement.pinning import pin, unpin
 from prefect_hetero.placement.pools import CPU_POOL, GPU_MARKER, GPU_POOL
@@ -21,6 +22,7 @@ from prefect_hetero.storage.failures import on_this_worker
 
 
 @task(tags=["gpu"], cache_policy=NO_CACHE, persist_result=False)
+@builtin
 def to_gpu(frame: dd.DataFrame) -> dd.DataFrame:
     """Return a lazy cuDF-backed frame on the GPU pool. With no card there, it stays pandas."""
     moved = as_dask_frame(frame, "to_gpu", allow_series=True)
@@ -33,6 +35,7 @@ def to_gpu(frame: dd.DataFrame) -> dd.DataFrame:
 
 
 @task(tags=["gpu"], cache_policy=NO_CACHE, persist_result=False)
+@builtin
 def to_cpu(frame: dd.DataFrame) -> dd.DataFrame:
     """Return a pandas-backed frame on the CPU pool. A cuDF frame is computed now."""
     moved = as_dask_frame(frame, "to_cpu", allow_series=True)

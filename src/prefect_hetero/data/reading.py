@@ -21,6 +21,7 @@ from prefect_hetero.data.planning import ReadRequest, plan_read
 from prefect_hetero.diagnostics.progress import log_notice, warn
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.execution.cudf_frames import as_cudf
+from prefect_hetero.placement.builtin import Builtin
 from prefect_hetero.placement.context import current_context
 from prefect_hetero.placement.pinning import pin
 from prefect_hetero.placement.pools import GPU_POOL
@@ -30,6 +31,7 @@ _Path = str | os.PathLike[str]
 
 
 @task(tags=["cpu"], cache_policy=NO_CACHE, persist_result=False)
+@Builtin(starts_early=lambda parameters: parameters.get("backend", "pandas") == "pandas")
 def read_data(
     path: _Path | Sequence[_Path],
     *,

@@ -18,12 +18,14 @@ from prefect_hetero.data.devices import is_on_gpu, moved
 from prefect_hetero.data.hashing import hash_values, mix
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.execution.cudf_frames import InPlace
+from prefect_hetero.placement.builtin import builtin
 from prefect_hetero.placement.pinning import is_repeatable
 
 _FEISTEL_ROUNDS = 6
 
 
 @task(cache_policy=NO_CACHE, persist_result=False)
+@builtin
 def split_data(
     frame: Any, *, test: float = 0.2, seed: int = 0, group: Hashable | None = None
 ) -> tuple[dd.DataFrame, dd.DataFrame]:

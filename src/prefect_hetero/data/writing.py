@@ -32,6 +32,7 @@ from prefect_hetero.data.schema import check_known
 from prefect_hetero.data.staging import StagedWrite, StagingFolder
 from prefect_hetero.diagnostics.progress import run_logger
 from prefect_hetero.errors import HeteroError
+from prefect_hetero.placement.builtin import builtin
 from prefect_hetero.placement.context import current_context
 from prefect_hetero.storage.failures import on_this_worker
 from prefect_hetero.storage.stores import Store, is_local, redact
@@ -40,6 +41,7 @@ _PARTS = ".parts"
 
 
 @task(tags=["cpu"], cache_policy=NO_CACHE, persist_result=False)
+@builtin
 def write_data(
     frame: dd.DataFrame,
     path: str | os.PathLike[str],

@@ -1,4 +1,4 @@
-"""The flow's one polling thread. It shows progress, passes on logs and detects a stalled cluster."""
+"""The flow's polling thread, which shows progress, passes on logs and detects a stalled cluster."""
 
 import contextvars
 import logging

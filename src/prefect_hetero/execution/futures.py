@@ -55,7 +55,7 @@ class HeteroFuture(ResubmittableFuture[R]):
             self._settled.set()
             callbacks, self._callbacks = self._callbacks, []
         for callback in callbacks:
-            # As with concurrent.futures, one caller's error must not keep the others from being called.
+            # As with concurrent.futures, one caller's error must not stop the other callbacks.
             with suppress(Exception):
                 callback(self)
 

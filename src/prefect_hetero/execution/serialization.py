@@ -1,4 +1,4 @@
-"""Pickles a task's inputs and results ourselves, as Dask and Prefect together would lose information.
+"""Serializes a task's inputs and results, which plain pickling would damage.
 
 Dask's futures pickle as bare keys, its lazy collections forget their pool, and Prefect's
 annotations come back wrapped twice.

@@ -62,7 +62,7 @@ class RunnerSession:
         self._stack.callback(_started.pop, id(runner), None)
 
     def stop(self, *error: Any) -> None:
-        """Wait for the flow's tasks if it ended well, or else cancel them, and leave the cluster."""
+        """Wait for the tasks if the flow ended well, or else cancel them. Then disconnect."""
         try:
             if self._submitter:
                 try:

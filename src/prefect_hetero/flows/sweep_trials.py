@@ -21,6 +21,7 @@ from prefect_hetero.data.writing import write_data
 from prefect_hetero.errors import HeteroError, PlacementError
 from prefect_hetero.inference.prediction import predict
 from prefect_hetero.models.model import internals_of
+from prefect_hetero.placement.builtin import builtin
 from prefect_hetero.placement.context import PlacementContext, require_context
 from prefect_hetero.placement.pinning import pin
 from prefect_hetero.placement.pools import CPU_POOL, GPU_POOL, Resources
@@ -36,6 +37,7 @@ _FILE_VALUES = 2**22
 
 
 @task(tags=["cpu"], cache_policy=NO_CACHE, persist_result=False)
+@builtin
 def generate_rows(path: str, rows: int, features: int, seed: int, **options: Any) -> None:
     """Write a folder of normally distributed features, and a label of 0 and 1 that follows them."""
     sizes = even(rows, min(-(-rows * features // _FILE_VALUES), rows))
@@ -77,6 +79,7 @@ def take_workers(context: PlacementContext, count: int) -> tuple[Resources, dict
 
 
 @task(tags=["gpu"], cache_policy=NO_CACHE, persist_result=False)
+@builtin
 def time_trial(
     paths: Sequence[str],
     reading: Mapping[str, Any],

@@ -28,6 +28,7 @@ from prefect_hetero.models import categories
 from prefect_hetero.models.columns import check_numeric
 from prefect_hetero.models.engines import Score
 from prefect_hetero.models.model import Model, as_model, internals_of
+from prefect_hetero.placement.builtin import builtin
 
 # AUC needs all scores sorted. They are split into bands by value, so that no task sorts many more
 # than this.
@@ -44,6 +45,7 @@ PartialResult = tuple[dict[str, float], list[Curve]]
 
 
 @task(cache_policy=NO_CACHE)
+@builtin
 def evaluate(
     model: Model | xgboost.Booster | str | os.PathLike[str],
     frame: Any,

@@ -27,6 +27,7 @@ from prefect_hetero.models.columns import check_numeric
 from prefect_hetero.models.metadata import ModelMetadata
 from prefect_hetero.models.model import Model, as_model, internals_of
 from prefect_hetero.models.scoring import Output, check_output, match_features, score_rows
+from prefect_hetero.placement.builtin import builtin
 from prefect_hetero.placement.context import current_context
 from prefect_hetero.placement.pinning import pin, unpin
 from prefect_hetero.placement.pools import GPU_MARKER
@@ -34,6 +35,7 @@ from prefect_hetero.run_store.shared import Shared
 
 
 @task(cache_policy=NO_CACHE, persist_result=False)
+@builtin
 def predict(
     model: Model | xgboost.Booster | str | os.PathLike[str],
     frame: Any,

@@ -11,7 +11,7 @@ from distributed import get_worker
 
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.placement.calls import call_scheduler
-from prefect_hetero.placement.context import PlacementContext, current_context
+from prefect_hetero.placement.context import current_context
 from prefect_hetero.placement.run_state import run_states
 from prefect_hetero.run_store.plugin import RunStore
 
@@ -38,15 +38,7 @@ class Shared(Generic[T]):
     """
 
     def __init__(self, value: T) -> None:
-        self._store(cloudpickle.dumps(value), current_context())
-
-    @classmethod
-    def from_pickle(cls, data: bytes, context: PlacementContext) -> "Shared[Any]":
-        shared = cls.__new__(cls)
-        shared._store(data, context)
-        return shared
-
-    def _store(self, data: bytes, context: PlacementContext | None) -> None:
+        data, context = cloudpickle.dumps(value), current_context()
         self._run = context.annotation.run if context else ""
         # Salted, so that the digest of a short password does not give it away.
         self._digest = hashlib.sha256(self._run.encode() + data).hexdigest()

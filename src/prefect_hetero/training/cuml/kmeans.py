@@ -15,6 +15,7 @@ from prefect_hetero.errors import HeteroError
 from prefect_hetero.models.kmeans import KMeansEngine
 from prefect_hetero.models.metadata import ModelMetadata
 from prefect_hetero.models.model import Model
+from prefect_hetero.placement.builtin import builtin
 from prefect_hetero.placement.context import require_context
 from prefect_hetero.training.cuml import settings
 from prefect_hetero.training.cuml.points import Points, choose_features
@@ -22,6 +23,7 @@ from prefect_hetero.training.cuml.team import Share, Team, team
 
 
 @task(tags=["gpu"], cache_policy=NO_CACHE)
+@builtin
 def train_kmeans(
     frame: Any,
     *,

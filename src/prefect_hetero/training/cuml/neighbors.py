@@ -16,6 +16,7 @@ from prefect_hetero.data.backends import as_dask_frame
 from prefect_hetero.data.columns import dtypes_of, find, listed
 from prefect_hetero.data.devices import moved
 from prefect_hetero.errors import HeteroError
+from prefect_hetero.placement.builtin import builtin
 from prefect_hetero.placement.context import require_context
 from prefect_hetero.training.cuml import settings
 from prefect_hetero.training.cuml.points import Points, choose_features, on_host, recut
@@ -29,6 +30,7 @@ Found = tuple[Any, Any]
 
 
 @task(tags=["gpu"], cache_policy=NO_CACHE, persist_result=False)
+@builtin
 def find_neighbors(
     frame: Any,
     queries: Any = None,

@@ -23,6 +23,7 @@ from prefect_hetero.execution.cudf_frames import unconverted
 from prefect_hetero.models import categories
 from prefect_hetero.models.columns import Columns, choose_columns
 from prefect_hetero.models.metadata import ModelMetadata
+from prefect_hetero.placement.builtin import builtin
 from prefect_hetero.placement.context import require_context
 from prefect_hetero.placement.pinning import unpin
 from prefect_hetero.training.worker_group import Crew, muster, wait_for_pool
@@ -32,6 +33,7 @@ _MANY_CATEGORIES = 100
 
 
 @task(tags=["gpu"], cache_policy=NO_CACHE, persist_result=False)
+@builtin
 def make_dmatrix(
     frame: Any,
     *,

@@ -23,6 +23,7 @@ from prefect_hetero.models import history as histories
 from prefect_hetero.models.files import Folder
 from prefect_hetero.models.metadata import ENCODING
 from prefect_hetero.models.model import Model, as_model, internals_of
+from prefect_hetero.placement.builtin import builtin
 from prefect_hetero.placement.context import PlacementContext, require_context
 from prefect_hetero.training.worker_group import leased, muster, own_worker
 from prefect_hetero.training.xgboost.checkpoint_manager import Keeper
@@ -46,6 +47,7 @@ _MACHINE_PARAMETERS = ("device", "nthread", "n_jobs", "verbosity")
 
 
 @task(tags=["gpu"], cache_policy=NO_CACHE)
+@builtin
 def train_xgboost(
     matrix: DaskDMatrix,
     *,
@@ -239,7 +241,7 @@ def _train(
         try:
             with (
                 leased(context, most, least, own_worker(context)) as workers,
-                ProgressReporter(context, "Training", course.rounds) as meter,
+                ProgressReporter(context, "Training", course.rounds, is_training=True) as meter,
             ):
                 crew = muster(context, workers)
                 device = choose_device(course.params, any(card for _, card in crew.values()))
