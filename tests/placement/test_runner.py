@@ -140,7 +140,7 @@ def test_tasks_that_share_a_large_argument_each_get_their_own_copy(cluster):
         sizes = cluster.client.run_on_scheduler(
             lambda dask_scheduler: [
                 round(len(value) / 2**20)
-                for run in dask_scheduler.plugins["prefect-hetero"]._runs.values()
+                for run in dask_scheduler.plugins["prefect-hetero-run-store"]._runs.values()
                 for value in run.shared.values()
             ]
         )

@@ -91,7 +91,7 @@ def cache_expressions_by(find_owner: Callable[[], Hashable | None]) -> None:
     bring that one's futures along, which are released when it ends.
     """
     stock: Any = SingletonExpr.__new__
-    expressions: weakref.WeakValueDictionary[Hashable, Expr] = weakref.WeakValueDictionary()
+    expressions: weakref.WeakValueDictionary[object, Expr] = weakref.WeakValueDictionary()
 
     @functools.wraps(stock)
     def new(cls: type[Expr], *args: Any, **kwargs: Any) -> Expr:
