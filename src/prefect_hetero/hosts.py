@@ -9,7 +9,7 @@ from prefect import Flow
 from prefect_hetero.clusters.base import load_cluster
 from prefect_hetero.clusters.hosts.sagemaker import SageMakerCluster
 from prefect_hetero.clusters.sagemaker import channels
-from prefect_hetero.clusters.sagemaker.job import find_job, follow, lead_hosts
+from prefect_hetero.clusters.sagemaker.job import find_job, run_first_host, run_other_host
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.models.model import Model
 from prefect_hetero.preload import worker_preload
@@ -33,11 +33,11 @@ def run_on_hosts(
         )
     job = find_job(block)
     try:
-        with channels.announced(job.channels):
+        with channels.exported(job.channels):
             if job.current != job.hosts[0]:
-                follow(block, job, worker_preload())
+                run_other_host(block, job, worker_preload())
                 raise SystemExit(0)
-            with lead_hosts(block, job, worker_preload()):
+            with run_first_host(block, job, worker_preload()):
                 runner: Any = HeteroTaskRunner(block)
                 result = flow.with_options(task_runner=runner)(**parameters)
                 result = asyncio.run(result) if flow.isasync else result

@@ -1,4 +1,4 @@
-"""Sizing a pool by hand."""
+"""Scaling a pool manually."""
 
 from numbers import Integral
 from typing import Literal
@@ -9,7 +9,7 @@ from prefect_hetero.execution.session import flow_context
 
 
 def scale(pool: Literal["cpu", "gpu"], n: int | None) -> None:
-    """Inside a flow, give a pool `n` workers, and return once it has just so many.
+    """Inside a flow, give a pool `n` workers, and return once it has exactly that many.
 
     The pool keeps that size until the run ends, or until `n=None` lets it follow its demand again.
     `n` may be below the pool's minimum, but not above its maximum. On EC2 it counts instances.

@@ -90,7 +90,7 @@ def test_a_scheduler_file_and_workers_may_come_late(start_cluster, tmp_path):
     worker, run_id = run()
     assert worker == "gpu-late"
     # The RMM settings were offered to the late joiner, and to no CPU worker.
-    wait_until(lambda: "GPU worker gpu-late: it has no card" in log_of(run_id), "a warning")
+    wait_until(lambda: "GPU worker gpu-late: it has no GPU" in log_of(run_id), "a warning")
     wait_until(lambda: "may starve" in log_of(run_id), "a warning")
     assert "worker cpu-0:" not in log_of(run_id)
     assert sorted(cluster.workers().values()) == ["cpu-0", "gpu-late"]

@@ -46,18 +46,18 @@ def test_the_command_registers_them(prefect_api):
 
 
 def test_a_nested_block_loads_by_name_in_a_process_that_never_imported_us(prefect_api):
-    RMMConfig(pool_size=1.0, maximum_pool_size="80GB").save("whole-card", overwrite=True)
+    RMMConfig(pool_size=1.0, maximum_pool_size="80GB").save("whole-gpu", overwrite=True)
     block = LocalMixedCluster(
         cpu_workers=3,
-        rmm=RMMConfig.load("whole-card"),
+        rmm=RMMConfig.load("whole-gpu"),
         tag_resources={"big": {"MEMORY": 64e9}},
         cpu_worker_options={"env": {"A": "b"}},
     )
     block.save("nested", overwrite=True)
-    RMMConfig(pool_size=1.0, maximum_pool_size="90GB").save("whole-card", overwrite=True)
+    RMMConfig(pool_size=1.0, maximum_pool_size="90GB").save("whole-gpu", overwrite=True)
     load = "from prefect.blocks.core import Block; print(Block.load(%r).model_dump_json())"
     loaded = json.loads(python(prefect_api, "-c", load % "hetero-local-cluster/nested"))
-    # As a size, 1.0 is the whole card and 1 is one byte.
+    # As a size, 1.0 is the whole GPU and 1 is one byte.
     assert repr(loaded["rmm"]["pool_size"]) == "1.0"
     assert loaded["rmm"]["maximum_pool_size"] == "90GB"
     own = json.loads(block.model_dump_json())

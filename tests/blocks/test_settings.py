@@ -12,11 +12,11 @@ from prefect_hetero.clusters.rmm import in_bytes
 from prefect_hetero.clusters.rmm_setup import reason_to_skip
 
 GB = 10**9
-CARDS = [GPUInfo(str(n), "H100", 80 * GB, 80 * GB) for n in range(2)]
+GPUS = [GPUInfo(str(n), "H100", 80 * GB, 80 * GB) for n in range(2)]
 
 
-def plan(cards=CARDS, **settings):
-    return plan_workers(LocalMixedCluster(**settings), 16, 128 * GB, cards)
+def plan(gpus=GPUS, **settings):
+    return plan_workers(LocalMixedCluster(**settings), 16, 128 * GB, gpus)
 
 
 @pytest.mark.parametrize(
@@ -58,15 +58,15 @@ def test_what_would_be_refused_or_ignored_later_is_refused_now(kind, settings, m
 
 @given(st.floats(0.001, 1), st.integers(1, 200))
 def test_a_size_means_the_same_as_text_and_as_a_number(fraction, gigabytes):
-    card = gigabytes * GB
-    assert in_bytes(str(fraction), card) == in_bytes(fraction, card) == int(fraction * card)
-    assert in_bytes(f"{gigabytes}GB", 1) == in_bytes(card, 1) == in_bytes(str(card), 1) == card
+    gpu = gigabytes * GB
+    assert in_bytes(str(fraction), gpu) == in_bytes(fraction, gpu) == int(fraction * gpu)
+    assert in_bytes(f"{gigabytes}GB", 1) == in_bytes(gpu, 1) == in_bytes(str(gpu), 1) == gpu
 
 
 def test_the_defaults_fill_the_machine():
     assert plan().counts == {"cpu": 16, "gpu": 2}
     assert plan(cpu_threads=4).counts == {"cpu": 4, "gpu": 2}
-    laptop = plan(cards=[])
+    laptop = plan(gpus=[])
     assert (laptop.counts["gpu"], laptop.cuda_worker) == (1, {})
     assert laptop.nannies[-1]["resources"] == {"GPU": 1}
 
@@ -97,35 +97,35 @@ def test_gpu_settings_reach_the_gpu_workers_and_no_other():
 
 
 @pytest.mark.parametrize(
-    ("cards", "settings", "message"),
+    ("gpus", "settings", "message"),
     [
-        (CARDS, {"rmm": RMMConfig(pool_size="100GB")}, r"100GB .* the card has 74.51 GiB"),
-        (CARDS, {"rmm": RMMConfig(pool_size="50GB", maximum_pool_size=0.5)}, "must not exceed"),
-        (CARDS, {"gpu_workers": 3}, "2 GPU"),
-        (CARDS[:1], {"visible_devices": [0, 7]}, "only 1 of them"),
+        (GPUS, {"rmm": RMMConfig(pool_size="100GB")}, r"100GB .* the GPU has 74.51 GiB"),
+        (GPUS, {"rmm": RMMConfig(pool_size="50GB", maximum_pool_size=0.5)}, "must not exceed"),
+        (GPUS, {"gpu_workers": 3}, "2 GPU"),
+        (GPUS[:1], {"visible_devices": [0, 7]}, "only 1 of them"),
         ([], {"require_gpu": True}, "no GPU is visible"),
     ],
 )
-def test_what_the_machine_cannot_give_is_an_error(cards, settings, message):
+def test_what_the_machine_cannot_give_is_an_error(gpus, settings, message):
     with pytest.raises(HeteroError, match=message):
-        plan(cards, **settings)
+        plan(gpus, **settings)
 
 
 @pytest.mark.parametrize("size", [0.9, "72GB"])
 def test_a_pool_that_would_starve_xgboost_is_warned_of(size):
     [warning] = plan(rmm=RMMConfig(pool_size=size)).warnings
-    assert "90% of the card" in warning
+    assert "90% of the GPU" in warning
 
 
 @pytest.mark.parametrize(
     ("current", "busy", "expected"),
     [
-        pytest.param({}, False, None, id="idle-and-bare"),
+        pytest.param({}, False, None, id="idle-and-unconfigured"),
         pytest.param({}, True, "running work", id="busy"),
         pytest.param({"rmm_pool_size": 20 * GB}, True, "", id="the-same-in-bytes"),
         pytest.param({"rmm_async": True}, False, "set up otherwise", id="different"),
     ],
 )
-def test_only_an_idle_bare_worker_gets_our_rmm_settings(current, busy, expected):
+def test_only_an_idle_unconfigured_worker_gets_our_rmm_settings(current, busy, expected):
     reason = reason_to_skip({"rmm_pool_size": 0.25}, current, busy, 80 * GB)
     assert expected in reason if expected else reason == expected

@@ -132,7 +132,7 @@ def test_doctor_shows_each_worker_and_names_a_mismatch(command, start_cluster, t
     cluster.add_worker("cpu-0", resources="SSD=2", cwd=record.parent)
     process = command.start("doctor", "--cluster", cluster.address)
     output = process.communicate()[0]
-    for shown in ("1 CPU worker and 1 GPU worker", "SSD=2", "GPU=1", "no card", "lo 127.0.0.1"):
+    for shown in ("1 CPU worker and 1 GPU worker", "SSD=2", "GPU=1", "no GPU", "lo 127.0.0.1"):
         assert shown in output
     [problem] = [line for line in output.splitlines() if line.startswith("Problem")]
     assert "cpu-0" in problem

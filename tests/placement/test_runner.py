@@ -274,7 +274,7 @@ def test_the_cluster_parameter_wins_and_the_report_says_where_work_ran(cluster):
         report = run(choice)
         rows = [(row.task, row.pool, row.cpu_steps, row.gpu_steps) for row in report.tasks]
         assert rows == [("on_cpu", "cpu", 0, 0), ("fan_out", "gpu", 0, 5)]
-        assert "has no card" in report.warnings[0]
+        assert "has no GPU" in report.warnings[0]
     with pytest.raises(HeteroError, match="never-saved"):
         run("some/other-meaning")
 
@@ -285,7 +285,7 @@ def test_require_gpu_refuses_a_stand_in(cluster):
         assert on_cpu.submit().result() == "cpu"
         on_gpu.submit().result()
 
-    with pytest.raises(HeteroError, match=r"require_gpu=True.*has no card"):
+    with pytest.raises(HeteroError, match=r"require_gpu=True.*has no GPU"):
         run()
 
 

@@ -1,4 +1,4 @@
-"""The platforms' decisions, none of which needs a cluster."""
+"""Scaling policy, worker plans and Block validation. No cluster is needed."""
 
 import subprocess
 import sys
@@ -17,29 +17,29 @@ from prefect_hetero import (
     SageMakerCluster,
 )
 from prefect_hetero.cli.arguments import build_parser
-from prefect_hetero.cli.hosting import settings_of
-from prefect_hetero.clusters.adaptive.policy import Limits, Unit, size_for, to_retire
+from prefect_hetero.cli.hosting import local_block
+from prefect_hetero.clusters.adaptive.policy import PoolLimits, Unit, size_for, to_retire
 from prefect_hetero.clusters.base import load_cluster
 from prefect_hetero.clusters.ephemeral import worker_arguments
 from prefect_hetero.clusters.gpus import GPUInfo
-from prefect_hetero.clusters.hosts.serving import named
+from prefect_hetero.clusters.hosts.serving import with_name_prefix
 from prefect_hetero.clusters.kubernetes.provider import explain_pod
-from prefect_hetero.clusters.local.plan import parts_of, plan_workers
+from prefect_hetero.clusters.local.plan import plan_workers, split_plan
 from prefect_hetero.clusters.sagemaker import channels
 
 EC2 = {"image": "hetero:1", "ami": "ami-1", "instance_profile": "dask"}
-CARDS = [GPUInfo(f"GPU-{letter}", "card", 80 * 2**30, 0) for letter in "abc"]
+GPUS = [GPUInfo(f"GPU-{letter}", "H100", 80 * 2**30, 0) for letter in "abc"]
 
 
 @pytest.mark.parametrize(
     ("limits", "tasks", "collective", "expected"),
     [
-        pytest.param(Limits(0, 4, {}), 0, False, 0, id="idle-pool-is-empty"),
-        pytest.param(Limits(1, 4, {}), 0, False, 1, id="minimum-stays"),
-        pytest.param(Limits(0, 4, {}), 1, False, 1, id="one-task-one-gpu"),
-        pytest.param(Limits(0, 4, {}), 99, False, 4, id="maximum-holds"),
-        pytest.param(Limits(0, 4, {}), 1, True, 4, id="training-takes-all"),
-        pytest.param(Limits(0, 4, {}, workers=4, slots=2), 9, False, 2, id="large-instances"),
+        pytest.param(PoolLimits(0, 4, {}), 0, False, 0, id="idle-pool-is-empty"),
+        pytest.param(PoolLimits(1, 4, {}), 0, False, 1, id="minimum-stays"),
+        pytest.param(PoolLimits(0, 4, {}), 1, False, 1, id="one-task-one-gpu"),
+        pytest.param(PoolLimits(0, 4, {}), 99, False, 4, id="maximum-holds"),
+        pytest.param(PoolLimits(0, 4, {}), 1, True, 4, id="training-takes-all"),
+        pytest.param(PoolLimits(0, 4, {}, workers=4, slots=2), 9, False, 2, id="large-instances"),
     ],
 )
 def test_size_for(limits, tasks, collective, expected):
@@ -48,19 +48,19 @@ def test_size_for(limits, tasks, collective, expected):
 
 def test_units_that_never_joined_go_first_and_then_the_newest():
     units = [Unit("pending", workers=0), Unit("old"), Unit("new")]
-    assert to_retire(units, size=1, patience=0) == ["pending", "new"]
+    assert to_retire(units, size=1, idle_seconds=0) == ["pending", "new"]
 
 
 @given(
     st.lists(st.tuples(st.integers(0, 2), st.floats(0, 9), st.sampled_from(["", "is training"]))),
     st.integers(0, 5),
 )
-def test_only_free_and_idle_units_beyond_the_size_are_retired(facts, size):
-    units = [Unit(str(index), *each) for index, each in enumerate(facts)]
-    free = {unit.name for unit in units if not unit.held and unit.idle >= 5}
-    retired = to_retire(units, size, patience=5)
-    assert set(retired) <= free
-    assert len(set(retired)) == min(len(free), max(len(units) - size, 0))
+def test_only_unneeded_and_idle_units_beyond_the_size_are_retired(states, size):
+    units = [Unit(str(index), *each) for index, each in enumerate(states)]
+    retirable = {unit.name for unit in units if not unit.keep_reason and unit.idle_for >= 5}
+    retired = to_retire(units, size, idle_seconds=5)
+    assert set(retired) <= retirable
+    assert len(set(retired)) == min(len(retirable), max(len(units) - size, 0))
 
 
 @pytest.mark.parametrize(
@@ -71,11 +71,11 @@ def test_only_free_and_idle_units_beyond_the_size_are_retired(facts, size):
         (["gpu-1", "gpu-2"], [("gpu-1", ["GPU-b"]), ("gpu-2", ["GPU-c"])]),
     ],
 )
-def test_a_gpu_worker_that_starts_later_gets_its_own_card(names, expected):
-    plan = plan_workers(LocalMixedCluster(), 4, 2**34, CARDS)
-    parts = [part for _, part in parts_of(plan, names)]
-    assert [(part.cuda_worker["name"], part.devices) for part in parts] == expected
-    assert not any(part.nannies for part in parts)
+def test_a_gpu_worker_that_starts_later_gets_its_own_gpu(names, expected):
+    plan = plan_workers(LocalMixedCluster(), 4, 2**34, GPUS)
+    plans = [each for _, each in split_plan(plan, names)]
+    assert [(each.cuda_worker["name"], each.devices) for each in plans] == expected
+    assert not any(each.nannies for each in plans)
 
 
 def test_the_blocks_settings_reach_dask_cuda_through_the_command_line():
@@ -88,7 +88,7 @@ def test_the_blocks_settings_reach_dask_cuda_through_the_command_line():
         device_memory_limit="1GB",
     )
     words = worker_arguments(block, "gpu", 3, "tls://head:8786", "unit")
-    plan = plan_workers(settings_of(build_parser().parse_args(words)), 4, 2**34, CARDS)
+    plan = plan_workers(local_block(build_parser().parse_args(words)), 4, 2**34, GPUS)
     assert (plan.nannies, len(plan.devices)) == ([], 3)
     expected = {
         "name": "unit-gpu",
@@ -98,11 +98,11 @@ def test_the_blocks_settings_reach_dask_cuda_through_the_command_line():
         "rmm_pool_size": 0.25,
         "device_memory_limit": "1GB",
     }
-    assert expected.items() <= named(plan, "unit").cuda_worker.items()
+    assert expected.items() <= with_name_prefix(plan, "unit").cuda_worker.items()
 
 
 @pytest.mark.parametrize(
-    ("paths", "asked", "expected"),
+    ("paths", "requested", "expected"),
     [
         (["/data/train"], False, True),
         (["/data/train/2024/*.csv", "file:///data/train/a.csv"], False, True),
@@ -116,14 +116,14 @@ def test_the_blocks_settings_reach_dask_cuda_through_the_command_line():
         (["/data/*/a.csv"], False, "both a sharded and a replicated"),
     ],
 )
-def test_a_channels_distribution_decides_how_it_is_read(paths, asked, expected):
-    with channels.announced({"/data/train": True, "/data/valid": False}):
+def test_a_channels_distribution_decides_how_it_is_read(paths, requested, expected):
+    with channels.exported({"/data/train": True, "/data/valid": False}):
         if isinstance(expected, str):
             with pytest.raises(HeteroError, match=expected):
-                channels.is_node_local(paths, asked)
+                channels.is_node_local(paths, requested)
         else:
-            assert channels.is_node_local(paths, asked) is expected
-    assert channels.is_node_local(paths, asked) is asked
+            assert channels.is_node_local(paths, requested) is expected
+    assert channels.is_node_local(paths, requested) is requested
 
 
 def waiting(reason, **more):
@@ -145,9 +145,9 @@ def waiting(reason, **more):
 )
 def test_a_pod_that_does_not_run_gives_its_reason(status, words, fatal):
     event = {"type": "Warning", "reason": "FailedMount", "message": 'secret "keytab" not found'}
-    trouble = explain_pod({"metadata": {"name": "p"}, "status": status}, [event])
-    assert words in trouble.text
-    assert trouble.fatal is fatal
+    problem = explain_pod({"metadata": {"name": "p"}, "status": status}, [event])
+    assert words in problem.text
+    assert problem.fatal is fatal
 
 
 @pytest.mark.parametrize(

@@ -52,8 +52,8 @@ def test_a_long_lived_cluster_takes_workers_serves_flows_and_ends(prefect_api, t
         assert uses() == ["gpu-0", "other-cpu-0", "other-cpu-0"]
 
         roots = [psutil.Process(each.popen.pid) for each in (head, worker)]
-        family = [*roots, *(child for root in roots for child in root.children(recursive=True))]
-        sockets = [(s, process) for process in family for s in process.net_connections()]
+        processes = [*roots, *(child for root in roots for child in root.children(recursive=True))]
+        sockets = [(s, process) for process in processes for s in process.net_connections()]
         listening = [(s.laddr, process.cmdline()) for s, process in sockets if s.status == "LISTEN"]
         assert {address.ip for address, _ in listening} == {"127.0.0.1"}, listening
 
@@ -61,7 +61,7 @@ def test_a_long_lived_cluster_takes_workers_serves_flows_and_ends(prefect_api, t
         assert (head.exit_code(), worker.exit_code()) == (0, 0)
         assert "Traceback" not in head.output + worker.output
         assert not file.exists()
-        _, alive = psutil.wait_procs(family, timeout=10)
+        _, alive = psutil.wait_procs(processes, timeout=10)
         assert not [each for each in alive if each.status() != psutil.STATUS_ZOMBIE]
 
 

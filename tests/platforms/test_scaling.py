@@ -21,10 +21,10 @@ from prefect_hetero import (
     scale,
     train_xgboost,
 )
-from prefect_hetero.clusters.adaptive.controller import Scaler, Trouble
+from prefect_hetero.clusters.adaptive.controller import AdaptiveController, StartupProblem
 from prefect_hetero.clusters.adaptive.plugin import install
-from prefect_hetero.clusters.adaptive.policy import Limits
-from prefect_hetero.clusters.rpc import Line
+from prefect_hetero.clusters.adaptive.policy import PoolLimits
+from prefect_hetero.clusters.rpc import SchedulerRPC
 from tests.support import wait_until
 from tests.witness import here, log_of, this_run
 
@@ -45,7 +45,7 @@ def stays(condition, seconds=5 * IDLE):
         time.sleep(0.1)
 
 
-def elastic(**settings):
+def adaptive_runner(**settings):
     options = {"visible_devices": [], "scale_down_seconds": IDLE, "wait_seconds": 120}
     return HeteroTaskRunner(LocalMixedCluster(**options | settings))
 
@@ -54,7 +54,7 @@ def test_the_gpu_pool_goes_from_zero_to_two_and_back_around_a_training(prefect_a
     x = np.random.default_rng(0).random(400)
     pd.DataFrame({"x": x, "y": x > 0.5}).to_parquet(tmp_path / "rows.parquet")
 
-    @flow(task_runner=elastic(cpu_workers=1, gpu_workers=0, max_gpu_workers=2))
+    @flow(task_runner=adaptive_runner(cpu_workers=1, gpu_workers=0, max_gpu_workers=2))
     def trains():
         frame = read_data.submit(tmp_path / "rows.parquet")
         frame.wait()
@@ -78,7 +78,7 @@ def test_the_gpu_pool_goes_from_zero_to_two_and_back_around_a_training(prefect_a
     wait_until(lambda: "The GPU pool grows from 0 to 2." in log_of(run), "the pool's log line")
 
 
-def test_each_pool_follows_its_own_demand_unless_scaled_by_hand(prefect_api, tmp_path):
+def test_each_pool_follows_its_own_demand_unless_scaled_manually(prefect_api, tmp_path):
     pd.DataFrame({"x": [1, 2, 3]}).to_parquet(tmp_path / "shard.parquet")
 
     @task
@@ -86,7 +86,7 @@ def test_each_pool_follows_its_own_demand_unless_scaled_by_hand(prefect_api, tmp
         wait_until((tmp_path / "go").exists, "the signal to end", 120)
         return here()
 
-    runner = elastic(cpu_workers=0, max_cpu_workers=2, gpu_workers=0, max_gpu_workers=2)
+    runner = adaptive_runner(cpu_workers=0, max_cpu_workers=2, gpu_workers=0, max_gpu_workers=2)
 
     @flow(task_runner=runner)
     def scales():
@@ -116,7 +116,7 @@ def test_each_pool_follows_its_own_demand_unless_scaled_by_hand(prefect_api, tmp
     assert scales() == 6
 
 
-class Stuck:
+class StuckPlatform:
     """A platform whose units never join."""
 
     def __init__(self, refusal=None):
@@ -130,28 +130,34 @@ class Stuck:
             raise HeteroError(self._refusal)
         self._units |= {f"{pool}-{index}": pool for index in range(count)}
 
-    def trouble(self, unit):
-        return Trouble(f"{unit} has no node.")
+    def diagnose(self, unit):
+        return StartupProblem(f"{unit} has no node.")
 
 
-def test_what_keeps_workers_away_is_in_the_error(prefect_api):
-    def limits(least):
-        return {"gpu": Limits.of("gpu", least, 2, {}, threads=1)}
+def test_the_error_says_why_workers_did_not_join(prefect_api):
+    def limits(minimum):
+        return {"gpu": PoolLimits.of("gpu", minimum, 2, {}, threads=1)}
 
     with (
-        LocalCluster(n_workers=0, dashboard_address="127.0.0.1:0") as bare,
-        Line(bare.scheduler_address) as line,
+        LocalCluster(n_workers=0, dashboard_address="127.0.0.1:0") as empty,
+        SchedulerRPC(empty.scheduler_address) as scheduler,
     ):
-        bare.sync(install, bare.scheduler)
+        empty.sync(install, empty.scheduler)
         with pytest.raises(PlacementError, match=r"2 workers did not join .* gpu-0 has no node"):
-            Scaler(line, Stuck(), limits(2), 0, patience=0.2).fill()
+            AdaptiveController(
+                scheduler, StuckPlatform(), limits(2), 0, join_timeout=0.2
+            ).start_minimum()
 
-        @flow(task_runner=HeteroTaskRunner(ExistingCluster(address=line.address, wait_seconds=3)))
+        @flow(
+            task_runner=HeteroTaskRunner(ExistingCluster(address=scheduler.address, wait_seconds=3))
+        )
         def waits():
             task(here, tags=["gpu"]).submit().result()
 
         with (
-            Scaler(line, Stuck("The quota is spent."), limits(0), 0, patience=60).running(),
+            AdaptiveController(
+                scheduler, StuckPlatform("The quota is spent."), limits(0), 0, join_timeout=60
+            ).running(),
             pytest.raises(PlacementError, match=r"GPU pool cannot grow\. The quota is spent"),
         ):
             waits()

@@ -81,7 +81,7 @@ def test_training_reports_the_same_figures_everywhere_and_no_secret(cluster, row
     assert [(row["Task"], row["Seconds"]) for row in table if row["Task"] != "(the flow)"] == [
         (row["task"], f"{row['seconds']:.1f}") for row in tasks if row["task"] != "(the flow)"
     ]
-    assert "has no card" in artifacts["placement"].description
+    assert "has no GPU" in artifacts["placement"].description
     assert artifacts["training-progress"].data == 100
     card, page = artifacts["model-card"].data, (out / "report.html").read_text()
     assert card.count("](data:image/svg+xml;base64,") == 2

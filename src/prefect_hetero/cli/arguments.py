@@ -1,4 +1,4 @@
-"""The command line's grammar."""
+"""The arguments of each command."""
 
 import argparse
 import json
@@ -48,18 +48,20 @@ def build_parser() -> argparse.ArgumentParser:
     _train(command("train", "train an XGBoost model, and save it with a report"))
     _predict(command("predict", "score rows with a saved model"))
     sweep = command("sweep", "time loading, fitting and predicting for each number of GPU workers")
-    add_sweep(sweep, _count)
-    _cluster(sweep)
-    _cluster(doctor := command("doctor", "show a cluster's workers, and what does not match"))
+    _sweep(sweep)
+    _cluster_option(sweep)
+    _cluster_option(
+        doctor := command("doctor", "show a cluster's workers, and what does not match")
+    )
     purpose = "also try each GPU worker's libraries, and train a small model across all of them"
     doctor.add_argument("--train", action="store_true", help=purpose)
     init = command("init", "write a Prefect project of flows, tasks, Blocks and deployments")
     init.add_argument("folder", nargs="?", default=".", metavar="DIR", help="(default: here)")
-    add_worker(command("worker", "join this machine's cores and GPUs to a cluster"))
+    _worker(command("worker", "join this machine's cores and GPUs to a cluster"))
     purpose = "start a cluster on this machine, print its address, and run until stopped"
     cluster = commands.add_parser("cluster", help="`cluster up`: " + purpose, allow_abbrev=False)
     actions = cluster.add_subparsers(required=True, metavar="ACTION")
-    add_up(actions.add_parser("up", help=purpose, description=purpose, allow_abbrev=False))
+    _cluster_up(actions.add_parser("up", help=purpose, description=purpose, allow_abbrev=False))
     return parser
 
 
@@ -82,8 +84,8 @@ def _train(parser: argparse.ArgumentParser) -> None:
     add("--weight", metavar="COL", help="the column of row weights")
     add("--resume", action="store_true", help="go on from an interrupted run's checkpoint in DIR")
     add("--performance-report", action="store_true", help="also write Dask's report to DIR")
-    _cluster(parser)
-    _reading(parser)
+    _cluster_option(parser)
+    _reading_options(parser)
 
 
 def _predict(parser: argparse.ArgumentParser) -> None:
@@ -93,11 +95,11 @@ def _predict(parser: argparse.ArgumentParser) -> None:
     add("--out", required=True, metavar="PATH", help="where to write; its ending picks the format")
     _repeated(parser, "--keep", "COL", "a column to copy beside the prediction")
     add("--overwrite", action="store_true", help="replace earlier output, once the new is whole")
-    _cluster(parser)
-    _reading(parser)
+    _cluster_option(parser)
+    _reading_options(parser)
 
 
-def _cluster(parser: argparse.ArgumentParser) -> None:
+def _cluster_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--cluster",
         metavar="ADDRESS|BLOCK",
@@ -105,7 +107,7 @@ def _cluster(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _reading(parser: argparse.ArgumentParser) -> None:
+def _reading_options(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("reading")
     add = group.add_argument
     add("--storage", metavar="BLOCK", help="type-slug/name of an HDFS or credentials Block")
@@ -166,15 +168,15 @@ def flag_hint(message: str) -> str:
     return f" On the command line: {', '.join(flags)}." if flags else ""
 
 
-def add_sweep(parser: argparse.ArgumentParser, count: Callable[[str], int]) -> None:
+def _sweep(parser: argparse.ArgumentParser) -> None:
     def counts(text: str) -> list[int]:
-        return [count(each) for each in text.split(",")]
+        return [_count(each) for each in text.split(",")]
 
     def warmups(text: str) -> int:
-        return 0 if text == "0" else count(text)
+        return 0 if text == "0" else _count(text)
 
-    def number(flag: str, purpose: str, usual: int, kind: Callable[[str], int] = count) -> None:
-        add(flag, type=kind, metavar="N", help=f"{purpose} (default: {usual:,})")
+    def number(flag: str, purpose: str, default: int, kind: Callable[[str], int] = _count) -> None:
+        add(flag, type=kind, metavar="N", help=f"{purpose} (default: {default:,})")
 
     add = parser.add_argument
     add("data", nargs="*", metavar="DATA", help="your own rows (default: generated ones)")
@@ -199,7 +201,7 @@ def add_sweep(parser: argparse.ArgumentParser, count: Callable[[str], int]) -> N
     add("--storage", metavar="BLOCK", help="type-slug/name of an HDFS or credentials Block")
 
 
-def add_up(parser: argparse.ArgumentParser) -> None:
+def _cluster_up(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("-v", "--verbose", action="store_true", help="show all logs and tracebacks")
     add("--port", type=_port, default=8786, help="the scheduler's; 0 for any (default: 8786)")
@@ -212,10 +214,10 @@ def add_up(parser: argparse.ArgumentParser) -> None:
         help="stop when no flow has been connected for so long (default: never)",
     )
     add("--status-port", type=_port, metavar="PORT", help="answer health checks there, over HTTP")
-    _shared(parser, "127.0.0.1")
+    _host_options(parser, "127.0.0.1")
 
 
-def add_worker(parser: argparse.ArgumentParser) -> None:
+def _worker(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add(
         "address",
@@ -232,10 +234,10 @@ def add_worker(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help="how long to wait for the scheduler (default: the Block's wait_seconds, or 60)",
     )
-    _shared(parser, "the one that leads to the scheduler")
+    _host_options(parser, "the one that leads to the scheduler")
 
 
-def _shared(parser: argparse.ArgumentParser, host: str) -> None:
+def _host_options(parser: argparse.ArgumentParser, host: str) -> None:
     add = parser.add_argument_group("workers").add_argument
     add("--block", metavar="BLOCK", help="type-slug/name of a hetero-local-cluster Block")
     add("--settings", default="{}", metavar="JSON", help="fields of that Block, which win over it")

@@ -9,7 +9,8 @@ from typing import Any
 from prefect.blocks.fields import SecretDict
 
 from prefect_hetero.cli.arguments import typed
-from prefect_hetero.clusters.base import ClusterBlock, is_block_name
+from prefect_hetero.clusters.base import ClusterBlock
+from prefect_hetero.clusters.choice import cluster_in_text
 from prefect_hetero.clusters.existing import ExistingCluster
 from prefect_hetero.diagnostics.monitor import news
 from prefect_hetero.errors import HeteroError
@@ -21,17 +22,17 @@ _TEXT_OPTIONS = ("key", "secret", "token", "user", "username", "password")
 
 
 def cluster_of(arguments: argparse.Namespace) -> ClusterBlock | str | None:
+    """Return the Block, or the Block's name, that --cluster stands for."""
     given: str | None = arguments.cluster
-    if given is None or is_block_name(given):
-        return given
-    if given.endswith(".json"):
-        return ExistingCluster(scheduler_file=given, wait_seconds=20)
-    if ":" not in given:
+    if given is None:
+        return None
+    found = cluster_in_text(given) or (ExistingCluster(address=given) if ":" in given else None)
+    if found is None:
         raise HeteroError(
             f"--cluster needs an address such as tcp://head:8786, or a Block's name such as "
             f"hetero-existing-cluster/prod, but is {given!r}."
         )
-    return ExistingCluster(address=given, wait_seconds=20)
+    return found if isinstance(found, str) else found.model_copy(update={"wait_seconds": 20})
 
 
 def flow_options(arguments: argparse.Namespace, paths: list[str]) -> dict[str, Any]:
@@ -65,8 +66,8 @@ def flow_options(arguments: argparse.Namespace, paths: list[str]) -> dict[str, A
     }
 
 
-def listen(arguments: argparse.Namespace) -> None:
-    """Print what the run has to say. With --verbose, the full log says it already."""
+def print_notices(arguments: argparse.Namespace) -> None:
+    """Print the run's notices. With --verbose, the full log shows them already."""
     if not arguments.verbose:
         news.setLevel(logging.INFO)
         news.addHandler(_Printer())

@@ -6,13 +6,14 @@ from typing import Any, cast
 from dask.utils import format_bytes
 from distributed import Client
 
-from prefect_hetero.cli.common import cluster_of, listen
+from prefect_hetero._compat.worker_plugins import worker_plugin_names
+from prefect_hetero.cli.common import cluster_of, print_notices
 from prefect_hetero.clusters.base import ClusterBlock, ClusterSettings, Target, load_cluster
 from prefect_hetero.clusters.existing import ExistingCluster
 from prefect_hetero.clusters.gpus import GPUInfo, incompatibility
 from prefect_hetero.clusters.lifecycle import open_cluster
 from prefect_hetero.clusters.local import LocalMixedCluster
-from prefect_hetero.clusters.versions import Mismatch, ask_all, mismatches
+from prefect_hetero.clusters.versions import Mismatch, mismatches, probe_all
 from prefect_hetero.execution.connection import address_of, open_client
 from prefect_hetero.placement.pools import (
     GPU,
@@ -23,25 +24,22 @@ from prefect_hetero.placement.pools import (
 )
 from prefect_hetero.preload import worker_preload
 
-# A dask-cuda worker has this plugin, but no GPU resource until a run gives it one.
-_IS_DASK_CUDA = (
-    "any(name.startswith('RMMSetup') for worker in __import__('distributed').Worker._instances "
-    "for name in worker.plugins)"
-)
-
 
 def run(arguments: argparse.Namespace) -> int:
     given = cluster_of(arguments) or LocalMixedCluster()
     block = load_cluster(given) if isinstance(given, str) else given
     with open_cluster(block, worker_preload()) as target:
         with open_client(target) as client:
-            address, problems = client.scheduler.address, _survey(client, block.require_gpu)
+            address, problems = (
+                client.scheduler.address,
+                _inspect_cluster(client, block.require_gpu),
+            )
         problems += [Mismatch(warning, False) for warning in target.warnings]
         print()
         if arguments.train and any(problem.fatal for problem in problems):
             print("No model is trained until these problems are solved.")
         elif arguments.train:
-            listen(arguments)
+            print_notices(arguments)
             problems += [Mismatch(text, True) for text in _train(block, target, address)]
 
     for problem in sorted(problems, key=lambda problem: not problem.fatal):
@@ -65,11 +63,15 @@ def _train(block: ClusterBlock, target: Target, address: str) -> list[str]:
     return check_training(HeteroTaskRunner(started, client_kwargs=target.client_options))
 
 
-def _survey(client: Client, require_gpu: bool) -> list[Mismatch]:
-    """Print what each process has, and return what is amiss."""
+def _inspect_cluster(client: Client, require_gpu: bool) -> list[Mismatch]:
+    """Print what each process has, and return the problems."""
     address = address_of(client)
-    here, scheduler, nodes = ask_all(client, "describe")
-    is_dask_cuda = client.run(eval, _IS_DASK_CUDA, {})
+    here, scheduler, nodes = probe_all(client, "describe")
+    # A dask-cuda worker has this plugin, but no GPU resource until a run gives it one.
+    is_dask_cuda = {
+        at: any(name.startswith("RMMSetup") for name in names)
+        for at, names in worker_plugin_names(client).items()
+    }
     known = client.sync(cast(Any, client.scheduler).identity, n_workers=-1)["workers"]
     workers = [
         WorkerInfo(at, str(w["name"]), w["nthreads"], w["memory_limit"] or 0, resources)
@@ -95,16 +97,15 @@ def _survey(client: Client, require_gpu: bool) -> list[Mismatch]:
 
 def _show(worker: WorkerInfo, node: dict[str, Any], here: dict[str, Any]) -> None:
     memory = format_bytes(worker.memory_limit) if worker.memory_limit else "unlimited"
-    card = node["card"]
-    gpu = (
-        card
-        and f"{card['name']}, {format_bytes(card['free'])} of {format_bytes(card['memory'])} free"
+    gpu = node["gpu"]
+    gpu_memory = (
+        gpu and f"{gpu['name']}, {format_bytes(gpu['free'])} of {format_bytes(gpu['memory'])} free"
     )
     lines = {
         "pool": f"{worker.pool}, {worker.threads} thread(s), {memory} of memory",
         "resources": show_resources(worker.resources) or "none",
-        "GPU memory": gpu or "no card",
-        **({"CUDA": _cuda(card)} if card else {}),
+        "GPU memory": gpu_memory or "no GPU",
+        **({"CUDA": _cuda(gpu)} if gpu else {}),
         "interfaces": ", ".join(f"{name} {ip}" for name, ip in node["interfaces"].items()),
         "packages": "as this process" if node["versions"] == here["versions"] else _packages(node),
     }
@@ -117,14 +118,14 @@ def _problems_of(
     worker: WorkerInfo, node: dict[str, Any], here: dict[str, Any], require_gpu: bool
 ) -> list[Mismatch]:
     who, is_gpu = f"The worker {worker.name}", worker.pool == "gpu"
-    found = mismatches(who, node["versions"], here["versions"], True, is_gpu and bool(node["card"]))
-    if is_gpu and "card_error" in node:
-        found.append(Mismatch(f"{who} cannot use its card. {node['card_error']}", True))
-    elif is_gpu and not node["card"]:
-        found.append(Mismatch(f"{who} is in the GPU pool but has no card.", require_gpu))
+    found = mismatches(who, node["versions"], here["versions"], True, is_gpu and bool(node["gpu"]))
+    if is_gpu and "gpu_error" in node:
+        found.append(Mismatch(f"{who} cannot use its GPU. {node['gpu_error']}", True))
+    elif is_gpu and not node["gpu"]:
+        found.append(Mismatch(f"{who} is in the GPU pool but has no GPU.", require_gpu))
     elif is_gpu:
-        builds = node["card"]["builds"]
-        gpu = GPUInfo(**{name: value for name, value in node["card"].items() if name != "builds"})
+        builds = node["gpu"]["builds"]
+        gpu = GPUInfo(**{name: value for name, value in node["gpu"].items() if name != "builds"})
         if problem := incompatibility(gpu, builds):
             found.append(Mismatch(f"{who} cannot use its GPU. {problem}", True))
         elif len(set(builds.values())) > 1:
@@ -133,12 +134,12 @@ def _problems_of(
     return found
 
 
-def _cuda(card: dict[str, Any]) -> str:
-    newest = ".".join(map(str, card["cuda"] or ["unknown"]))
-    builds = ", ".join(f"{name} for CUDA {major}" for name, major in card["builds"].items())
+def _cuda(gpu: dict[str, Any]) -> str:
+    newest = ".".join(map(str, gpu["cuda"] or ["unknown"]))
+    builds = ", ".join(f"{name} for CUDA {major}" for name, major in gpu["builds"].items())
     return (
-        f"driver {card['driver']} (up to CUDA {newest}), compute capability "
-        f"{card['capability'] or 'unknown'}; {builds or 'no GPU libraries'}"
+        f"driver {gpu['driver']} (up to CUDA {newest}), compute capability "
+        f"{gpu['capability'] or 'unknown'}; {builds or 'no GPU libraries'}"
     )
 
 

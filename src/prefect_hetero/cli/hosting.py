@@ -17,8 +17,8 @@ from prefect_hetero.errors import HeteroError
 REMEDY = "Give --tls-ca-file and --tls-cert-file, or --insecure if the network can be trusted."
 
 
-def settings_of(arguments: argparse.Namespace) -> LocalMixedCluster:
-    """Return the Block's settings, with those of the command line laid over them."""
+def local_block(arguments: argparse.Namespace) -> LocalMixedCluster:
+    """Return the Block's settings, overridden by those of the command line."""
     fields: dict[str, Any] = {}
     if arguments.block:
         block = load_cluster(arguments.block)
@@ -63,7 +63,7 @@ def stop_signal() -> threading.Event:
     return stop
 
 
-def say(*lines: str) -> None:
+def print_status(*lines: str) -> None:
     for line in lines:
         print(line, file=sys.stderr, flush=True)
 

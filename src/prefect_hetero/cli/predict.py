@@ -2,7 +2,7 @@
 
 import argparse
 
-from prefect_hetero.cli.common import flow_options, listen, placement_table
+from prefect_hetero.cli.common import flow_options, placement_table, print_notices
 from prefect_hetero.flows import predict_flow
 from prefect_hetero.models.model import Model
 from prefect_hetero.storage.stores import is_local
@@ -13,7 +13,7 @@ def run(arguments: argparse.Namespace) -> None:
     if is_local(arguments.model):
         # So that a wrong folder is refused before a server and a cluster have started.
         Model.load(arguments.model)
-    listen(arguments)
+    print_notices(arguments)
     report = predict_flow(
         model=arguments.model,
         data=arguments.data,

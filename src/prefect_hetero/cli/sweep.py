@@ -2,7 +2,7 @@
 
 import argparse
 
-from prefect_hetero.cli.common import cluster_of, listen
+from prefect_hetero.cli.common import cluster_of, print_notices
 from prefect_hetero.clusters.local import LocalMixedCluster
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.flows import sweep_results
@@ -25,7 +25,7 @@ def run(arguments: argparse.Namespace) -> None:
     if cluster is None and workers:
         cluster = LocalMixedCluster(gpu_workers=max(workers))
     given = {name: value for name in _SETTINGS if (value := getattr(arguments, name)) is not None}
-    listen(arguments)
+    print_notices(arguments)
     found = sweep_flow(arguments.out, workers, cluster=cluster, **given)
 
     taken = [sweep_results.Sample(**each) for each in found]

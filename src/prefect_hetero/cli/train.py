@@ -4,7 +4,7 @@ import argparse
 from typing import Any
 
 from prefect_hetero.cli.arguments import typed
-from prefect_hetero.cli.common import flow_options, listen, placement_table
+from prefect_hetero.cli.common import flow_options, placement_table, print_notices
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.flows import train_flow
 from prefect_hetero.training.xgboost.parameters import check_parameters
@@ -14,7 +14,7 @@ def run(arguments: argparse.Namespace) -> None:
     params = _parameters(arguments.param)
     check_parameters(params)
     options = flow_options(arguments, arguments.data + (arguments.valid or []))
-    listen(arguments)
+    print_notices(arguments)
     report = train_flow(
         data=arguments.data,
         label=arguments.label,

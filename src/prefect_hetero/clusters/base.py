@@ -1,4 +1,4 @@
-"""What all cluster Blocks share."""
+"""The settings, the loading and the logging that all kinds of cluster share."""
 
 import logging
 import re
@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from prefect.blocks.core import Block
 from prefect.utilities.dispatch import get_registry_for_type
@@ -18,10 +18,13 @@ from prefect_hetero.placement.pools import WorkerInfo
 from prefect_hetero.placement.tags import check_resources
 from prefect_hetero.utils.blocks import StrictBlock, load_block
 
+if TYPE_CHECKING:
+    from distributed.deploy import Cluster
+
 
 @dataclass(frozen=True)
 class Target:
-    """A running cluster, as a run needs to know it.
+    """What a run needs to know about a running cluster.
 
     Attributes:
         cluster: A scheduler's address, or a Dask cluster object.
@@ -30,11 +33,11 @@ class Target:
         on_demand: A sample worker of each pool that the cluster enlarges when work waits.
         local: Whether the workers share this process's files and Python path.
         rmm_applied: Whether the workers were started with the Block's RMM settings.
-        starting: Ends once the first workers are up, or with the reason why they are not.
+        starting: Completes once the first workers are up, or fails with the reason.
         warnings: What the run's log should say about how the cluster was set up.
     """
 
-    cluster: Any
+    cluster: "str | Cluster"
     client_options: dict[str, Any] = field(default_factory=dict)
     expect: dict[str, int] = field(default_factory=dict)
     fixed: bool = False
@@ -76,7 +79,7 @@ class ClusterSettings(StrictBlock):
     require_gpu: bool = Field(
         default=False,
         title="Require a GPU",
-        description="Fail if a GPU worker has no card. Otherwise it works on its CPU, "
+        description="Fail if a GPU worker has no GPU. Otherwise it falls back to its CPU, "
         "with a warning.",
     )
 
@@ -89,7 +92,7 @@ class ClusterSettings(StrictBlock):
 
 
 class ClusterBlock(ClusterSettings):
-    """A Block that can give a run its cluster."""
+    """A Block that describes a cluster. `lifecycle.open_cluster` starts or finds it."""
 
     @classmethod
     def model_json_schema(cls, *args: Any, **kwargs: Any) -> dict[str, Any]:
@@ -144,6 +147,7 @@ def dask_log_level() -> str:
 
 @contextmanager
 def quiet_dask() -> Iterator[None]:
+    """Apply that level. Dask logs at INFO, and Prefect's handler prints all that reaches it."""
     logger = logging.getLogger("distributed")
     before = logger.level
     logger.setLevel(dask_log_level())

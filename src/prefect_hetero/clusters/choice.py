@@ -1,6 +1,5 @@
 """Which cluster a run uses: that of the flow's parameter `cluster`, or else its runner's."""
 
-import json
 import os
 import re
 from contextlib import suppress
@@ -26,7 +25,7 @@ from prefect_hetero._compat.dumped_blocks import (
     saved_name,
 )
 from prefect_hetero.clusters.base import ClusterBlock, is_block_name, load_cluster, shown_address
-from prefect_hetero.clusters.existing import ExistingCluster
+from prefect_hetero.clusters.existing import ExistingCluster, read_scheduler_file
 from prefect_hetero.clusters.local import LocalMixedCluster
 from prefect_hetero.diagnostics.progress import run_logger
 from prefect_hetero.errors import HeteroError
@@ -45,22 +44,22 @@ def cluster_parameter(run: FlowRunContext | None) -> object:
     return (get_parameter_defaults(run.flow.fn) | given).get("cluster")
 
 
-def choose_cluster(asked: object, own: Any) -> Any:
-    """Return the cluster that a flow's parameter names, or else the runner's `own`.
+def choose_cluster(requested: object, default: Any) -> Any:
+    """Return the cluster that a flow's parameter names, or else the runner's `default`.
 
-    `own` is a Block, a text, a live cluster, or the tuple of `DaskTaskRunner`'s arguments.
+    `default` is a Block, a string, a live cluster, or the tuple of `DaskTaskRunner`'s arguments.
     """
-    asked = asked.value if isinstance(asked, Enum) else asked
-    text = _text_of(asked)
+    requested = requested.value if isinstance(requested, Enum) else requested
+    text = _text_of(requested)
     if text is None:
-        chosen = _cluster_in_object(asked)
-    elif not text or text in _names_of(own):
+        chosen = _cluster_in_object(requested)
+    elif not text or text in _names_of(default):
         # The runner's own Block may hold more than the name says, such as TLS files.
         chosen = None
     elif (chosen := cluster_in_text(text)) is None:
-        own = _loaded(own)
-        _check_other_meaning(text, own)
-    return _loaded(own if chosen is None else chosen)
+        default = _resolve(default)
+        _check_unrelated_text(text, default)
+    return _resolve(default if chosen is None else chosen)
 
 
 def cluster_in_text(text: str) -> ExistingCluster | str | None:
@@ -82,14 +81,14 @@ def cluster_in_text(text: str) -> ExistingCluster | str | None:
 
 def not_a_cluster(text: str) -> str:
     """Say what the parameter should hold, or which saved Block it probably means."""
-    wanted = " or ".join(map(repr, _saved_as(text))) or (
+    wanted = " or ".join(map(repr, _saved_block_names(text))) or (
         "a cluster Block, its name such as 'hetero-existing-cluster/prod', an address such as "
         "'tcp://head:8786', or a scheduler file"
     )
     return f"The flow's parameter `cluster` is {shown_address(text)!r}. Give {wanted}."
 
 
-def _loaded(cluster: Any) -> Any:
+def _resolve(cluster: Any) -> Any:
     if not isinstance(cluster, str):
         return cluster
     if ":" in cluster:
@@ -104,23 +103,23 @@ def _text_of(value: object) -> str | None:
     return value.strip() if isinstance(value, str) else None
 
 
-def _names_of(own: Any) -> tuple[object, ...]:
-    """Return the texts that mean the runner's own cluster."""
-    if isinstance(own, str):
-        return own, own.partition("/")[2]
-    if isinstance(own, ExistingCluster):
-        return own.address, own.scheduler_file, saved_name(own)
-    if isinstance(own, ClusterBlock):
-        return (saved_name(own),)
-    return (own[0] if isinstance(own, tuple) else own.scheduler_address,)
+def _names_of(default: Any) -> tuple[object, ...]:
+    """Return the strings that name the runner's own cluster."""
+    if isinstance(default, str):
+        return default, default.partition("/")[2]
+    if isinstance(default, ExistingCluster):
+        return default.address, default.scheduler_file, saved_name(default)
+    if isinstance(default, ClusterBlock):
+        return (saved_name(default),)
+    return (default[0] if isinstance(default, tuple) else default.scheduler_address,)
 
 
 def _is_scheduler_file(text: str) -> bool:
     path = Path(os.path.expanduser(text))
     with suppress(OSError, ValueError):
-        if path.is_file() and path.stat().st_size < _LARGEST_SCHEDULER_FILE:
-            content = json.loads(path.read_text())
-            return isinstance(content, dict) and "address" in content
+        is_small = path.is_file() and path.stat().st_size < _LARGEST_SCHEDULER_FILE
+        if is_small and (address := read_scheduler_file(path)) is not None:
+            return bool(address)
     # The scheduler may write it only later.
     return path.suffix == ".json"
 
@@ -161,12 +160,12 @@ def _block_in_dict(fields: dict[Any, Any]) -> Any:
     return None
 
 
-def _check_other_meaning(text: str, own: Any) -> None:
-    """Let a text that names no cluster pass, unless it may have been meant to name one."""
+def _check_unrelated_text(text: str, default: Any) -> None:
+    """Allow a string that names no cluster, unless it may have been meant to name one."""
     if _NUMBER.fullmatch(text):
         return
     is_data = protocol_of(text) in KINDS or os.path.isfile(text) or " " in text
-    if not is_data and (_is_local(own) or _saved_as(text)):
+    if not is_data and (_is_local(default) or _saved_block_names(text)):
         raise HeteroError(f"{not_a_cluster(text)} If it means something else, rename it.")
     run_logger().warning(
         "The flow's parameter `cluster` is %r, which names no Dask cluster, so the run uses that "
@@ -175,14 +174,14 @@ def _check_other_meaning(text: str, own: Any) -> None:
     )
 
 
-def _is_local(own: Any) -> bool:
-    if isinstance(own, tuple):
-        address, kind, *_ = own
+def _is_local(default: Any) -> bool:
+    if isinstance(default, tuple):
+        address, kind, *_ = default
         return not address and (kind in (None, LocalCluster) or str(kind).endswith("LocalCluster"))
-    return isinstance(own, LocalMixedCluster)
+    return isinstance(default, LocalMixedCluster)
 
 
-def _saved_as(name: str) -> list[str]:
+def _saved_block_names(name: str) -> list[str]:
     """Return the full names of the cluster Blocks that are saved under a bare name."""
     found = []
     with get_client(sync_client=True) as client:

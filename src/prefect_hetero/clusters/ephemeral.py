@@ -1,8 +1,7 @@
-"""What the Blocks share whose machines exist only for a run."""
+"""Starts, scales and removes an ephemeral cluster: one whose machines exist only for a run."""
 
 import json
 import os
-import time
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -12,14 +11,15 @@ from typing import Any, Protocol
 from distributed import Security
 from prefect.context import FlowRunContext
 
-from prefect_hetero.clusters.adaptive.controller import Platform, Scaler, Trouble
-from prefect_hetero.clusters.adaptive.policy import Limits, prospects
+from prefect_hetero.clusters.adaptive.controller import AdaptiveController, Platform, StartupProblem
+from prefect_hetero.clusters.adaptive.policy import PoolLimits, on_demand_workers
 from prefect_hetero.clusters.base import Target, quiet_dask
 from prefect_hetero.clusters.pooled import EphemeralCluster, max_workers
 from prefect_hetero.clusters.rmm import starvation_warning
-from prefect_hetero.clusters.rpc import Line
+from prefect_hetero.clusters.rpc import SchedulerRPC
 from prefect_hetero.diagnostics.progress import run_logger
 from prefect_hetero.errors import HeteroError
+from prefect_hetero.utils.waiting import wait_until
 
 PORT = 8786
 # The label, or tag, of all that a run creates.
@@ -31,7 +31,7 @@ _POLL_SECONDS = 0.5
 
 
 def scheduler_arguments(block: EphemeralCluster) -> list[str]:
-    """Return the arguments of `prefect-hetero` for the scheduler, less those for TLS."""
+    """Return the arguments of `prefect-hetero` for the scheduler, except those for TLS."""
     options = {"dashboard_address": _DASHBOARD} | block.scheduler_options
     listening = ["--host", "0.0.0.0", "--port", str(PORT)]
     return ["cluster", "up", "--no-workers", *listening, *_settings({"scheduler_options": options})]
@@ -40,7 +40,7 @@ def scheduler_arguments(block: EphemeralCluster) -> list[str]:
 def worker_arguments(
     block: EphemeralCluster, pool: str, count: int, address: str, name: str
 ) -> list[str]:
-    """Return the same for a pod or instance that has `count` workers of one pool."""
+    """Return those arguments for a pod or instance that has `count` workers of one pool."""
     own = ["threads", "memory_limit", "resources", "worker_options"]
     names = [f"{pool}_{each}" for each in own]
     if pool == "gpu":
@@ -58,7 +58,7 @@ def worker_arguments(
 
 
 def tls_arguments(folder: str) -> list[str]:
-    """The run's certificate is its own authority, and the only one that its cluster trusts."""
+    """The run's certificate is self-signed, and is the only authority that its cluster trusts."""
     cert, key = os.path.join(folder, "tls.crt"), os.path.join(folder, "tls.key")
     return ["--tls-ca-file", cert, "--tls-cert-file", cert, "--tls-key-file", key]
 
@@ -69,11 +69,11 @@ def _settings(settings: dict[str, Any]) -> list[str]:
 
 @dataclass(frozen=True)
 class Identity:
-    """What sets one run's cluster apart.
+    """The name, labels and certificate that distinguish one run's cluster from others.
 
     Attributes:
-        labels: For all that is created.
-        security: A certificate made for this run, which every process of the cluster shows.
+        labels: Put on every resource that is created.
+        security: A certificate made for this run, which every process of the cluster presents.
     """
 
     name: str
@@ -90,7 +90,7 @@ class Provider(Platform, Protocol):
     """A platform that runs the scheduler too."""
 
     def workers_per_unit(self, pool: str) -> int:
-        """Known once the scheduler has been asked for."""
+        """Return how many workers a unit has. Valid after `start_scheduler`."""
 
     def start_scheduler(self) -> None:
         """Create the scheduler and what it needs. It may answer later."""
@@ -98,37 +98,39 @@ class Provider(Platform, Protocol):
     def scheduler_address(self) -> str | None:
         """Return the address at which this process can try it, once there is one."""
 
-    def scheduler_trouble(self) -> Trouble | None:
-        """Look into a scheduler that does not answer."""
+    def diagnose_scheduler(self) -> StartupProblem | None:
+        """Find out why the scheduler does not answer."""
 
     def remove_all(self) -> None:
-        """Remove all that was created, however far that got."""
+        """Remove every resource that was created, even if the start failed part way."""
 
 
 @contextmanager
 def start_ephemeral_cluster(
-    block: EphemeralCluster, provide: Callable[[Identity], Provider]
+    block: EphemeralCluster, make_provider: Callable[[Identity], Provider]
 ) -> Iterator[Target]:
     identity = _new_identity()
-    provider = provide(identity)
+    provider = make_provider(identity)
     with ExitStack() as stack:
         stack.enter_context(quiet_dask())
         stack.callback(_remove, provider, identity)
         run_logger().info("Starting the cluster %s.", identity.name)
         provider.start_scheduler()
-        # Workers come second, so that none is paid for while the scheduler cannot end it.
-        line = _reach(provider, identity.security, block.wait_seconds, stack)
+        # Workers come second, so that none is paid for before the idle timeout can stop it.
+        scheduler = _wait_for_scheduler(provider, identity.security, block.wait_seconds, stack)
         limits = {pool: _limits(block, pool, provider) for pool in ("cpu", "gpu")}
-        scaler = Scaler(line, provider, limits, block.scale_down_seconds, block.wait_seconds)
-        scaler.fill()
-        stack.enter_context(scaler.running())
+        controller = AdaptiveController(
+            scheduler, provider, limits, block.scale_down_seconds, block.wait_seconds
+        )
+        controller.start_minimum()
+        stack.enter_context(controller.running())
         warning = block.rmm and starvation_warning(block.rmm, 0)
         yield Target(
-            line.address,
+            scheduler.address,
             client_options={"security": identity.security},
             expect={pool: each.minimum * each.workers for pool, each in limits.items()},
             fixed=True,
-            on_demand=prospects(limits),
+            on_demand=on_demand_workers(limits),
             rmm_applied=True,
             warnings=(warning,) if warning else (),
         )
@@ -140,40 +142,47 @@ def _new_identity() -> Identity:
     return Identity(f"hetero-{uuid.uuid4().hex[:10]}", labels, Security.temporary())
 
 
-def _limits(block: EphemeralCluster, pool: str, provider: Provider) -> Limits:
-    least, resources = getattr(block, f"{pool}_workers"), getattr(block, f"{pool}_resources")
+def _limits(block: EphemeralCluster, pool: str, provider: Provider) -> PoolLimits:
+    minimum, resources = getattr(block, f"{pool}_workers"), getattr(block, f"{pool}_resources")
     workers = provider.workers_per_unit(pool)
-    return Limits.of(
-        pool, least, max_workers(block, pool) or 0, resources, block.cpu_threads, workers
+    return PoolLimits.of(
+        pool, minimum, max_workers(block, pool) or 0, resources, block.cpu_threads, workers
     )
 
 
-def _reach(provider: Provider, security: Security, seconds: float, stack: ExitStack) -> Line:
-    deadline = time.monotonic() + seconds
-    line, silence, told = None, "", set()
-    while True:
-        if line is None and (address := provider.scheduler_address()):
-            line = stack.enter_context(Line(address, security))
-        if line and not (silence := line.silence()):
-            return line
-        trouble = provider.scheduler_trouble()
-        if trouble and trouble.fatal:
-            raise HeteroError(f"The cluster's scheduler failed to start. {trouble.text}")
-        if time.monotonic() >= deadline:
-            reason = f"Nothing answers at {line.address} ({silence})." if line else ""
-            raise HeteroError(
-                f"The cluster's scheduler did not start within {seconds:g} s. "
-                f"{trouble.text if trouble else reason} Change the cluster's Block, or raise "
-                "wait_seconds."
-            )
-        if trouble and trouble.text not in told:
-            told.add(trouble.text)
-            run_logger().info("%s", trouble.text)
-        time.sleep(_POLL_SECONDS)
+def _wait_for_scheduler(
+    provider: Provider, security: Security, timeout: float, stack: ExitStack
+) -> SchedulerRPC:
+    scheduler: SchedulerRPC | None = None
+    reason, logged = "", set[str]()
+
+    def connect() -> SchedulerRPC | None:
+        nonlocal scheduler, reason
+        if scheduler is None and (address := provider.scheduler_address()):
+            scheduler = stack.enter_context(SchedulerRPC(address, security))
+        reason = ""
+        if scheduler:
+            if not (error := scheduler.connection_error()):
+                return scheduler
+            reason = f"Nothing answers at {scheduler.address} ({error})."
+        if problem := provider.diagnose_scheduler():
+            if problem.fatal:
+                raise HeteroError(f"The cluster's scheduler failed to start. {problem.text}")
+            if (reason := problem.text) not in logged:
+                logged.add(reason)
+                run_logger().info("%s", reason)
+        return None
+
+    if connected := wait_until(connect, timeout, interval=_POLL_SECONDS):
+        return connected
+    raise HeteroError(
+        f"The cluster's scheduler did not start within {timeout:g} s. {reason} Change the "
+        "cluster's Block, or raise wait_seconds."
+    )
 
 
 def _remove(provider: Provider, identity: Identity) -> None:
-    """A failure here must not hide how the flow ended."""
+    """Log a failure instead of raising it, so that it does not hide the flow's own outcome."""
     try:
         provider.remove_all()
     except Exception as error:

@@ -1,8 +1,6 @@
 """The Block for a cluster that somebody else runs."""
 
 import json
-import os
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
@@ -68,7 +66,7 @@ class ExistingCluster(ClusterBlock):
     )
 
     @model_validator(mode="after")
-    def _names_one_scheduler(self) -> Self:
+    def _check_scheduler(self) -> Self:
         if bool(self.address) == bool(self.scheduler_file):
             raise ValueError("Give either address or scheduler_file, and not both.")
         uses_tls = self.tls_ca_file or self.tls_cert_file or self.tls_key_file
@@ -91,10 +89,12 @@ def find_cluster(block: ExistingCluster) -> Target:
 
 
 def read_scheduler_file(file: str | Path) -> str | None:
-    """Return the address in a scheduler file, or None if the file is missing or holds none."""
-    with suppress(OSError, ValueError, KeyError, TypeError):
-        return str(json.loads(Path(os.path.expanduser(file)).read_text())["address"])
-    return None
+    """Return the address in the file, "" if its JSON has none, or None if it cannot be read."""
+    try:
+        content = json.loads(Path(file).expanduser().read_text())
+    except (OSError, ValueError):
+        return None
+    return str(content.get("address", "")) if isinstance(content, dict) else ""
 
 
 def _wait_for_scheduler_file(block: ExistingCluster) -> str:

@@ -24,13 +24,13 @@ if TYPE_CHECKING:
     from prefect_hetero.placement.context import PlacementContext
 
 _NO_DRIVER = (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
-# What a sound driver answers to a question that it has no answer to.
+# What a working driver raises for a query that it does not support.
 _UNKNOWN = (pynvml.NVMLError_NotSupported, pynvml.NVMLError_FunctionNotFound)
 RAPIDS = ("cupy", "cudf")
 LIBRARIES = (*RAPIDS, "xgboost")
 
-# The least driver and compute capability that RAPIDS supports, by CUDA's major version.
-_LEAST = {12: (535, 7.0), 13: (580, 7.5)}
+# The minimum driver version and compute capability that RAPIDS supports, by CUDA's major version.
+_MINIMUM = {12: (535, 7.0), 13: (580, 7.5)}
 _BUILDS = {"cupy": "cupy-cuda{}x", "cudf": "cudf-cu{}"}
 
 
@@ -72,7 +72,7 @@ def visible_ids(setting: str | None, count: int) -> list[str]:
 
 
 def visible_gpus(setting: str | None = None) -> list[GPUInfo]:
-    """List the cards that `setting`, or else this process's environment, leaves visible."""
+    """List the GPUs that `setting`, or else this process's environment, leaves visible."""
     setting = os.environ.get("CUDA_VISIBLE_DEVICES") if setting is None else setting
     if setting is not None and setting.strip() in ("", "-1"):
         return []
@@ -83,8 +83,8 @@ def visible_gpus(setting: str | None = None) -> list[GPUInfo]:
         if error.value in _NO_DRIVER and not glob.glob("/dev/nvidia[0-9]*"):
             return []
         raise HeteroError(
-            f"The host {socket.gethostname()} has an NVIDIA card, but its driver says: {error}. "
-            "Repair it until `nvidia-smi` works, or hide the card with CUDA_VISIBLE_DEVICES=''."
+            f"The host {socket.gethostname()} has an NVIDIA GPU, but its driver says: {error}. "
+            "Repair it until `nvidia-smi` works, or hide the GPU with CUDA_VISIBLE_DEVICES=''."
         ) from None
 
 
@@ -98,7 +98,7 @@ def current_gpu() -> GPUInfo | None:
 
 
 def current_gpu_now() -> GPUInfo | None:
-    """The same, with the memory that is free at this moment."""
+    """Return `current_gpu()` with the memory that is free at this moment."""
     gpu = current_gpu()
     return gpu and _read(gpu.id)
 
@@ -150,7 +150,7 @@ def _read(id: str) -> GPUInfo:
 
 
 def _mig_instance(handle: Any) -> Any:
-    """Of a GPU in MIG mode, CUDA uses the first instance, and a container may see no more."""
+    """In MIG mode, CUDA uses a GPU's first instance, and a container may see only that one."""
     with suppress(*_UNKNOWN):
         if pynvml.nvmlDeviceGetMigMode(handle)[0] == pynvml.NVML_DEVICE_MIG_ENABLE:
             for slot in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(handle)):
@@ -160,7 +160,7 @@ def _mig_instance(handle: Any) -> Any:
 
 
 def free_cupy_pool() -> None:
-    """Hand back what CuPy keeps of arrays that are gone. XGBoost and others cannot use it."""
+    """Release the memory that CuPy caches for freed arrays, which other libraries cannot use."""
     if (
         (cupy := sys.modules.get("cupy"))
         and hasattr(cupy, "get_default_memory_pool")
@@ -173,7 +173,7 @@ def installed_builds(libraries: Iterable[str] = LIBRARIES) -> dict[str, int]:
     """Return the major version of CUDA that each library was built for, without importing it."""
     builds = {}
     for library in libraries:
-        for major in _LEAST:
+        for major in _MINIMUM:
             with suppress(metadata.PackageNotFoundError):
                 if library in _BUILDS:
                     metadata.distribution(_BUILDS[library].format(major))
@@ -185,22 +185,22 @@ def installed_builds(libraries: Iterable[str] = LIBRARIES) -> dict[str, int]:
 
 
 def incompatibility(gpu: GPUInfo, builds: Mapping[str, int]) -> str | None:
-    """Say why these builds cannot run on a GPU. What the driver does not report passes."""
+    """Say why these builds cannot run on a GPU. Values the driver does not report pass."""
     if not builds:
         return None
     major = max(builds.values())
     names = " and ".join(library for library in builds if builds[library] == major)
-    driver, capability = _LEAST[major]
+    driver, capability = _MINIMUM[major]
     older = f"nstall the `gpu-cu{major - 1}` extra of prefect-hetero in place of `gpu`"
-    least_driver, least_capability = _LEAST[min(_LEAST)]
+    minimum_driver, minimum_capability = _MINIMUM[min(_MINIMUM)]
     if 0 < gpu.capability < capability:
-        remedy = f"I{older}" if gpu.capability >= least_capability else "Use a newer GPU"
+        remedy = f"I{older}" if gpu.capability >= minimum_capability else "Use a newer GPU"
         return (
             f"The CUDA {major} build of {names} needs compute capability {capability}, but the "
             f"{gpu.name} has {gpu.capability}. {remedy}."
         )
     if gpu.cuda and gpu.cuda[0] < major:
-        remedy = f", or i{older}" if gpu.cuda[0] in _LEAST else f" to at least {least_driver}"
+        remedy = f", or i{older}" if gpu.cuda[0] in _MINIMUM else f" to at least {minimum_driver}"
         return (
             f"The CUDA {major} build of {names} needs driver {driver} or later, but driver "
             f"{gpu.driver} runs only CUDA {gpu.cuda[0]}.{gpu.cuda[1]}. Upgrade the driver{remedy}."
@@ -209,7 +209,7 @@ def incompatibility(gpu: GPUInfo, builds: Mapping[str, int]) -> str | None:
 
 
 def check_builds(gpus: Iterable[GPUInfo], libraries: Iterable[str]) -> None:
-    """Raise now what CUDA would raise in the middle of a run, and with no remedy."""
+    """Fail early and with a remedy, where CUDA would fail in the middle of a run with none."""
     for gpu in gpus:
         if problem := incompatibility(gpu, installed_builds(libraries)):
             raise HeteroError(problem)
@@ -224,13 +224,13 @@ def usable_gpu() -> GPUInfo | None:
 
 
 def fall_back_to_cpu(context: "PlacementContext", worker: str) -> None:
-    """Deal with a GPU worker that has no card, as the cluster's settings ask."""
+    """Warn that a GPU worker without a GPU uses its CPU, or raise if `require_gpu` is set."""
     # The version probe imports this module on the scheduler, where importing Prefect would stall.
     from prefect_hetero.diagnostics.progress import warn
 
     if context.require_gpu:
         raise HeteroError(
-            f"The cluster has require_gpu=True, but the GPU worker {worker} has no card. Check "
+            f"The cluster has require_gpu=True, but the GPU worker {worker} has no GPU. Check "
             "`nvidia-smi` and CUDA_VISIBLE_DEVICES there, or turn require_gpu off."
         )
-    warn(f"The GPU worker {worker} has no card, so its CPU stands in for one.", once=True)
+    warn(f"The GPU worker {worker} has no GPU, so it falls back to its CPU.", once=True)

@@ -1,7 +1,8 @@
 """A process that runs a local cluster's workers, and ends with them or when its input closes.
 
-Being a process of its own, it keeps CUDA out of the flow's, needs no `__main__` guard in the
-user's script, and takes the workers with it even when the flow is killed.
+As a separate process, it keeps CUDA out of the flow's process, needs no `__main__` guard in the
+user's script, and stops the workers even when the flow is killed. It and `preload` lie outside the
+package `local`, because importing that package imports Prefect, which would delay the start.
 """
 
 import asyncio
@@ -20,14 +21,16 @@ from prefect_hetero.clusters import PRELOAD, SCRATCH
 _CLOSE_SECONDS = 3
 
 
-async def _serve(address: str, nannies: list[Any], cuda_worker: Any, verdict: BinaryIO) -> None:
+async def _serve(
+    address: str, nannies: list[dict[str, Any]], cuda_worker: dict[str, Any], status_pipe: BinaryIO
+) -> None:
     from distributed import Nanny
 
-    loop, orphaned = asyncio.get_running_loop(), asyncio.Event()
+    loop, stopping = asyncio.get_running_loop(), asyncio.Event()
 
     def watch_parent() -> None:
         os.read(sys.stdin.fileno(), 1)
-        loop.call_soon_threadsafe(orphaned.set)
+        loop.call_soon_threadsafe(stopping.set)
 
     threading.Thread(target=watch_parent, daemon=True).start()
     workers: list[Any] = []
@@ -42,15 +45,15 @@ async def _serve(address: str, nannies: list[Any], cuda_worker: Any, verdict: Bi
                 workers.append(CUDAWorker(address, **quiet | cuda_worker))
             await asyncio.gather(*workers)
         except Exception as error:
-            verdict.write(_explain(error).encode(errors="replace"))
+            status_pipe.write(_explain(error).encode(errors="replace"))
         else:
-            verdict.write(b"ready")
-        verdict.close()
+            status_pipe.write(b"ready")
+        status_pipe.close()
         await asyncio.gather(*(worker.finished() for worker in workers))
-        orphaned.set()
+        stopping.set()
 
     starting = asyncio.create_task(start())
-    await orphaned.wait()
+    await stopping.wait()
     starting.cancel()
     await asyncio.gather(
         *(w.close(timeout=_CLOSE_SECONDS) for w in workers), return_exceptions=True
@@ -65,8 +68,8 @@ def _explain(error: BaseException) -> str:
 
 
 def _start_fork_server(scratch: str) -> None:
-    """Have it do its imports now, while we do ours."""
-    # Only now, so that its own clean-up at exit comes before ours.
+    """Start the fork server early, so that its imports run at the same time as ours."""
+    # Imported after our `atexit` handler is registered, so that its own handler runs first.
     from multiprocessing import forkserver
 
     tempfile.tempdir = scratch

@@ -8,6 +8,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from distributed import LocalCluster, SpecCluster
+from distributed.deploy import Cluster
 from prefect.utilities.asyncutils import run_coro_as_sync
 
 from prefect_hetero.clusters.base import ClusterBlock, ClusterSettings, Target, quiet_dask
@@ -75,23 +76,27 @@ def _open_ec2(block: EC2Cluster) -> AbstractContextManager[Target]:
 
 @contextmanager
 def open_as_dask_would(
-    runner: "DaskTaskRunner", live: Any | None
+    runner: "DaskTaskRunner", live: Cluster | None
 ) -> Iterator[tuple[ClusterSettings, Target]]:
     """Use the live cluster, or the address, or else make a cluster and close it afterwards."""
     if runner.address:
         yield ClusterSettings(), Target(runner.address)
         return
-    ours, adapts = live is None, bool(runner.adapt_kwargs)
+    is_owned, adapts = live is None, bool(runner.adapt_kwargs)
     with ExitStack() as stack:
         stack.enter_context(quiet_dask())
-        make: Any = runner.resolved_cluster_class or LocalCluster
-        cluster: Any = stack.enter_context(make(**runner.cluster_kwargs)) if ours else live
+        cluster_class: Any = runner.resolved_cluster_class or LocalCluster
+        cluster: Any = (
+            stack.enter_context(cluster_class(**runner.cluster_kwargs)) if is_owned else live
+        )
         if adapts and inspect.iscoroutine(adapting := cluster.adapt(**runner.adapt_kwargs)):
             run_coro_as_sync(adapting)
         local = isinstance(cluster, LocalCluster)
-        if not local and (ours or adapts):
+        if not local and (is_owned or adapts):
             yield ClusterSettings(wait_seconds=_LAUNCH_SECONDS), Target(cluster)
             return
         planned = len(cluster.worker_spec) if isinstance(cluster, SpecCluster) and not adapts else 0
-        target = Target(cluster, expect={"any": planned}, fixed=ours and planned > 0, local=ours)
+        target = Target(
+            cluster, expect={"any": planned}, fixed=is_owned and planned > 0, local=is_owned
+        )
         yield ClusterSettings(), target

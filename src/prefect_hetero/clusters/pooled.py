@@ -1,4 +1,4 @@
-"""The description of the two pools, for every Block that starts workers."""
+"""The base classes of the Blocks that start their own CPU and GPU pools."""
 
 import json
 from typing import Any, Self
@@ -24,7 +24,7 @@ class PooledCluster(ClusterBlock):
         ge=0,
         title="GPU Workers",
         description="How many GPUs to use. Leave empty for all. On a machine with none, "
-        "CPU processes stand in.",
+        "GPU workers fall back to the CPU.",
     )
     cpu_threads: int = Field(
         default=1, ge=1, title="Threads per CPU Worker", description="Tasks run at once by each."
@@ -33,7 +33,7 @@ class PooledCluster(ClusterBlock):
         default=None,
         ge=1,
         title="Threads per GPU Worker",
-        description="Leave empty for one, or for a share of the cores when there is no card.",
+        description="Leave empty for one, or for a share of the cores when there is no GPU.",
     )
     cpu_memory_limit: str | None = Field(
         default=None,
@@ -58,13 +58,13 @@ class PooledCluster(ClusterBlock):
     device_memory_limit: Size = Field(
         default=None,
         title="Device Memory Limit",
-        description="Above this size, or fraction of the card, a GPU worker moves data to host "
-        "memory. Leave empty for dask-cuda's default.",
+        description="Above this size, or fraction of the GPU's memory, a GPU worker moves data to "
+        "host memory. Leave empty for dask-cuda's default.",
     )
     enable_cudf_spill: bool = Field(
         default=False,
         title="cuDF Spilling",
-        description="Let cuDF move its own buffers to host memory when the card is full.",
+        description="Let cuDF move its own buffers to host memory when the GPU is full.",
     )
     scheduler_options: dict[str, Any] = Field(
         default_factory=dict,
@@ -80,11 +80,12 @@ class PooledCluster(ClusterBlock):
     gpu_worker_options: dict[str, Any] = Field(
         default_factory=dict,
         title="GPU Worker Options",
-        description="Passed on to dask_cuda.CUDAWorker, or to distributed.Nanny for a stand-in.",
+        description="Passed on to dask_cuda.CUDAWorker, or to distributed.Nanny for the CPU "
+        "fallback.",
     )
 
     @model_validator(mode="after")
-    def _describes_two_pools(self) -> Self:
+    def _check_pools(self) -> Self:
         from dask.utils import parse_bytes
 
         if max_workers(self, "cpu") == 0 and max_workers(self, "gpu") == 0:
@@ -100,20 +101,20 @@ class PooledCluster(ClusterBlock):
         return self
 
 
-class ElasticCluster(PooledCluster):
-    """One whose pools grow and shrink, each between its count and its maximum."""
+class AdaptiveCluster(PooledCluster):
+    """A cluster whose pools grow and shrink, each between its worker count and its maximum."""
 
     max_cpu_workers: int | None = Field(
         default=None,
         ge=0,
-        title="Most CPU Workers",
+        title="Maximum CPU Workers",
         description="The CPU pool grows up to this while its work waits. Leave empty for a pool "
         "that does not grow.",
     )
     max_gpu_workers: int | None = Field(
         default=None,
         ge=0,
-        title="Most GPU Workers",
+        title="Maximum GPU Workers",
         description="The GPU pool grows up to this while its work waits. With 0 GPU Workers, "
         "none runs until a gpu task needs it.",
     )
@@ -126,21 +127,21 @@ class ElasticCluster(PooledCluster):
     )
 
     @model_validator(mode="after")
-    def _minimum_is_within_maximum(self) -> Self:
+    def _check_limits(self) -> Self:
         for name in ("cpu_workers", "gpu_workers"):
-            least, most = getattr(self, name), getattr(self, f"max_{name}")
-            if most is not None and least is None:
+            minimum, maximum = getattr(self, name), getattr(self, f"max_{name}")
+            if maximum is not None and minimum is None:
                 raise ValueError(f"max_{name} needs {name}, the pool's minimum. It may be 0.")
-            if most is not None and least > most:
+            if maximum is not None and minimum > maximum:
                 raise ValueError(
-                    f"{name} ({least}) must not exceed max_{name} ({most}). Lower the first or "
+                    f"{name} ({minimum}) must not exceed max_{name} ({maximum}). Lower the first or "
                     "raise the second."
                 )
         return self
 
 
-class EphemeralCluster(ElasticCluster):
-    """A cluster whose scheduler and workers run from a container image, linked by TLS."""
+class EphemeralCluster(AdaptiveCluster):
+    """A cluster that exists for one run, runs from a container image, and uses TLS."""
 
     image: str = Field(
         pattern=r"^[A-Za-z0-9][\w./:@-]*$",
@@ -171,7 +172,7 @@ class EphemeralCluster(ElasticCluster):
     )
 
     @model_validator(mode="after")
-    def _options_fit_a_command_line(self) -> Self:
+    def _check_command_line_options(self) -> Self:
         for name in ("scheduler_options", "cpu_worker_options", "gpu_worker_options"):
             options = getattr(self, name)
             if found := sorted(options.keys() & {"env", "security", "host"}):
@@ -188,6 +189,6 @@ class EphemeralCluster(ElasticCluster):
 
 def max_workers(block: PooledCluster, pool: str) -> int | None:
     """Return how large a pool can get, or None if that depends on the machine."""
-    maximum = getattr(block, f"max_{pool}_workers") if isinstance(block, ElasticCluster) else None
+    maximum = getattr(block, f"max_{pool}_workers") if isinstance(block, AdaptiveCluster) else None
     count: int | None = getattr(block, f"{pool}_workers") if maximum is None else maximum
     return count

@@ -19,7 +19,7 @@ UNKNOWN = "unknown"
 
 
 def describe(packages: list[str]) -> dict[str, Any]:
-    node = {"host": socket.gethostname(), "versions": versions(packages), "card": None}
+    node = {"host": socket.gethostname(), "versions": versions(packages), "gpu": None}
     node["interfaces"] = {
         name: address.address
         for name, addresses in psutil.net_if_addrs().items()
@@ -27,9 +27,9 @@ def describe(packages: list[str]) -> dict[str, Any]:
         if address.family == socket.AF_INET
     }
     try:
-        return node | {"card": _card()}
+        return node | {"gpu": _gpu()}
     except Exception as error:
-        return node | {"card_error": str(error)}
+        return node | {"gpu_error": str(error)}
 
 
 def versions(packages: list[str]) -> dict[str, str | None]:
@@ -50,7 +50,7 @@ def _version(name: str) -> str | None:
     return UNKNOWN if find_spec(name.replace("-", "_")) else None
 
 
-def _card() -> dict[str, Any] | None:
+def _gpu() -> dict[str, Any] | None:
     if os.environ.get("CUDA_VISIBLE_DEVICES") == "" or not _version("prefect-hetero"):
         return None
     from prefect_hetero.clusters.gpus import current_gpu_now, installed_builds

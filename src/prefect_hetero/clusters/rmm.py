@@ -1,4 +1,4 @@
-"""The Block that says how GPU workers allocate device memory."""
+"""The Block that says how GPU workers allocate device memory, and the sizes that it takes."""
 
 import math
 from collections.abc import Mapping
@@ -14,8 +14,8 @@ from prefect_hetero.utils.blocks import StrictBlock
 LIBRARIES = "rmm_allocator_external_lib_list"
 # XGBoost's wheels do not use RMM, so they get only what the pool leaves.
 _LARGEST_SAFE_SHARE = 0.5
-_SMALLEST = 256
-_OPTIONS = (
+_SMALLEST_SIZE = 256
+_SIZE_OPTIONS = (
     "rmm_pool_size",
     "rmm_maximum_pool_size",
     "rmm_release_threshold",
@@ -24,14 +24,14 @@ _OPTIONS = (
 
 
 def parse_size(size: str | float) -> int | float:
-    """Return a number of bytes as an int, or a fraction of the card as a float.
+    """Return bytes as an int, or a fraction of the GPU's memory as a float, as dask-cuda does.
 
     >>> parse_size("10GB"), parse_size("0.5"), parse_size(1.0), parse_size(2e9)
     (10000000000, 0.5, 1.0, 2000000000)
     """
     from dask.utils import parse_bytes
 
-    hint = "Give a size such as '10GB', or a fraction of the card such as 0.5 (1.0 is all of it)."
+    hint = "Give a size such as '10GB', or a fraction of the GPU such as 0.5 (1.0 is all of it)."
     try:
         number = float(size)
     except ValueError:
@@ -44,24 +44,24 @@ def parse_size(size: str | float) -> int | float:
             return number
     if not math.isfinite(number):
         raise ValueError(f"{size!r} is not a size. {hint}")
-    if number < _SMALLEST:
+    if number < _SMALLEST_SIZE:
         raise ValueError(f"{size!r} means {number:g} bytes, which dask-cuda would ignore. {hint}")
     return int(number)
 
 
-def in_bytes(size: str | float, card_memory: int) -> int:
+def in_bytes(size: str | float, gpu_memory: int) -> int:
     parsed = parse_size(size)
-    return parsed if isinstance(parsed, int) else int(parsed * card_memory)
+    return parsed if isinstance(parsed, int) else int(parsed * gpu_memory)
 
 
 def with_bytes(options: Mapping[str, Any], gpu_memory: int) -> dict[str, Any]:
-    """Turn the fractions in dask-cuda's options into bytes. It would take them of GPU 0.
+    """Turn the fractions in dask-cuda's options into bytes. It would apply them to GPU 0's size.
 
     >>> with_bytes({"rmm_pool_size": "0.25", "device_memory_limit": "auto"}, 8000)
     {'rmm_pool_size': 2000, 'device_memory_limit': 'auto'}
     """
     options = dict(options)
-    for name in _OPTIONS:
+    for name in _SIZE_OPTIONS:
         # dask-cuda also takes words, such as "auto".
         with suppress(ValueError):
             if gpu_memory and options.get(name) and isinstance(parse_size(options[name]), float):
@@ -69,7 +69,7 @@ def with_bytes(options: Mapping[str, Any], gpu_memory: int) -> dict[str, Any]:
     return options
 
 
-def _checked(size: object) -> object:
+def _validate_size(size: object) -> object:
     if size is None or size == "":
         return None
     if isinstance(size, bool) or not isinstance(size, str | int | float):
@@ -84,7 +84,7 @@ Size = Annotated[
     | Annotated[float, Field(title="Fraction")]
     | SkipJsonSchema[int]
     | None,
-    BeforeValidator(_checked),
+    BeforeValidator(_validate_size),
 ]
 
 
@@ -105,13 +105,13 @@ class RMMConfig(StrictBlock):
         default=None,
         title="Pool Size",
         description="Memory that each GPU worker reserves when it starts: a size such as 10GB, "
-        "or a fraction of the card such as 0.3. XGBoost can use only what the pool leaves.",
+        "or a fraction of the GPU such as 0.3. XGBoost can use only what the pool leaves.",
     )
     maximum_pool_size: Size = Field(
         default=None,
         title="Maximum Pool Size",
         description="How far the pool, or the asynchronous allocator, may grow. "
-        "Leave empty to allow the whole card.",
+        "Leave empty to allow the whole GPU.",
     )
     async_alloc: bool = Field(
         default=False,
@@ -122,7 +122,7 @@ class RMMConfig(StrictBlock):
     managed_memory: bool = Field(
         default=False,
         title="Managed Memory",
-        description="Let CUDA page to host memory when the card is full. Slow under pressure.",
+        description="Let CUDA page to host memory when the GPU is full. Slow under pressure.",
     )
     release_threshold: Size = Field(
         default=None,
@@ -141,7 +141,7 @@ class RMMConfig(StrictBlock):
     )
 
     @model_validator(mode="after")
-    def _refuse_what_would_be_ignored(self) -> Self:
+    def _check_combination(self) -> Self:
         if self.async_alloc and self.managed_memory:
             raise ValueError("async_alloc and managed_memory exclude each other. Turn one off.")
         if self.async_alloc and self.pool_size is not None:
@@ -186,32 +186,32 @@ def dask_cuda_options(rmm: RMMConfig | None) -> dict[str, Any]:
     return {name: value for name, value in options.items() if value}
 
 
-def check_fits(rmm: RMMConfig, card_memory: int) -> None:
-    """Raise unless the pool can be made on a card of this size."""
+def check_fits(rmm: RMMConfig, gpu_memory: int) -> None:
+    """Raise unless the pool can be made on a GPU of this size."""
     from dask.utils import format_bytes
 
-    if rmm.pool_size is None or not card_memory:
+    if rmm.pool_size is None or not gpu_memory:
         return
-    pool = in_bytes(rmm.pool_size, card_memory)
-    if pool > card_memory and not rmm.managed_memory:
+    pool = in_bytes(rmm.pool_size, gpu_memory)
+    if pool > gpu_memory and not rmm.managed_memory:
         raise HeteroError(
-            f"The RMM pool_size is {rmm.pool_size} ({format_bytes(pool)}), but the card has "
-            f"{format_bytes(card_memory)}. Lower it, or give it as a fraction such as 0.3."
+            f"The RMM pool_size is {rmm.pool_size} ({format_bytes(pool)}), but the GPU has "
+            f"{format_bytes(gpu_memory)}. Lower it, or give it as a fraction such as 0.3."
         )
-    if rmm.maximum_pool_size is not None and pool > in_bytes(rmm.maximum_pool_size, card_memory):
+    if rmm.maximum_pool_size is not None and pool > in_bytes(rmm.maximum_pool_size, gpu_memory):
         raise HeteroError(_starts_above_limit(rmm))
 
 
-def starvation_warning(rmm: RMMConfig, card_memory: int) -> str | None:
-    """Return a warning if the pool leaves XGBoost little. `card_memory` is 0 when unknown."""
+def starvation_warning(rmm: RMMConfig, gpu_memory: int) -> str | None:
+    """Return a warning if the pool leaves XGBoost little. `gpu_memory` is 0 when unknown."""
     if rmm.pool_size is None or rmm.managed_memory:
         return None
     size = parse_size(rmm.pool_size)
-    share = size if isinstance(size, float) else size / card_memory if card_memory else 0
+    share = size if isinstance(size, float) else size / gpu_memory if gpu_memory else 0
     if share <= _LARGEST_SAFE_SHARE:
         return None
     return (
-        f"The RMM pool takes {share:.0%} of the card. XGBoost allocates outside the pool, so it "
+        f"The RMM pool takes {share:.0%} of the GPU. XGBoost allocates outside the pool, so it "
         f"may starve: lower pool_size to {_LARGEST_SAFE_SHARE} or less, or use async_alloc."
     )
 

@@ -39,13 +39,15 @@ _SETUP_NAMES = {
     LIBRARIES: "external_lib_list",
 }
 _applied: weakref.WeakKeyDictionary[Worker, Options] = weakref.WeakKeyDictionary()
+# Neither RMM nor XGBoost gives a way to control CUDA's own pools, so we call the driver. That only
+# tunes memory use, and is skipped where CUDA's bindings lack a call.
 _UNAVAILABLE = (ImportError, AttributeError)
 
 
-def reason_to_skip(wanted: Options, current: Options, busy: bool, card_memory: int) -> str | None:
+def reason_to_skip(wanted: Options, current: Options, busy: bool, gpu_memory: int) -> str | None:
     """Say why a worker must keep its allocator: "" if it is as wanted, None if we may change it."""
     if current:
-        if _in_blocks(current, card_memory) == _in_blocks(wanted, card_memory):
+        if _normalized(current, gpu_memory) == _normalized(wanted, gpu_memory):
             return ""
         settings = ", ".join(f"{name}={value}" for name, value in current.items())
         return f"it is already set up otherwise ({settings}). Restart it to change that"
@@ -55,7 +57,10 @@ def reason_to_skip(wanted: Options, current: Options, busy: bool, card_memory: i
 
 
 class RMMInstaller(WorkerPlugin):
-    """Registered for the length of one run, so that it reaches late joiners too."""
+    """Applies an `RMMConfig` to the GPU workers of a cluster that we did not start.
+
+    It stays registered for the whole run, so that it also reaches workers that join late.
+    """
 
     def __init__(self, run: str, rmm: RMMConfig) -> None:
         self.name = f"prefect-hetero-rmm-{run}"
@@ -68,29 +73,29 @@ class RMMInstaller(WorkerPlugin):
             notices = [Notice(logging.WARNING, text) for text in self._apply(worker) if text]
         except Exception as error:
             text = f"The GPU worker {worker.name} could not apply the RMM settings. {error}"
-            await self._send(worker, Notice(logging.ERROR, text))
+            await self._log(worker, Notice(logging.ERROR, text))
             raise HeteroError(text) from None
         for notice in notices:
-            await self._send(worker, notice)
+            await self._log(worker, notice)
 
-    async def _send(self, worker: Worker, notice: Notice) -> None:
+    async def _log(self, worker: Worker, notice: Notice) -> None:
         await call_async(worker.scheduler, RunStore.put_notice, self._run, notice)
 
     def _apply(self, worker: Worker) -> list[str | None]:
         gpu, wanted = current_gpu(), dask_cuda_options(self._rmm)
         memory = gpu.memory if gpu else 0
         busy = bool(worker.state.all_running_tasks or worker.data)
-        reason = reason_to_skip(wanted, _current(worker, bool(gpu)), busy, memory)
+        reason = reason_to_skip(wanted, _current_options(worker, bool(gpu)), busy, memory)
         if reason is None and gpu is None:
-            reason = "it has no card"
+            reason = "it has no GPU"
         if reason is None and self._rmm.torch_allocator and _torch_has_allocated():
-            reason = "PyTorch has used its card, and cannot change its allocator now. Restart it"
+            reason = "PyTorch has used its GPU, and cannot change its allocator now. Restart it"
         if reason is None:
             check_fits(self._rmm, memory)
             _check_installed(wanted.get(LIBRARIES, ()))
             _install(worker, with_bytes(wanted, memory))
-        left = f"The RMM settings were not applied to the GPU worker {worker.name}: {reason}."
-        return [reason and left, starvation_warning(self._rmm, memory)]
+        skipped = f"The RMM settings were not applied to the GPU worker {worker.name}: {reason}."
+        return [reason and skipped, starvation_warning(self._rmm, memory)]
 
 
 def settings_of(worker: Worker) -> Options:
@@ -100,9 +105,9 @@ def settings_of(worker: Worker) -> Options:
     return _applied.get(worker) or {option: value for option, value in given.items() if value}
 
 
-def _current(worker: Worker, has_card: bool) -> Options:
+def _current_options(worker: Worker, has_gpu: bool) -> Options:
     current = settings_of(worker)
-    if has_card and not current:
+    if has_gpu and not current:
         import rmm
 
         resource = rmm.mr.get_current_device_resource()
@@ -132,12 +137,12 @@ def _install(worker: Worker, options: Options) -> None:
     _applied[worker] = options
 
 
-def _in_blocks(options: Options, card_memory: int) -> Options:
-    """dask-cuda rewrites sizes as bytes, rounded down to RMM's blocks."""
+def _normalized(options: Options, gpu_memory: int) -> Options:
+    """Make options comparable: dask-cuda rewrites sizes as bytes, rounded down to 256."""
     sizes = ("_size", "_threshold")
     options = options | {LIBRARIES: sorted(options.get(LIBRARIES, ()))}
     return {
-        name: in_bytes(value, card_memory or 2**40) // 256 if name.endswith(sizes) else value
+        name: in_bytes(value, gpu_memory or 2**40) // 256 if name.endswith(sizes) else value
         for name, value in options.items()
     }
 
@@ -157,7 +162,7 @@ def trim_rmm_pool() -> None:
 
 @contextmanager
 def default_pool_keeping_memory() -> Iterator[None]:
-    """By default the pool that XGBoost can use is emptied at each synchronization."""
+    """Keep CUDA's default pool, which XGBoost uses, from being emptied at each synchronization."""
     _set_release_threshold(2**64 - 1)
     try:
         yield

@@ -1,6 +1,6 @@
 """Calls to a scheduler from a process that runs no Dask work, and so needs no client."""
 
-import time
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Self
 
@@ -8,14 +8,13 @@ from distributed import Security
 from distributed.core import rpc
 from distributed.utils import LoopRunner
 
-from prefect_hetero.errors import HeteroError
+from prefect_hetero.placement.calls import call_async
 
 _CONNECT_SECONDS = 5
 _REPLY_SECONDS = 120
-_RETRY_SECONDS = 0.25
 
 
-class Line:
+class SchedulerRPC:
     """A connection that is made on first use, and made again after it breaks."""
 
     def __init__(self, address: str, security: Security | None = None) -> None:
@@ -34,24 +33,20 @@ class Line:
         self._runner.stop()
 
     def call(self, handler: str, **arguments: Any) -> Any:
-        """Raises OSError if the scheduler does not answer."""
+        """Call one of Dask's own handlers. Raises OSError if the scheduler does not answer."""
         method = getattr(self._rpc, handler)
         return self._runner.run_sync(method, callback_timeout=_REPLY_SECONDS, **arguments)
 
-    def silence(self) -> str:
-        """Say why the scheduler does not answer, or "" if it does."""
+    def call_plugin(self, method: Callable[..., Any], *args: Any) -> Any:
+        """Call a method of one of our scheduler plugins, with the same error."""
+        return self._runner.run_sync(
+            call_async, self._rpc, method, *args, callback_timeout=_REPLY_SECONDS
+        )
+
+    def connection_error(self) -> str:
+        """Return why the scheduler does not answer, or "" if it does."""
         try:
             self.call("identity", n_workers=0)
         except OSError as error:
             return str(error.__cause__ or error) or type(error).__name__
         return ""
-
-    def wait(self, seconds: float, remedy: str) -> None:
-        deadline = time.monotonic() + seconds
-        while reason := self.silence():
-            if time.monotonic() >= deadline:
-                raise HeteroError(
-                    f"No Dask scheduler answered at {self.address} within {seconds:g} s "
-                    f"({reason}). {remedy}"
-                )
-            time.sleep(_RETRY_SECONDS)

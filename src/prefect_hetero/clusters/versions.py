@@ -1,4 +1,4 @@
-"""What each process of a cluster has, and where they disagree."""
+"""Compares the package versions of the flow, the scheduler and the workers."""
 
 import asyncio
 import functools
@@ -18,12 +18,12 @@ Versions = Mapping[str, str | None]
 # How many leading parts of a package's version must agree with the flow's for work to run.
 _EVERYWHERE = {"python": 2, "prefect-hetero": 2, "dask": 2, "distributed": 2}
 _ON_WORKERS = {"prefect": 2, "xgboost": 1, "pandas": 1, "numpy": 1, "pyarrow": 0, "cloudpickle": 1}
-_ON_CARDS = ("dask-cuda", "cupy", "cudf")
+_ON_GPU_WORKERS = ("dask-cuda", "cupy", "cudf")
 _NEEDED = [*_EVERYWHERE, *_ON_WORKERS]
-PACKAGES = [*_NEEDED, *_ON_CARDS]
+PACKAGES = [*_NEEDED, *_ON_GPU_WORKERS]
 
 _ANSWER_SECONDS = 5
-_MOST_SHOWN = 5
+_MAX_SHOWN = 5
 
 
 @dataclass(frozen=True)
@@ -34,9 +34,9 @@ class Mismatch:
     fatal: bool
 
 
-def ask_all(client: Client, function: str) -> tuple[Any, Any, dict[str, Any]]:
+def probe_all(client: Client, function: str) -> tuple[Any, Any, dict[str, Any]]:
     """Call a function of `probe` here, on the scheduler and on each worker."""
-    code = _call_of(function, PACKAGES)
+    code = _probe_expression(function, PACKAGES)
     here = getattr(probe, function)(PACKAGES)
     return here, client.run_on_scheduler(eval, code, {}), run_on_workers(client, eval, code, {})
 
@@ -44,7 +44,7 @@ def ask_all(client: Client, function: str) -> tuple[Any, Any, dict[str, Any]]:
 def run_on_workers(
     client: Client, function: Callable[..., Any], *args: Any, workers: list[str] | None = None
 ) -> dict[str, Any]:
-    """Like `Client.run`, but a worker that is frozen or leaving only goes without an answer."""
+    """Like `Client.run`, but a worker that is frozen or leaving is left out of the result."""
 
     async def ask(address: str, answers: dict[str, Any]) -> None:
         with suppress(OSError):
@@ -63,20 +63,20 @@ def run_on_workers(
 
 def check_cluster(client: Client) -> None:
     """Refuse a cluster on which a run cannot work, naming each process that is at fault."""
-    code, here = _call_of("versions", _NEEDED), own_versions()
+    code, here = _probe_expression("versions", _NEEDED), own_versions()
     problems = mismatches("The scheduler", client.run_on_scheduler(eval, code, {}), here, False)
     workers = run_on_workers(client, eval, code, {})
-    if odd := {at: found for at, found in workers.items() if found != here}:
+    if differing := {at: found for at, found in workers.items() if found != here}:
         known = client.scheduler_info(n_workers=-1)["workers"]
-        for at, found in odd.items():
+        for at, found in differing.items():
             who = f"The worker {known.get(at, {}).get('name', '')} ({at})"
             problems += mismatches(who, found, here, True)
-    _refuse(problems)
+    _raise_if_fatal(problems)
 
 
 def check_this_worker(name: object, flow: Versions) -> None:
-    """The same, on a worker that may have joined after the run began."""
-    _refuse(mismatches(f"The worker {name}", own_versions(), flow, True))
+    """Make the same check on a worker, which may have joined after the run began."""
+    _raise_if_fatal(mismatches(f"The worker {name}", own_versions(), flow, True))
 
 
 @functools.cache
@@ -84,20 +84,20 @@ def own_versions() -> Versions:
     return probe.versions(_NEEDED)
 
 
-def _refuse(problems: list[Mismatch]) -> None:
+def _raise_if_fatal(problems: list[Mismatch]) -> None:
     if fatal := [problem.text for problem in problems if problem.fatal]:
-        shown = [*fatal[:_MOST_SHOWN], "`prefect-hetero doctor` lists all that differs."]
+        shown = [*fatal[:_MAX_SHOWN], "`prefect-hetero doctor` lists all that differs."]
         raise HeteroError("\n".join(shown))
 
 
-def _call_of(function: str, packages: list[str]) -> str:
+def _probe_expression(function: str, packages: list[str]) -> str:
     return (
         f"(exec({inspect.getsource(probe)!r}, found := {{}}), found[{function!r}]({packages}))[1]"
     )
 
 
 def mismatches(
-    who: str, found: Versions, here: Versions, is_worker: bool, has_card: bool = False
+    who: str, found: Versions, here: Versions, is_worker: bool, has_gpu: bool = False
 ) -> list[Mismatch]:
     """Compare one process's packages with the flow's."""
     differences = []
@@ -110,7 +110,7 @@ def mismatches(
             remedy = "Install the same version." if fatal else "That usually works."
             text = f"{who} has {name} {theirs}, but the flow has {ours}. {remedy}"
             differences.append(Mismatch(text, fatal))
-    if has_card and (missing := [name for name in _ON_CARDS if not found.get(name)]):
-        text = f"{who} has a card, but lacks {', '.join(missing)}. Install the `gpu` extra there."
+    if has_gpu and (missing := [name for name in _ON_GPU_WORKERS if not found.get(name)]):
+        text = f"{who} has a GPU, but lacks {', '.join(missing)}. Install the `gpu` extra there."
         differences.append(Mismatch(text, "cupy" in missing))
     return differences

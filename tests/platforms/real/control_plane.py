@@ -1,4 +1,4 @@
-"""A real Kubernetes control plane with the Dask operator. `kubelet.py` stands in for its nodes."""
+"""A real Kubernetes control plane with the Dask operator. `kubelet.py` simulates its nodes."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""Stands in for the nodes of a Kubernetes cluster. A pod is a process that runs its `args`.
+"""Simulates the nodes of a Kubernetes cluster. A pod is a process that runs its `args`.
 
 Like a real kubelet it mounts secrets, expands $(NAME), probes readiness and forwards ports.
 """

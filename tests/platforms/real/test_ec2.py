@@ -209,8 +209,8 @@ def test_the_instances_of_a_killed_flow_end_themselves(aws, cloud, tmp_path):
 
     # The next run removes the rest, once it is old enough not to be that of a starting run.
     account, (group,) = Account(EC2Cluster(**fields)), cloud.groups()
-    account.sweep()
+    account.remove_abandoned()
     assert len(cloud.leftovers()) == 2
     yesterday = {"Key": CREATED_TAG, "Value": str(time.time() - 86400)}
     cloud.ec2.create_tags(Resources=[group["GroupId"]], Tags=[yesterday])
-    account.sweep()
+    account.remove_abandoned()

@@ -39,7 +39,7 @@ def plane(tmp_path_factory):
 def nodes(plane, etc_hosts):
     with kubelet(plane, etc_hosts) as running:
         running.add_node("plain", gpus=0)
-        running.add_node("cards", gpus=2)
+        running.add_node("gpus", gpus=2)
         yield running
 
 
@@ -74,7 +74,7 @@ def test_the_operator_makes_pods_that_join_their_pools_and_scale(fields, plane, 
             "image": "hetero:1-cuda",
             "requests": {"cpu": 3},
             "limits": {"memory": "8Gi"},
-            "node_selector": {"pool": "cards"},
+            "node_selector": {"pool": "gpus"},
             "tolerations": [{"key": "spot", "operator": "Exists"}],
             "template": {
                 "metadata": {"labels": {"team": "fares"}},
@@ -90,16 +90,16 @@ def test_the_operator_makes_pods_that_join_their_pools_and_scale(fields, plane, 
 
     @flow(task_runner=HeteroTaskRunner(block))
     def uses():
-        name, *facts = task(describe, tags=["dask-resource:SSD=1"]).submit().result()
+        name, *details = task(describe, tags=["dask-resource:SSD=1"]).submit().result()
         assert "-default-worker-" in name
-        assert facts == ["tls", 2, "the key", "hunter2"]
+        assert details == ["tls", 2, "the key", "hunter2"]
         assert not pods("gpu")
 
         on_gpu = task(describe, tags=["gpu"]).submit()
         scale("gpu", 2)
-        name, *facts = on_gpu.result()
+        name, *details = on_gpu.result()
         assert "-gpu-worker-" in name
-        assert facts == ["tls", 1, None, "t"]
+        assert details == ["tls", 1, None, "t"]
         kinds = ["daskclusters", "daskworkergroups", "deployments", "services", "pods", "secrets"]
         made = [each["metadata"] for kind in kinds for each in plane.list(kind)]
         labels = [each["labels"] for each in made if each["name"].startswith("hetero-")]
@@ -113,7 +113,7 @@ def test_the_operator_makes_pods_that_join_their_pools_and_scale(fields, plane, 
 
     (cpu,), (gpu, _) = uses()
     assert len([name for name in nodes.seen if "-gpu-" in name]) == 2
-    assert (cpu["spec"]["nodeName"], gpu["spec"]["nodeName"]) == ("plain", "cards")
+    assert (cpu["spec"]["nodeName"], gpu["spec"]["nodeName"]) == ("plain", "gpus")
     assert cpu["spec"]["containers"][0]["resources"] == {
         "requests": {"cpu": "2", "memory": "2952790016"},
         "limits": {"memory": "2952790016"},

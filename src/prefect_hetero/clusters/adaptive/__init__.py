@@ -1,5 +1,6 @@
-"""Pools that grow and shrink by their own demand.
+"""Adaptive scaling: each pool grows and shrinks with its own demand.
 
-`policy` decides, `sizer` feeds it from inside the scheduler, and `scaler` carries its orders out
-from the process that started the cluster, which alone may talk to the platform.
+`policy` decides how large a pool should be. `plugin` runs in the scheduler, measures the demand and
+applies the policy. `controller` starts and stops workers from the process that started the cluster,
+because only that process may talk to the platform. `requests` is what flows and tasks call.
 """

@@ -1,22 +1,26 @@
-"""The owner's side of scaling: a thread that starts and stops units as the scheduler orders."""
+"""Starts and stops units as the scheduler plugin recommends, from the cluster's owner process."""
 
 import logging
-import pickle
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
-from prefect_hetero.clusters.adaptive.plugin import SCALING, Orders, Report, Sizer
-from prefect_hetero.clusters.adaptive.policy import Limits
-from prefect_hetero.clusters.rpc import Line
+from prefect_hetero.clusters.adaptive.plugin import (
+    AdaptivePlugin,
+    PlatformState,
+    Recommendation,
+)
+from prefect_hetero.clusters.adaptive.policy import PoolLimits
+from prefect_hetero.clusters.rpc import SchedulerRPC
 from prefect_hetero.diagnostics.progress import run_logger
 from prefect_hetero.errors import HeteroError, PlacementError
+from prefect_hetero.utils.waiting import wait_until
 
 _STEP_SECONDS = 0.5
-_INQUIRY_SECONDS = 3
+_DIAGNOSIS_SECONDS = 3
 _RETRY_SECONDS = 20
 _STOP_SECONDS = 60
 
@@ -24,7 +28,7 @@ logger = logging.getLogger("prefect_hetero.scaling")
 
 
 @dataclass(frozen=True)
-class Trouble:
+class StartupProblem:
     """What keeps a unit from joining, and whether waiting is pointless."""
 
     text: str
@@ -32,7 +36,7 @@ class Trouble:
 
 
 class Platform(Protocol):
-    """Where units run."""
+    """Where units run: this machine, Kubernetes or EC2."""
 
     def units(self) -> dict[str, str]:
         """Return the pool of each unit that has been started and not stopped, oldest first."""
@@ -43,63 +47,71 @@ class Platform(Protocol):
     def stop(self, unit: str) -> None:
         """Remove a unit, whose workers are retired or have never joined."""
 
-    def trouble(self, unit: str) -> Trouble | None:
-        """Look into a unit that has no worker."""
+    def diagnose(self, unit: str) -> StartupProblem | None:
+        """Find out why a unit has no worker."""
 
 
-class Scaler:
+class AdaptiveController:
     """Keeps a platform's units in step with the scheduler's demand.
 
     Args:
         idle_seconds: How long a surplus unit may be idle.
-        patience: How long a unit may be without a worker before it is replaced.
+        join_timeout: How long a unit may be without a worker before it is replaced.
     """
 
     def __init__(
         self,
-        line: Line,
+        scheduler: SchedulerRPC,
         platform: Platform,
-        limits: dict[str, Limits],
+        limits: dict[str, PoolLimits],
         idle_seconds: float,
-        patience: float,
+        join_timeout: float,
     ) -> None:
-        self._line, self._platform, self._limits = line, platform, limits
-        self._idle_seconds, self._patience = idle_seconds, patience
+        self._scheduler, self._platform, self._limits = scheduler, platform, limits
+        self._idle_seconds, self._join_timeout = idle_seconds, join_timeout
         self._missing_since: dict[str, float] = {}
-        self._troubles: dict[str, str] = {}
+        self._problems: dict[str, str] = {}
         self._retry_at: dict[str, float] = {}
-        self._inquired_at = 0.0
+        self._diagnosed_at = 0.0
 
-    def fill(self) -> None:
-        """Start each pool's minimum and wait for it. The first failure is final."""
-        deadline = time.monotonic() + self._patience
-        told: set[str] = set()
-        while True:
-            orders, units = self._ask_until(deadline)
-            for pool, count in orders.start.items():
+    def start_minimum(self) -> None:
+        """Start each pool's minimum and wait for it to join. Nothing that fails is retried."""
+        deadline = time.monotonic() + self._join_timeout
+        late: list[str] = []
+        logged: set[str] = set()
+
+        def have_joined() -> bool:
+            recommendation, units = self._wait_for_recommendation(deadline - time.monotonic())
+            for pool, count in recommendation.start.items():
                 self._platform.start(pool, count)
-            late = [u for u, n in orders.joined.items() if n < self._limits[units[u]].workers]
-            if not (late or orders.start):
-                return
-            expired = time.monotonic() >= deadline
-            if expired or self._inquiry_is_due():
-                found = list(filter(None, map(self._platform.trouble, late)))
-                if fatal := next((trouble for trouble in found if trouble.fatal), None):
-                    raise PlacementError(f"A worker failed to start. {fatal.text}")
-                if late and expired:
-                    reason = found[0].text if found else f"{late[0]} runs, but has not connected."
-                    raise PlacementError(
-                        f"{len(late)} of the cluster's {len(units)} workers did not join within "
-                        f"{self._patience:g} s. {reason} Change the cluster's Block, or raise "
-                        "wait_seconds."
-                    )
-                for text in {trouble.text for trouble in found} - told:
-                    told.add(text)
+            joined = recommendation.joined
+            late[:] = [unit for unit in joined if joined[unit] < self._limits[units[unit]].workers]
+            if late and self._diagnosis_is_due():
+                for text in set(self._diagnose(late)) - logged:
+                    logged.add(text)
                     run_logger().info("%s", text)
-            time.sleep(_STEP_SECONDS / 5)
+            return not (late or recommendation.start)
+
+        # Units that were started at the deadline are not yet known to be late, so ask once more.
+        while not wait_until(have_joined, deadline - time.monotonic()):
+            if late:
+                reason = next(iter(self._diagnose(late)), f"{late[0]} runs, but has not connected.")
+                raise PlacementError(
+                    f"{len(late)} of the cluster's {len(self._platform.units())} workers did not "
+                    f"join within {self._join_timeout:g} s. {reason} Change the cluster's Block, "
+                    "or raise wait_seconds."
+                )
+
+    def _diagnose(self, units: list[str]) -> list[str]:
+        """Return why these units have not joined, or raise if one of them never will."""
+        problems = list(filter(None, map(self._platform.diagnose, units)))
+        if fatal := next((problem for problem in problems if problem.fatal), None):
+            raise PlacementError(f"A worker failed to start. {fatal.text}")
+        return [problem.text for problem in problems]
 
     @contextmanager
     def running(self) -> Iterator[None]:
+        """Scale the pools in a background thread."""
         stop = threading.Event()
 
         def repeat() -> None:
@@ -107,12 +119,12 @@ class Scaler:
                 try:
                     self._step()
                 except Exception as error:
-                    # The run hears of a lost scheduler by itself, and the next step may succeed.
+                    # The run notices a lost scheduler by itself, and the next step may succeed.
                     level = logging.DEBUG if isinstance(error, OSError) else logging.WARNING
                     logger.log(level, "The pools could not be scaled: %s", error)
-                    stop.wait(_INQUIRY_SECONDS)
+                    stop.wait(_DIAGNOSIS_SECONDS)
 
-        thread = threading.Thread(target=repeat, name="hetero-scaler", daemon=True)
+        thread = threading.Thread(target=repeat, name="hetero-adaptive", daemon=True)
         thread.start()
         try:
             yield
@@ -121,69 +133,76 @@ class Scaler:
             thread.join(_STOP_SECONDS)
 
     def _step(self) -> None:
-        orders, units = self._ask()
-        for unit in orders.stop:
+        recommendation, units = self._recommend()
+        for unit in recommendation.stop:
             self._platform.stop(unit)
-            self._announce(f"Retired {unit}, which the {units[unit].upper()} pool no longer needs.")
+            self._log(f"Retired {unit}, which the {units[unit].upper()} pool no longer needs.")
         now = time.monotonic()
         self._missing_since = {
-            unit: self._missing_since.get(unit, now) for unit, n in orders.joined.items() if not n
+            unit: self._missing_since.get(unit, now)
+            for unit, n in recommendation.joined.items()
+            if not n
         }
-        short = {*orders.start, *(units[unit] for unit in self._missing_since)}
-        self._troubles = {pool: text for pool, text in self._troubles.items() if pool in short}
-        for pool, count in orders.start.items():
+        incomplete = {*recommendation.start, *(units[unit] for unit in self._missing_since)}
+        self._problems = {pool: text for pool, text in self._problems.items() if pool in incomplete}
+        for pool, count in recommendation.start.items():
             if now >= self._retry_at.get(pool, 0):
-                had = list(units.values()).count(pool)
-                self._announce(f"The {pool.upper()} pool grows from {had} to {had + count}.")
+                size = list(units.values()).count(pool)
+                self._log(f"The {pool.upper()} pool grows from {size} to {size + count}.")
                 self._grow(pool, count)
-        if self._missing_since and self._inquiry_is_due():
+        if self._missing_since and self._diagnosis_is_due():
             for unit, since in self._missing_since.items():
-                self._look_into(unit, units[unit], overdue=now - since > self._patience)
+                self._check_missing_unit(
+                    unit, units[unit], overdue=now - since > self._join_timeout
+                )
 
     def _grow(self, pool: str, count: int) -> None:
         try:
             self._platform.start(pool, count)
         except HeteroError as error:
-            self._troubles[pool] = f"The {pool.upper()} pool cannot grow. {error}"
+            self._problems[pool] = f"The {pool.upper()} pool cannot grow. {error}"
             self._retry_at[pool] = time.monotonic() + _RETRY_SECONDS
 
-    def _look_into(self, unit: str, pool: str, overdue: bool) -> None:
-        if trouble := self._platform.trouble(unit):
-            self._troubles[pool] = trouble.text
-        if overdue or (trouble and trouble.fatal):
-            self._troubles.setdefault(pool, f"{unit} did not join within {self._patience:g} s.")
+    def _check_missing_unit(self, unit: str, pool: str, overdue: bool) -> None:
+        if problem := self._platform.diagnose(unit):
+            self._problems[pool] = problem.text
+        if overdue or (problem and problem.fatal):
+            self._problems.setdefault(pool, f"{unit} did not join within {self._join_timeout:g} s.")
             self._retry_at[pool] = time.monotonic() + _RETRY_SECONDS
             self._platform.stop(unit)
 
-    def _inquiry_is_due(self) -> bool:
-        if due := time.monotonic() - self._inquired_at >= _INQUIRY_SECONDS:
-            self._inquired_at = time.monotonic()
+    def _diagnosis_is_due(self) -> bool:
+        if due := time.monotonic() - self._diagnosed_at >= _DIAGNOSIS_SECONDS:
+            self._diagnosed_at = time.monotonic()
         return due
 
-    def _ask(self) -> tuple[Orders, dict[str, str]]:
+    def _recommend(self) -> tuple[Recommendation, dict[str, str]]:
         units = self._platform.units()
-        report = Report(self._limits, units, self._idle_seconds, self._troubles)
-        return self._call(Sizer.step, report), units
+        state = PlatformState(self._limits, units, self._idle_seconds, self._problems)
+        return self._scheduler.call_plugin(AdaptivePlugin.step, state), units
 
-    def _ask_until(self, deadline: float) -> tuple[Orders, dict[str, str]]:
-        while True:
+    def _wait_for_recommendation(self, timeout: float) -> tuple[Recommendation, dict[str, str]]:
+        reason = ""
+
+        def attempt() -> tuple[Recommendation, dict[str, str]] | None:
+            nonlocal reason
             try:
-                return self._ask()
+                return self._recommend()
             except OSError as error:
-                if time.monotonic() >= deadline:
-                    raise HeteroError(
-                        f"The scheduler at {self._line.address} stopped answering while its "
-                        f"workers started ({error}). See its log."
-                    ) from None
-            time.sleep(_STEP_SECONDS)
+                reason = str(error)
+            except TypeError:
+                # Until the plugin is installed, Dask replies None, which cannot be unpickled.
+                reason = "it listens, but has not finished starting"
+            return None
 
-    def _announce(self, text: str) -> None:
+        if reply := wait_until(attempt, timeout, interval=_STEP_SECONDS):
+            return reply
+        raise HeteroError(
+            f"The scheduler at {self._scheduler.address} stopped answering while its workers "
+            f"started ({reason}). See its log."
+        )
+
+    def _log(self, text: str) -> None:
         logger.debug("%s", text)
         with suppress(OSError):
-            self._call(Sizer.announce, text)
-
-    def _call(self, method: Callable[..., Any], *arguments: Any) -> Any:
-        reply = self._line.call(SCALING, call=pickle.dumps((method.__name__, arguments)))
-        if reply is None:
-            raise ConnectionError("it listens, but has not finished starting")
-        return pickle.loads(reply)
+            self._scheduler.call_plugin(AdaptivePlugin.log_info, text)

@@ -1,40 +1,51 @@
 """How large a pool should be, and which of its units may go. No I/O.
 
-A unit is what a platform starts and stops: a process, a pod or an instance. Its workers bear its
-name, alone or followed by a dash.
+A unit is what a platform starts and stops: a process, a pod or an instance. The name of each of
+its workers is the unit's name, either alone or followed by a dash and a suffix.
 """
 
 import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Self
 
 from prefect_hetero.placement.pools import CPU_MARKER, GPU, GPU_MARKER, Resources, WorkerInfo
 
+# The name of the Prefect task that asks for the whole GPU pool as soon as it runs. Growing the pool
+# while that task is still queued avoids waiting for machines twice.
+COLLECTIVE_TASK_NAME = "make_dmatrix"
+
 
 @dataclass(frozen=True)
-class Limits:
-    """One pool.
+class PoolLimits:
+    """The size limits of one pool, and what each of its units provides.
 
     Attributes:
-        offer: The resources of each of its workers, markers included.
+        resources: The resources of each of its workers, markers included.
         workers: How many workers a unit has.
         slots: How many tasks a worker takes at once.
     """
 
     minimum: int
     maximum: int
-    offer: Resources
+    resources: Resources
     workers: int = 1
     slots: int = 1
 
     @classmethod
     def of(
-        cls, pool: str, least: int, most: int, resources: Resources, threads: int, workers: int = 1
-    ) -> "Limits":
+        cls,
+        pool: str,
+        minimum: int,
+        maximum: int,
+        resources: Resources,
+        threads: int,
+        workers: int = 1,
+    ) -> Self:
         if pool == "cpu":
-            return cls(least, most, {**resources, CPU_MARKER: 1}, workers, threads)
-        offer = {GPU: 1, **resources, GPU_MARKER: 1}
-        return cls(least, most, offer, workers, max(int(offer[GPU]), 1))
+            return cls(minimum, maximum, {**resources, CPU_MARKER: 1}, workers, threads)
+        resources = {GPU: 1, **resources, GPU_MARKER: 1}
+        return cls(minimum, maximum, resources, workers, max(int(resources[GPU]), 1))
 
 
 @dataclass(frozen=True)
@@ -43,31 +54,33 @@ class Unit:
 
     Attributes:
         workers: How many of its workers have joined.
-        idle: Seconds for which neither it nor its pool has been short of work.
-        held: Why it must stay, if it must.
+        idle_for: Seconds since it last had work, and since its pool last needed all its units.
+        keep_reason: Why it must not be retired, or empty if it may be.
     """
 
     name: str
     workers: int = 1
-    idle: float = 0
-    held: str = ""
+    idle_for: float = 0
+    keep_reason: str = ""
 
 
-def size_for(limits: Limits, tasks: int, collective: bool = False) -> int:
-    """Return the number of units for so many runnable tasks. Collective work takes them all.
+def size_for(limits: PoolLimits, tasks: int, collective: bool = False) -> int:
+    """Return the number of units for this many runnable tasks, or all for collective work.
 
-    >>> size_for(Limits(0, 4, {}, slots=2), tasks=3)
+    >>> size_for(PoolLimits(0, 4, {}, slots=2), tasks=3)
     2
     """
     needed = limits.maximum if collective else math.ceil(tasks / (limits.workers * limits.slots))
     return min(max(needed, limits.minimum), limits.maximum)
 
 
-def to_retire(units: Sequence[Unit], size: int, patience: float) -> list[str]:
-    """Choose units beyond `size`: first those that have yet to join, then the newest."""
-    free = [unit for unit in reversed(units) if not unit.held and unit.idle >= patience]
-    free.sort(key=lambda unit: unit.workers > 0)
-    return [unit.name for unit in free[: max(len(units) - size, 0)]]
+def to_retire(units: Sequence[Unit], size: int, idle_seconds: float) -> list[str]:
+    """Choose the units to retire: first those that have yet to join, then the newest."""
+    retirable = [
+        unit for unit in reversed(units) if not unit.keep_reason and unit.idle_for >= idle_seconds
+    ]
+    retirable.sort(key=lambda unit: unit.workers > 0)
+    return [unit.name for unit in retirable[: max(len(units) - size, 0)]]
 
 
 def unit_of(worker: str, units: Collection[str]) -> str | None:
@@ -81,10 +94,10 @@ def unit_of(worker: str, units: Collection[str]) -> str | None:
     return worker or None
 
 
-def prospects(limits: Mapping[str, Limits]) -> tuple[WorkerInfo, ...]:
+def on_demand_workers(limits: Mapping[str, PoolLimits]) -> tuple[WorkerInfo, ...]:
     """Describe a worker of each pool that can grow, for judging which tasks can ever run."""
     return tuple(
-        WorkerInfo("", f"a {pool} worker on demand", each.slots, 0, each.offer)
+        WorkerInfo("", f"a {pool} worker on demand", each.slots, 0, each.resources)
         for pool, each in limits.items()
         if each.maximum > each.minimum
     )

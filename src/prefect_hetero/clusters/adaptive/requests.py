@@ -1,91 +1,90 @@
-"""What a flow or a task may ask of the pools."""
+"""The scaling requests that a flow or a task can make."""
 
-import pickle
 import time
 from collections.abc import Callable
-from typing import Any
 
-from prefect_hetero.clusters.adaptive.plugin import SCALING, PoolState, Sizer
-from prefect_hetero.clusters.adaptive.policy import Limits
+from prefect_hetero.clusters.adaptive.plugin import SCALING, AdaptivePlugin, PoolState
+from prefect_hetero.clusters.adaptive.policy import PoolLimits
 from prefect_hetero.diagnostics.progress import warn
 from prefect_hetero.errors import ScalingError
+from prefect_hetero.placement.calls import call_scheduler
 from prefect_hetero.placement.context import PlacementContext
 from prefect_hetero.placement.scheduler import PlacementPlugin
+from prefect_hetero.utils.waiting import wait_until
 
 _POLL_SECONDS = 0.2
 # wait_seconds may be set very low, to refuse tasks quickly. Processes still need time to start.
-_LEAST_PATIENCE = 60
-# Collective work would rather start on part of a pool than keep that part idle for longer.
+_MIN_TIMEOUT = 60
+# After this time, collective work starts on the workers that have joined, so they do not sit idle.
 _STRAGGLER_SECONDS = 90
 
 
 def set_size(context: PlacementContext, pool: str, size: int | None) -> None:
-    """Hold a pool at a size, and wait until it has it."""
+    """Fix a pool's size and wait until it has that size. None lets it follow its demand again."""
     if not growing_pools(context):
         raise ScalingError(
             "This cluster's pools cannot be scaled, as its workers are started by somebody else. "
             "Use a local, Kubernetes or EC2 cluster Block, or `prefect-hetero cluster up`."
         )
-    state: PoolState = _call(context, Sizer.state, pool)
+    state = _state(context, pool)
     if size is not None and size > state.limits.maximum:
         raise ScalingError(
             f"The {pool.upper()} pool cannot be scaled to {size}, as its maximum is "
             f"{state.limits.maximum}. Raise max_{pool}_workers in the cluster's Block."
         )
-    before = state.by_hand
-    _call(context, Sizer.pin, context.annotation.run, pool, size)
-    patience = max(context.ask(PlacementPlugin.patience), _LEAST_PATIENCE)
-    deadline = time.monotonic() + patience
-    while size is not None and not state.by_hand == state.units == state.ready == size:
-        if time.monotonic() >= deadline:
-            _call(context, Sizer.pin, context.annotation.run, pool, before)
-            raise ScalingError(
-                f"The {pool.upper()} pool was to be scaled to {size}, but has {state.ready} after "
-                f"{patience:g} s. {state.obstacle or 'Raise wait_seconds.'}"
-            )
-        _pause(context)
-        state = _call(context, Sizer.state, pool)
+    context.ask(AdaptivePlugin.pin, pool, size)
+    timeout = max(context.ask(PlacementPlugin.patience), _MIN_TIMEOUT)
+
+    def has_size() -> bool:
+        now = _state(context, pool)
+        return now.pinned_size == now.units == now.ready == size
+
+    if size is not None and not _wait(context, has_size, timeout):
+        reached = _state(context, pool)
+        context.ask(AdaptivePlugin.pin, pool, state.pinned_size)
+        raise ScalingError(
+            f"The {pool.upper()} pool was to be scaled to {size}, but has {reached.ready} after "
+            f"{timeout:g} s. {reached.blocker or 'Raise wait_seconds.'}"
+        )
 
 
-def limits_of(context: PlacementContext, pool: str) -> Limits | None:
+def limits_of(context: PlacementContext, pool: str) -> PoolLimits | None:
     """Return how far a pool can be scaled, or None if the cluster cannot scale."""
-    return _call(context, Sizer.state, pool).limits if growing_pools(context) else None
+    return _state(context, pool).limits if growing_pools(context) else None
 
 
 def fill_pool(context: PlacementContext) -> None:
     """Before collective work, let the task's pool grow to its maximum, if it can."""
     if not any(growing_pools(context).values()):
         return
-    deadline = time.monotonic() + context.ask(PlacementPlugin.patience)
-    while True:
-        states = _call(
-            context, Sizer.wish_for_all, context.annotation.task, context.annotation.pool
+    task, need = context.annotation.task, context.annotation.pool
+    timeout, started = context.ask(PlacementPlugin.patience), time.monotonic()
+
+    def unfilled_pool() -> PoolState | None:
+        states = call_scheduler(context.flow_client, AdaptivePlugin.request_maximum, task, need)
+        growing = (
+            s for s in states if s.pinned_size is None and s.limits.minimum < s.limits.maximum
         )
-        short = [s for s in states if s.by_hand is None and s.ready < s.limits.maximum]
-        if not (short := [s for s in short if s.limits.minimum < s.limits.maximum]):
-            return
-        state: PoolState = short[0]
-        if state.ready:
-            deadline = min(deadline, time.monotonic() + _STRAGGLER_SECONDS)
-        if time.monotonic() >= deadline:
-            if state.ready:
-                size = f"{state.ready} of its {state.limits.maximum}"
-                warn(f"The pool has only {size} workers, and goes on with them. {state.obstacle}")
-            return
-        _pause(context)
+        return next((s for s in growing if s.ready < s.limits.maximum), None)
+
+    # Wait for the first worker, and then a shorter time for the rest.
+    _wait(context, lambda: (pool := unfilled_pool()) is None or pool.ready, timeout)
+    timeout = min(timeout - (time.monotonic() - started), _STRAGGLER_SECONDS)
+    is_full = _wait(context, lambda: unfilled_pool() is None, timeout)
+    if not is_full and (state := unfilled_pool()) and state.ready:
+        size = f"{state.ready} of its {state.limits.maximum}"
+        warn(f"The pool has only {size} workers, and goes on with them. {state.blocker}")
 
 
 def growing_pools(context: PlacementContext) -> dict[str, bool]:
-    """Say of each pool whether it grows on demand. Nothing is said if the cluster cannot scale."""
+    """Return whether each pool grows on demand. The result is empty if the cluster cannot scale."""
     return dict(context.client.get_metadata(SCALING, default={}))
 
 
-def _call(context: PlacementContext, method: Callable[..., Any], *arguments: Any) -> Any:
-    client = context.client
-    call = pickle.dumps((method.__name__, arguments))
-    return pickle.loads(client.sync(getattr(client.scheduler, SCALING), call=call))
+def _state(context: PlacementContext, pool: str) -> PoolState:
+    state: PoolState = call_scheduler(context.flow_client, AdaptivePlugin.state, pool)
+    return state
 
 
-def _pause(context: PlacementContext) -> None:
-    context.cancelled.wait(_POLL_SECONDS)
-    context.check_cancelled()
+def _wait(context: PlacementContext, condition: Callable[[], object], timeout: float) -> bool:
+    return bool(wait_until(condition, timeout, interval=_POLL_SECONDS, sleep=context.sleep))

@@ -9,11 +9,12 @@ import aiobotocore.session
 import botocore.session
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
-from prefect.blocks.core import Block
 
 from prefect_hetero.clusters.ec2.block import EC2Cluster, is_wide_open
 from prefect_hetero.clusters.ephemeral import PORT
 from prefect_hetero.errors import HeteroError
+from prefect_hetero.utils.blocks import load_block
+from prefect_hetero.utils.waiting import wait_until
 
 CLUSTER_TAG = "prefect-hetero/cluster"
 CREATED_TAG = "prefect-hetero/created"
@@ -21,7 +22,7 @@ CREATED_TAG = "prefect-hetero/created"
 _ALIVE = ["pending", "running", "shutting-down", "stopping", "stopped"]
 _ENDED = ["shutting-down", "terminated"]
 _CONFIG = Config(connect_timeout=10, read_timeout=30, retries={"mode": "standard"})
-# A GPU instance can take minutes to let go of its security group.
+# A GPU instance can take minutes to release its security group.
 _REMOVAL_SECONDS = 300
 # Until then, a group with no instances may be that of a run which is just starting.
 _ABANDONED_SECONDS = 3600
@@ -40,7 +41,7 @@ def parameter_of(cluster: str) -> str:
 
 
 class Account:
-    """One region of it."""
+    """One region of an AWS account."""
 
     def __init__(self, block: EC2Cluster) -> None:
         self._block, self._session = block, botocore.session.get_session()
@@ -77,11 +78,11 @@ class Account:
         return subnet["VpcId"], subnet["SubnetId"]
 
     def describe_type(self, name: str) -> tuple[int, int]:
-        """Return the number of cores and of NVIDIA cards."""
+        """Return the number of cores and of NVIDIA GPUs."""
         (found,) = self.ec2.describe_instance_types(InstanceTypes=[name])["InstanceTypes"]
         gpus = found.get("GpuInfo", {}).get("Gpus", [])
-        cards = sum(gpu["Count"] for gpu in gpus if gpu["Manufacturer"] == "NVIDIA")
-        return found["VCpuInfo"]["DefaultVCpus"], cards
+        gpu_count = sum(gpu["Count"] for gpu in gpus if gpu["Manufacturer"] == "NVIDIA")
+        return found["VCpuInfo"]["DefaultVCpus"], gpu_count
 
     def check_groups(self) -> None:
         if not self._block.security_groups:
@@ -128,24 +129,30 @@ class Account:
         )
 
     def remove(self, cluster: str, known: list[str]) -> None:
-        """Go by the tag, as an interrupted call may have created what it never told us of."""
-        deadline = time.monotonic() + _REMOVAL_SECONDS
+        """Remove by tag, as an interrupted call may have created resources that we have no id of."""
         self.terminate([*known, *self._instances(cluster)])
         with suppress(self._ssm.exceptions.ParameterNotFound):
             self._ssm.delete_parameter(Name=parameter_of(cluster))
         for group in self._groups({f"tag:{CLUSTER_TAG}": [cluster]}):
-            while True:
-                try:
-                    self.ec2.delete_security_group(GroupId=group["GroupId"])
-                    break
-                except ClientError as error:
-                    if _code(error) != "DependencyViolation" or time.monotonic() > deadline:
-                        raise
-                time.sleep(3)
+            self._delete_group(group["GroupId"], cluster)
+
+    def _delete_group(self, group: str, cluster: str) -> None:
+        def try_delete() -> bool:
+            try:
+                self.ec2.delete_security_group(GroupId=group)
+            except ClientError as error:
+                if _code(error) != "DependencyViolation":
+                    raise
                 self.terminate(self._instances(cluster))
+                return False
+            return True
+
+        if not wait_until(try_delete, _REMOVAL_SECONDS, interval=3):
+            # Raises AWS's own error if the group is still in use.
+            self.ec2.delete_security_group(GroupId=group)
 
     def terminate(self, instances: list[str]) -> None:
-        """One by one: an instance that ended long ago is unknown, and would spoil a joint call."""
+        """Use one call each: a long-ended instance is unknown to EC2, and would fail a batch."""
         if not instances:
             return
         ended = self._find({"tag-key": [CLUSTER_TAG], "instance-state-name": _ENDED})
@@ -156,7 +163,7 @@ class Account:
                 if _code(error) != "InvalidInstanceID.NotFound":
                     raise
 
-    def sweep(self) -> None:
+    def remove_abandoned(self) -> None:
         """Remove the groups and keys of killed runs, whose instances have ended themselves."""
         for group in self._groups({"tag-key": [CREATED_TAG]}):
             tags = {tag["Key"]: tag["Value"] for tag in group["Tags"]}
@@ -179,14 +186,13 @@ class Account:
 
 
 def _load_session(name: str) -> Any:
-    try:
-        block: Any = Block.load(name, _sync=True)  # type: ignore[call-arg]
-        return block.get_boto3_session()
-    except (ValueError, KeyError, AttributeError) as error:
+    block = load_block(name, "aws-credentials/NAME")
+    if not hasattr(block, "get_boto3_session"):
         raise HeteroError(
-            f"The credentials {name!r} could not be loaded ({error}). Install prefect-aws, and "
-            "name one of its Blocks as 'aws-credentials/NAME'."
-        ) from None
+            f"The credentials {name!r} could not be loaded, as that is a {type(block).__name__}. "
+            "Install prefect-aws, and name one of its Blocks as 'aws-credentials/NAME'."
+        )
+    return block.get_boto3_session()
 
 
 def _code(error: ClientError) -> str:

@@ -118,12 +118,12 @@ class EC2Cluster(EphemeralCluster):
     )
 
     @field_serializer("env", when_used="json")
-    def _env_stays_an_object(self, env: SecretDict) -> dict[str, str]:
+    def _serialize_env(self, env: SecretDict) -> dict[str, str]:
         # As one masked string, it would not be accepted as a deployment's parameter.
         return dict.fromkeys(env.get_secret_value(), MASK)
 
     @model_validator(mode="after")
-    def _is_not_open_to_the_world(self) -> Self:
+    def _check_allowed_cidrs(self) -> Self:
         for cidr in self.allowed_cidrs:
             if ipaddress.ip_network(cidr).version != 4 or is_wide_open(cidr):
                 raise ValueError(

@@ -17,7 +17,7 @@ from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 
 VERSION = 1
-# Stands in the arguments for the folder that the files are written to.
+# A placeholder, in the arguments, for the folder that the files are written to.
 FOLDER = "@secrets"
 
 

@@ -1,4 +1,8 @@
-"""Starts and stops a cluster's instances."""
+"""Starts and stops a cluster's instances, with dask-cloudprovider.
+
+Its own `EC2Cluster` is not used: it has one kind of worker, opens a security group to the internet,
+and puts TLS keys into user data. Its `EC2Instance` does none of that, if given all its settings.
+"""
 
 import asyncio
 import json
@@ -12,10 +16,10 @@ from typing import Any
 
 from botocore.exceptions import BotoCoreError, ClientError
 from dask_cloudprovider.aws.ec2 import EC2Instance
-from dask_cloudprovider.generic.vmcluster import VMCluster
 
+from prefect_hetero._compat.cloudprovider import InstanceOwner
 from prefect_hetero.clusters import ephemeral
-from prefect_hetero.clusters.adaptive.controller import Trouble
+from prefect_hetero.clusters.adaptive.controller import StartupProblem
 from prefect_hetero.clusters.ec2 import boot
 from prefect_hetero.clusters.ec2.account import (
     CLUSTER_TAG,
@@ -58,22 +62,22 @@ class EC2Provider:
             self._workers = {pool: self._count_workers(pool) for pool in ("cpu", "gpu")}
             vpc, subnet = account.find_subnet()
             account.check_groups()
-            account.sweep()
+            account.remove_abandoned()
         tags = block.tags | self._identity.labels
         tags |= {CLUSTER_TAG: name, CREATED_TAG: str(int(time.time()))}
         self._has_created = True
         with explained("prepare the cluster"):
             groups = [account.create_group(name, vpc, tags), *block.security_groups]
             account.put_secrets(name, secrets, tags)
-        self._setting = Setting(block, name, tags, account.region, vpc, subnet, groups)
+        self._settings = InstanceSettings(block, name, tags, account.region, vpc, subnet, groups)
         timeout = ["--idle-timeout", str(block.idle_timeout_seconds)]
         self._launch("scheduler", {self._scheduler: ephemeral.scheduler_arguments(block) + timeout})
 
     def scheduler_address(self) -> str:
         return self._address("Public" if self._block.public_ip else "Private")
 
-    def scheduler_trouble(self) -> Trouble | None:
-        return self.trouble(self._scheduler) or Trouble(
+    def diagnose_scheduler(self) -> StartupProblem | None:
+        return self.diagnose(self._scheduler) or StartupProblem(
             f"Waiting for the instance {self._instances[self._scheduler]['InstanceId']} to answer "
             f"at {self.scheduler_address()}. From outside the VPC that needs public_ip, and the "
             "flow's address in allowed_cidrs."
@@ -92,7 +96,7 @@ class EC2Provider:
             self._account.terminate([self._instances[unit]["InstanceId"]])
         del self._units[unit], self._instances[unit]
 
-    def trouble(self, unit: str) -> Trouble | None:
+    def diagnose(self, unit: str) -> StartupProblem | None:
         id = self._instances[unit]["InstanceId"]
         try:
             found = self._account.ec2.describe_instances(InstanceIds=[id])["Reservations"]
@@ -104,7 +108,7 @@ class EC2Provider:
             return None
         reason = instance.get("StateReason", {}).get("Message") or "no reason given"
         text = f"The instance {id} ({unit}) is {state} ({reason})."
-        return Trouble(f"{text} {self._last_words(id)}", fatal=True)
+        return StartupProblem(f"{text} {self._console_error(id)}", fatal=True)
 
     def remove_all(self) -> None:
         self._threads.shutdown(cancel_futures=True)
@@ -127,13 +131,13 @@ class EC2Provider:
         if not max_workers(self._block, pool):
             return 1
         kind = getattr(self._block, f"{pool}_instance_type")
-        cores, cards = self._account.describe_type(kind)
-        if pool == "gpu" and not cards:
+        cores, gpus = self._account.describe_type(kind)
+        if pool == "gpu" and not gpus:
             raise HeteroError(
                 f"gpu_instance_type is {kind}, which has no NVIDIA GPU. Choose one such as "
                 "g5.xlarge."
             )
-        return cards if pool == "gpu" else max(cores // self._block.cpu_threads, 1)
+        return gpus if pool == "gpu" else max(cores // self._block.cpu_threads, 1)
 
     def _address(self, kind: str) -> str:
         return f"tls://{self._instances[self._scheduler][f'{kind}IpAddress']}:{ephemeral.PORT}"
@@ -142,20 +146,22 @@ class EC2Provider:
         start = ["python", "-m", boot.__name__, self._account.region]
         start.append(parameter_of(self._identity.name))
 
-        def one(name: str) -> None:
+        def launch_one(name: str) -> None:
             command = [*start, *arguments[name], *ephemeral.tls_arguments(boot.FOLDER)]
             session = self._account.async_session()
-            self._instances[name] = asyncio.run(launch(session, self._setting, role, name, command))
+            self._instances[name] = asyncio.run(
+                _launch_instance(session, self._settings, role, name, command)
+            )
             if role != "scheduler":
                 self._units[name] = role
 
-        launches = [self._threads.submit(one, name) for name in arguments]
+        launches = [self._threads.submit(launch_one, name) for name in arguments]
         errors = [error for each in launches if (error := each.exception())]
         with explained(f"start a {getattr(self._block, f'{role}_instance_type')} instance"):
             if errors:
                 raise errors[0]
 
-    def _last_words(self, id: str) -> str:
+    def _console_error(self, id: str) -> str:
         with suppress(BotoCoreError, ClientError):
             output = self._account.ec2.get_console_output(InstanceId=id).get("Output", "")
             if errors := [line for line in output.splitlines() if "Error" in line]:
@@ -164,7 +170,7 @@ class EC2Provider:
 
 
 @dataclass(frozen=True)
-class Setting:
+class InstanceSettings:
     """What all the instances of a cluster share."""
 
     block: EC2Cluster
@@ -176,31 +182,17 @@ class Setting:
     groups: list[str]
 
 
-class _Manager:
-    """As much of a `VMCluster` as an `EC2Instance` uses."""
-
-    debug = False
-    render_cloud_init = VMCluster.render_cloud_init
-    render_process_cloud_init = VMCluster.render_process_cloud_init
-
-    def __init__(self, session: Any, name: str) -> None:
-        self.boto_session, self.uuid = session, name
-
-    def _log(self, message: str) -> None:
-        """The run's log says what matters."""
-
-
-async def launch(
-    session: Any, setting: Setting, role: str, name: str, command: list[str]
+async def _launch_instance(
+    session: Any, settings: InstanceSettings, role: str, name: str, command: list[str]
 ) -> dict[str, Any]:
     """Start an instance that runs a command in the image, and terminates when that ends."""
-    block, is_gpu = setting.block, role == "gpu"
+    block, is_gpu = settings.block, role == "gpu"
     profile = block.instance_profile
-    tags = setting.tags | {"Name": name}
+    tags = settings.tags | {"Name": name}
     instance = EC2Instance(
-        _Manager(session, setting.cluster),
+        InstanceOwner(session, settings.cluster),
         {},
-        region=setting.region,
+        region=settings.region,
         bootstrap=False,
         # Each is an item of a YAML list, and JSON's strings are YAML's too.
         extra_bootstrap=[json.dumps(line) for line in block.setup_commands],
@@ -210,9 +202,9 @@ async def launch(
         env_vars={},
         instance_type=getattr(block, f"{role}_instance_type"),
         gpu_instance=is_gpu,
-        vpc=setting.vpc,
-        subnet_id=setting.subnet,
-        security_groups=setting.groups,
+        vpc=settings.vpc,
+        subnet_id=settings.subnet,
+        security_groups=settings.groups,
         filesystem_size=block.disk_gb,
         iam_instance_profile={"Arn" if profile.startswith("arn:") else "Name": profile},
         instance_tags=tags,

@@ -1,4 +1,4 @@
-"""Who may reach what we start."""
+"""TLS, and the checks that keep a host's ports from being exposed without it."""
 
 import ipaddress
 import socket

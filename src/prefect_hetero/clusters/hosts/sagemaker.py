@@ -79,7 +79,7 @@ class SageMakerCluster(PooledCluster):
     )
 
     @model_validator(mode="after")
-    def _names_its_hosts(self) -> Self:
+    def _check_hosts(self) -> Self:
         if len(set(self.hosts)) < len(self.hosts) or not all(self.hosts):
             raise ValueError("Each of the hosts needs a name, and may be listed only once.")
         if self.current_host and self.current_host not in self.hosts:

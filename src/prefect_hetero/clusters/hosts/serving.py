@@ -1,4 +1,4 @@
-"""This machine as the head of a cluster, or as one more member of it."""
+"""Runs a cluster's scheduler on this machine, or joins this machine's workers to a cluster."""
 
 import errno
 import socket
@@ -15,7 +15,7 @@ from distributed.utils import get_ip
 
 from prefect_hetero.clusters.base import Target
 from prefect_hetero.clusters.local import LocalMixedCluster
-from prefect_hetero.clusters.local.plan import Plan, plan_workers
+from prefect_hetero.clusters.local.plan import WorkerPlan, plan_workers
 from prefect_hetero.clusters.local.start import (
     gpus_for,
     prepare_protocol,
@@ -25,11 +25,11 @@ from prefect_hetero.clusters.local.start import (
 from prefect_hetero.clusters.pooled import PooledCluster
 from prefect_hetero.errors import HeteroError
 
-_LEAST_START_SECONDS = 120
+_MIN_START_SECONDS = 120
 
 
 @dataclass(frozen=True)
-class Member:
+class JoinedWorkers:
     """The workers that this machine has joined to a cluster."""
 
     counts: dict[str, int]
@@ -43,10 +43,10 @@ def as_local(block: PooledCluster, **changes: Any) -> LocalMixedCluster:
     return LocalMixedCluster(**shared).model_copy(update=changes)
 
 
-def without_stand_in(block: LocalMixedCluster) -> LocalMixedCluster:
-    """Among many machines, one with no card adds no GPU worker unless it is told to.
+def without_cpu_fallback(block: LocalMixedCluster) -> LocalMixedCluster:
+    """In a multi-host cluster, a host without a GPU starts no GPU worker unless it is told to.
 
-    XGBoost cannot train on cards and stand-ins together, and the cards may be on other machines.
+    XGBoost cannot train on GPUs and CPU fallback workers together, and other hosts may have GPUs.
     """
     if block.gpu_workers is None and not gpus_for(block):
         return block.model_copy(update={"gpu_workers": 0, "require_gpu": False})
@@ -54,48 +54,50 @@ def without_stand_in(block: LocalMixedCluster) -> LocalMixedCluster:
 
 
 @contextmanager
-def lead(
+def run_scheduler(
     block: LocalMixedCluster,
     host: str,
     port: int,
     security: Security | None,
     preload: Sequence[str] = (),
 ) -> Iterator[Target]:
-    """Run a scheduler here, with the Block's workers."""
+    """Run a scheduler here, with the Block's workers. The target's cluster is a LocalCluster."""
     listening: dict[str, Any] = {"host": host, "scheduler_port": port}
     if security:
         listening |= {"security": security, "protocol": "tls"}
-    block = _reachable(block, None if host in ("", "0.0.0.0") else host, security)
+    block = _with_network(block, None if host in ("", "0.0.0.0") else host, security)
     block = block.model_copy(update={"scheduler_options": block.scheduler_options | listening})
-    _check_free(host, port)
+    _check_port(host, port)
     with start_local_cluster(block, preload) as target:
         yield target
 
 
 @contextmanager
-def join(
+def join_cluster(
     block: LocalMixedCluster,
     address: str,
     name: str,
     host: str | None,
     security: Security | None,
     preload: Sequence[str],
-) -> Iterator[Member]:
+) -> Iterator[JoinedWorkers]:
     """Run the Block's workers here, as `NAME-cpu-0` and so on.
 
     With no `host`, they listen on the interface that leads to the scheduler.
     """
     # Given none, Dask would open a worker's port on every interface.
     host = host or get_ip(get_address_host(address))
-    plan = plan_workers(_reachable(block, host, security), CPU_COUNT, MEMORY_LIMIT, gpus_for(block))
+    plan = plan_workers(
+        _with_network(block, host, security), CPU_COUNT, MEMORY_LIMIT, gpus_for(block)
+    )
     if plan.devices:
         prepare_protocol(block)
-    seconds = max(block.wait_seconds, _LEAST_START_SECONDS)
-    with start_workers(address, named(plan, name), seconds, preload) as is_running:
-        yield Member(plan.counts, plan.warnings, is_running)
+    seconds = max(block.wait_seconds, _MIN_START_SECONDS)
+    with start_workers(address, with_name_prefix(plan, name), seconds, preload) as is_running:
+        yield JoinedWorkers(plan.counts, plan.warnings, is_running)
 
 
-def named(plan: Plan, prefix: str) -> Plan:
+def with_name_prefix(plan: WorkerPlan, prefix: str) -> WorkerPlan:
     def rename(options: dict[str, Any]) -> dict[str, Any]:
         return options and options | {"name": f"{prefix}-{options['name']}"}
 
@@ -103,7 +105,7 @@ def named(plan: Plan, prefix: str) -> Plan:
     return replace(plan, nannies=nannies, cuda_worker=rename(plan.cuda_worker))
 
 
-def _reachable(
+def _with_network(
     block: LocalMixedCluster, host: str | None, security: Security | None
 ) -> LocalMixedCluster:
     if security and block.protocol != "tcp":
@@ -113,7 +115,7 @@ def _reachable(
     return block.model_copy(update={name: getattr(block, name) | options for name in names})
 
 
-def _check_free(host: str, port: int) -> None:
+def _check_port(host: str, port: int) -> None:
     """Dask's own error names neither the port nor the cause."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:

@@ -51,7 +51,7 @@ class PodSettings(BaseModel):
     )
 
     @model_validator(mode="after")
-    def _template_is_a_pods(self) -> Self:
+    def _check_template(self) -> Self:
         if unknown := sorted(self.template.keys() - {"metadata", "spec"}):
             raise ValueError(f"A pod's template holds `metadata` and `spec`, not {unknown[0]!r}.")
         return self
@@ -97,7 +97,7 @@ class KubernetesCluster(EphemeralCluster):
     )
 
     @model_validator(mode="after")
-    def _each_gpu_pod_has_one_card(self) -> Self:
+    def _check_one_gpu_per_pod(self) -> Self:
         for name, amount in (self.gpu_pod.requests | self.gpu_pod.limits).items():
             if name.startswith("nvidia.com/") and float(amount) > 1:
                 raise ValueError(

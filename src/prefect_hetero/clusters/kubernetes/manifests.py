@@ -20,11 +20,11 @@ CLUSTER_LABEL = "dask.org/cluster-name"
 # The operator makes the first group itself, out of the cluster's own object.
 GROUPS = {"cpu": "default", "gpu": "gpu"}
 
-_CARD = "nvidia.com/gpu"
+_GPU_RESOURCE = "nvidia.com/gpu"
 _STATUS_PORT = 8787
 _TLS_FOLDER = "/run/secrets/prefect-hetero"
 _NAME = "$(DASK_WORKER_NAME)"
-# Dask's limit is on one process, and the pod also has the few that start and watch it.
+# Dask's limit is on one process, and the pod also has the few that start and monitor it.
 _OVERHEAD = 768 * 2**20
 
 
@@ -96,9 +96,12 @@ def _workers(block: KubernetesCluster, pool: str, identity: Identity, namespace:
     requests, limits = ({k: v for k, v in d.items() if k not in given} for d in (requests, limits))
     tolerations = settings.tolerations
     if pool == "gpu":
-        cards = {name: n for name, n in given.items() if name.startswith("nvidia.com/")}
-        limits |= cards or {_CARD: "1"}
-        tolerations = [*tolerations, {"key": _CARD, "operator": "Exists", "effect": "NoSchedule"}]
+        gpus = {name: n for name, n in given.items() if name.startswith("nvidia.com/")}
+        limits |= gpus or {_GPU_RESOURCE: "1"}
+        tolerations = [
+            *tolerations,
+            {"key": _GPU_RESOURCE, "operator": "Exists", "effect": "NoSchedule"},
+        ]
     settings = settings.model_copy(
         update={
             "requests": requests | settings.requests,
@@ -152,7 +155,7 @@ def _metadata(
     labels = identity.labels | {CLUSTER_LABEL: identity.name}
     metadata: Manifest = {"name": name, "namespace": namespace, "labels": labels}
     if owner:
-        # So it goes with the cluster, even when the operator ends that and we are gone.
+        # Deleted with the cluster, even if the operator deletes that after the flow was killed.
         reference = {key: owner[key] for key in ("apiVersion", "kind")}
         reference |= {key: owner["metadata"][key] for key in ("name", "uid")}
         metadata["ownerReferences"] = [reference]

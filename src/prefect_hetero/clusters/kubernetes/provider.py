@@ -7,7 +7,6 @@ and shrinks a group by retiring workers of any group.
 import json
 import os
 import socket
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
@@ -15,15 +14,16 @@ from typing import Any
 
 import httpx
 import kr8s
-from kr8s._async_utils import as_sync_func
 from kr8s.objects import Deployment, Event, Pod, Secret, Service, new_class
 
-from prefect_hetero.clusters.adaptive.controller import Trouble
+from prefect_hetero._compat.kr8s_loop import run_in_kr8s_loop
+from prefect_hetero.clusters.adaptive.controller import StartupProblem
 from prefect_hetero.clusters.ephemeral import PORT, Identity
 from prefect_hetero.clusters.kubernetes import manifests
 from prefect_hetero.clusters.kubernetes.block import KubernetesCluster
 from prefect_hetero.clusters.kubernetes.manifests import CLUSTER_LABEL, GROUPS
 from prefect_hetero.errors import HeteroError
+from prefect_hetero.utils.waiting import wait_until
 
 DaskCluster = new_class("DaskCluster", "kubernetes.dask.org/v1", asyncio=False)
 DaskWorkerGroup = new_class("DaskWorkerGroup", "kubernetes.dask.org/v1", asyncio=False)
@@ -35,9 +35,9 @@ _POLL_SECONDS = 0.25
 _INSTALL = "https://kubernetes.dask.org/en/latest/installing.html"
 Raw = Mapping[str, Any]
 
-_HOPELESS = ("InvalidImageName", "ErrImageNeverPull", "CrashLoopBackOff")
-_ORDINARY = ("ContainerCreating", "PodInitializing")
-_MOST_CHARACTERS = 600
+_FATAL_REASONS = ("InvalidImageName", "ErrImageNeverPull", "CrashLoopBackOff")
+_NORMAL_REASONS = ("ContainerCreating", "PodInitializing")
+_MAX_CHARACTERS = 600
 
 
 class KubernetesProvider:
@@ -47,7 +47,7 @@ class KubernetesProvider:
         self._block, self._identity, self._name = block, identity, identity.name
         self._units: dict[str, str] = {}
         self._forwarding = ExitStack()
-        self._asked = False
+        self._has_created = False
         try:
             self._api = kr8s.api(kubeconfig=block.kubeconfig, context=block.context)
         except (ValueError, KeyError, OSError) as error:
@@ -64,18 +64,17 @@ class KubernetesProvider:
         manifest = manifests.dask_cluster(self._block, self._identity, self._namespace)
         group = partial(manifests.gpu_group, self._block, self._identity, self._namespace)
         with self._explained("create the cluster"):
-            # A rehearsal, so that most mistakes are found while there is nothing to remove.
+            # A dry run, so that most mistakes are found while there is nothing to remove.
             self._create(DaskWorkerGroup, group(None), dry_run=True)
-            self._asked = True
+            self._has_created = True
             owner = self._create(DaskCluster, manifest)
             self._create(Secret, manifests.tls_secret(self._identity, owner))
             self._create(DaskWorkerGroup, group(owner))
-            seconds = _OPERATOR_SECONDS
-            if not _wait(lambda: len(self._list(DaskWorkerGroup)) == len(GROUPS), seconds):
+            if not _wait_for_operator(lambda: len(self._list(DaskWorkerGroup)) == len(GROUPS)):
                 raise HeteroError(
-                    f"The Dask operator did not set up the cluster within {seconds:g} s. Check "
-                    f"that it is running and watches the namespace {self._namespace!r}, and see "
-                    f"its log. {self._refusal(self._name)}".strip()
+                    f"The Dask operator did not set up the cluster within {_OPERATOR_SECONDS} s. "
+                    f"Check that it is running and watches the namespace {self._namespace!r}, and "
+                    f"see its log. {self._last_error_event(self._name)}".strip()
                 )
 
     def scheduler_address(self) -> str | None:
@@ -92,8 +91,8 @@ class KubernetesProvider:
             forward = service.portforward(PORT, local_port="auto")
             return f"tls://127.0.0.1:{self._forwarding.enter_context(forward)}"
 
-    def scheduler_trouble(self) -> Trouble | None:
-        return self.trouble(f"{self._name}-scheduler")
+    def diagnose_scheduler(self) -> StartupProblem | None:
+        return self.diagnose(f"{self._name}-scheduler")
 
     def units(self) -> dict[str, str]:
         return dict(self._units)
@@ -103,12 +102,12 @@ class KubernetesProvider:
             size = self._size(pool) + count
             self._resize(pool, size)
             if self._size(pool) < size:
-                refusal = self._refusal(self._group(pool))
+                reason = self._last_error_event(self._group(pool))
                 # The operator acts only on a change, so the next try must be one.
                 self._patch(pool, self._size(pool))
                 raise HeteroError(
                     f"The Dask operator did not add the workers within {_OPERATOR_SECONDS} s. "
-                    f"See its log. {refusal}".strip()
+                    f"See its log. {reason}".strip()
                 )
 
     def stop(self, unit: str) -> None:
@@ -119,7 +118,7 @@ class KubernetesProvider:
             pool = self._units.pop(unit)
             self._resize(pool, self._size(pool))
 
-    def trouble(self, unit: str) -> Trouble | None:
+    def diagnose(self, unit: str) -> StartupProblem | None:
         with self._explained(f"look at {unit}"):
             pods = [pod for pod in self._list(Pod) if pod.name.startswith(f"{unit}-")]
             if pods:
@@ -128,15 +127,17 @@ class KubernetesProvider:
             return explain_deployment(found[0].raw) if found else None
 
     def remove_all(self) -> None:
-        if not self._asked:
+        if not self._has_created:
             return
         # The forwarding ends last, as that waits for connections which the scheduler may hold open.
         with self._forwarding, self._explained(f"delete the DaskCluster {self._name}"):
-            if not _wait(self._delete_what_is_left, _OPERATOR_SECONDS):
-                raise HeteroError("Its pods are deleted, but the Dask operator has not let it go.")
+            if not _wait_for_operator(self._delete_what_is_left):
+                raise HeteroError(
+                    "Its pods are deleted, but the Dask operator has not released it."
+                )
 
     def _delete_what_is_left(self) -> bool:
-        """Return whether there was nothing.
+        """Delete what is left of the cluster, and return whether nothing was.
 
         The garbage collector would wait for the operator's finalizer, and would miss a group that
         the operator has made and not yet adopted.
@@ -165,7 +166,7 @@ class KubernetesProvider:
             handled = json.loads(group.annotations.get(_HANDLED, "{}"))
             return bool(handled.get("spec", {}).get("worker", {}).get("replicas") == size)
 
-        _wait(is_handled, _OPERATOR_SECONDS)
+        _wait_for_operator(is_handled)
         found = self._list(Deployment, **{_GROUP_LABEL: self._group(pool)})
         names = {each.name: pool for each in found}
         self._units = {u: p for u, p in self._units.items() if p != pool or u in names} | names
@@ -178,7 +179,7 @@ class KubernetesProvider:
     def _create(
         self, kind: Any, manifest: manifests.Manifest, dry_run: bool = False
     ) -> manifests.Manifest:
-        """Unless asked to be strict, Kubernetes drops a mistyped field of a template in silence."""
+        """Unless asked to be strict, Kubernetes drops a mistyped field of a template silently."""
 
         async def post() -> Any:
             async with self._api.call_api(
@@ -191,7 +192,7 @@ class KubernetesProvider:
             ) as response:
                 return response.json()
 
-        created: manifests.Manifest = as_sync_func(post)()
+        created: manifests.Manifest = run_in_kr8s_loop(post)
         return created
 
     def _list(self, kind: Any, **labels: str) -> list[Any]:
@@ -205,7 +206,7 @@ class KubernetesProvider:
             return [event.raw for event in found]
         return []
 
-    def _refusal(self, name: str) -> str:
+    def _last_error_event(self, name: str) -> str:
         errors = [e.get("message", "") for e in self._events(name) if e.get("type") == "Error"]
         return errors[-1][:500] if errors else ""
 
@@ -215,7 +216,7 @@ class KubernetesProvider:
             yield
         except kr8s.ServerError as error:
             missing = error.response is not None and error.response.status_code == 404
-            if missing and not self._asked and not str(error).startswith("namespaces "):
+            if missing and not self._has_created and not str(error).startswith("namespaces "):
                 raise HeteroError(
                     f"This Kubernetes cluster does not know the Dask operator's resources. Install "
                     f"the operator: {_INSTALL}"
@@ -228,47 +229,47 @@ class KubernetesProvider:
             ) from None
 
 
-def _wait(condition: Callable[[], bool], seconds: float) -> bool:
-    deadline = time.monotonic() + seconds
-    while not (met := condition()) and time.monotonic() < deadline:
-        time.sleep(_POLL_SECONDS)
-    return met
+def _wait_for_operator(condition: Callable[[], bool]) -> bool:
+    return wait_until(condition, _OPERATOR_SECONDS, interval=_POLL_SECONDS)
 
 
-def explain_pod(pod: Raw, events: Sequence[Raw]) -> Trouble | None:
+def explain_pod(pod: Raw, events: Sequence[Raw]) -> StartupProblem | None:
+    """Say why a pod is not running, in Kubernetes' own words."""
     name, status = pod["metadata"]["name"], pod.get("status", {})
     phase = status.get("phase", "Pending")
     for condition in status.get("conditions") or ():
         if condition["type"] == "PodScheduled" and condition["status"] == "False":
-            return Trouble(f"The pod {name} is {phase}: {_reason(condition)}")
+            return StartupProblem(f"The pod {name} is {phase}: {_reason(condition)}")
     containers = [*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())]
     for container in containers:
         waiting = container.get("state", {}).get("waiting")
-        if waiting and waiting.get("reason") not in _ORDINARY:
+        if waiting and waiting.get("reason") not in _NORMAL_REASONS:
             text = f"The pod {name} is {phase}: {_reason(waiting)}"
             if last := container.get("lastState", {}).get("terminated"):
                 text += f" It last ended with code {last.get('exitCode')}: {_reason(last)}"
-            return Trouble(text, fatal=waiting.get("reason") in _HOPELESS)
+            return StartupProblem(text, fatal=waiting.get("reason") in _FATAL_REASONS)
     warnings = [event for event in events if event.get("type") == "Warning"]
-    # A pod that has a node by now has outgrown its scheduling failures.
+    # A pod that has a node by now is no longer affected by its scheduling failures.
     warnings = [event for event in warnings if event.get("reason") != "FailedScheduling"]
     if phase == "Pending" and warnings:
         last = max(warnings, key=lambda event: event.get("lastTimestamp") or "")
-        return Trouble(f"The pod {name} is Pending: {_reason(last)}")
+        return StartupProblem(f"The pod {name} is Pending: {_reason(last)}")
     if phase != "Running":
-        return Trouble(f"The pod {name} is {phase}: {_reason(status) or 'it is starting.'}")
+        return StartupProblem(f"The pod {name} is {phase}: {_reason(status) or 'it is starting.'}")
     return None
 
 
-def explain_deployment(deployment: Raw) -> Trouble | None:
+def explain_deployment(deployment: Raw) -> StartupProblem | None:
     """A quota, a policy or a missing service account can keep a pod from being made at all."""
     for condition in deployment.get("status", {}).get("conditions") or ():
         if condition["type"] == "ReplicaFailure" and condition["status"] == "True":
-            return Trouble(f"{deployment['metadata']['name']} has no pod: {_reason(condition)}")
+            return StartupProblem(
+                f"{deployment['metadata']['name']} has no pod: {_reason(condition)}"
+            )
     return None
 
 
 def _reason(state: Raw) -> str:
-    message = " ".join(str(state.get("message") or "").split())[-_MOST_CHARACTERS:]
+    message = " ".join(str(state.get("message") or "").split())[-_MAX_CHARACTERS:]
     text = ": ".join(filter(None, [state.get("reason"), message]))
     return text and f"{text.rstrip('.')}."

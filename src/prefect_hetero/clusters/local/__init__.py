@@ -4,10 +4,10 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
-from prefect_hetero.clusters.pooled import ElasticCluster, max_workers
+from prefect_hetero.clusters.pooled import AdaptiveCluster, max_workers
 
 
-class LocalMixedCluster(ElasticCluster):
+class LocalMixedCluster(AdaptiveCluster):
     """CPU workers and one worker per GPU, started on the flow's machine for the length of a run.
 
     Example:
@@ -23,7 +23,7 @@ class LocalMixedCluster(ElasticCluster):
     visible_devices: list[int | str] | None = Field(
         default=None,
         title="Visible Devices",
-        description="The cards to use, by index or UUID. Leave empty to follow "
+        description="The GPUs to use, by index or UUID. Leave empty to follow "
         "CUDA_VISIBLE_DEVICES; an empty list hides them all.",
     )
     protocol: Literal["tcp", "ucx"] = Field(
@@ -32,11 +32,11 @@ class LocalMixedCluster(ElasticCluster):
         description="How workers talk to each other. UCX needs the distributed-ucxx package.",
     )
     enable_nvlink: bool = Field(
-        default=False, title="NVLink", description="Move data between cards directly. Needs UCX."
+        default=False, title="NVLink", description="Move data between GPUs directly. Needs UCX."
     )
 
     @model_validator(mode="after")
-    def _refuse_contradictions(self) -> Self:
+    def _check_combination(self) -> Self:
         if self.require_gpu and self.visible_devices == []:
             raise ValueError("require_gpu is set, but the other settings leave no GPU to use.")
         if self.visible_devices and (max_workers(self, "gpu") or 0) > len(self.visible_devices):

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from prefect_hetero.clusters.gpus import GPUInfo
+from prefect_hetero.clusters.gpu_count import GPUInfo
 from prefect_hetero.clusters.local import LocalMixedCluster
 from prefect_hetero.clusters.rmm import (
     check_fits,
@@ -15,12 +15,12 @@ from prefect_hetero.errors import HeteroError
 from prefect_hetero.placement.pools import GPU, show_resources
 
 _LOOPBACK = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "dashboard": False}
-# dask-cuda's own, for a GPU that has memory.
+# dask-cuda's default for a GPU that has memory of its own.
 _DEFAULT_DEVICE_LIMIT = 0.8
 
 
 @dataclass(frozen=True)
-class Plan:
+class WorkerPlan:
     """The arguments of each `Nanny`, and of the `CUDAWorker` that serves `devices`.
 
     Attributes:
@@ -48,69 +48,77 @@ class Plan:
         ]
 
 
-def plan_workers(block: LocalMixedCluster, cores: int, memory: int, cards: list[GPUInfo]) -> Plan:
-    gpus = (len(cards) or 1) if block.gpu_workers is None else block.gpu_workers
-    cpus = max(cores // block.cpu_threads, 1) if block.cpu_workers is None else block.cpu_workers
-    _check_cards(block, gpus, cards)
-    cards = cards[:gpus]
+def plan_workers(
+    block: LocalMixedCluster, cores: int, memory: int, gpus: list[GPUInfo]
+) -> WorkerPlan:
+    gpu_count = (len(gpus) or 1) if block.gpu_workers is None else block.gpu_workers
+    cpu_count = (
+        max(cores // block.cpu_threads, 1) if block.cpu_workers is None else block.cpu_workers
+    )
+    _check_gpus(block, gpu_count, gpus)
+    gpus = gpus[:gpu_count]
 
-    # A limit is no reservation, and the pools are seldom full at once: each may use the machine.
-    cpu = {
+    # A limit reserves nothing and both pools are seldom full, so each may use all the memory.
+    cpu_options = {
         **_LOOPBACK,
         "nthreads": block.cpu_threads,
-        "memory_limit": block.cpu_memory_limit or memory // max(cpus, 1),
+        "memory_limit": block.cpu_memory_limit or memory // max(cpu_count, 1),
         "resources": block.cpu_resources,
     }
-    gpu: dict[str, Any] = {
+    gpu_options: dict[str, Any] = {
         **_LOOPBACK,
-        "nthreads": block.gpu_threads or (1 if cards else max(cores // max(gpus, 1), 1)),
-        "memory_limit": block.gpu_memory_limit or memory // max(gpus, 1),
+        "nthreads": block.gpu_threads or (1 if gpus else max(cores // max(gpu_count, 1), 1)),
+        "memory_limit": block.gpu_memory_limit or memory // max(gpu_count, 1),
         "resources": {GPU: 1, **block.gpu_resources},
     }
-    nannies = [_nanny(f"cpu-{i}", cpu | block.cpu_worker_options) for i in range(cpus)]
+    nannies = [_nanny(f"cpu-{i}", cpu_options | block.cpu_worker_options) for i in range(cpu_count)]
     cuda_worker: dict[str, Any] = {}
-    if cards:
-        cuda_worker = gpu | _cuda_options(block) | block.gpu_worker_options
-        cuda_worker |= {"name": "gpu" if gpus > 1 else "gpu-0"}
+    if gpus:
+        cuda_worker = gpu_options | _cuda_options(block) | block.gpu_worker_options
+        cuda_worker |= {"name": "gpu" if gpu_count > 1 else "gpu-0"}
         if not isinstance(cuda_worker["resources"], str):
             cuda_worker["resources"] = show_resources(cuda_worker["resources"])
     else:
-        nannies += [_nanny(f"gpu-{i}", gpu | block.gpu_worker_options) for i in range(gpus)]
+        nannies += [
+            _nanny(f"gpu-{i}", gpu_options | block.gpu_worker_options) for i in range(gpu_count)
+        ]
 
     warnings = []
-    if block.rmm and gpus:
-        warnings.append(starvation_warning(block.rmm, min((c.memory for c in cards), default=0)))
-    if gpus and not cards and (unused := _cuda_options(block)):
+    if block.rmm and gpu_count:
+        warnings.append(starvation_warning(block.rmm, min((g.memory for g in gpus), default=0)))
+    if gpu_count and not gpus and (unused := _cuda_options(block)):
         warnings.append(f"This machine has no GPU, so {', '.join(unused)} will not be applied.")
-    counts = {"cpu": cpus, "gpu": gpus}
-    sizes = {card.id: card.memory for card in cards}
-    return Plan(nannies, cuda_worker, list(sizes), counts, tuple(filter(None, warnings)), sizes)
+    counts = {"cpu": cpu_count, "gpu": gpu_count}
+    sizes = {gpu.id: gpu.memory for gpu in gpus}
+    return WorkerPlan(
+        nannies, cuda_worker, list(sizes), counts, tuple(filter(None, warnings)), sizes
+    )
 
 
-def _check_cards(block: LocalMixedCluster, gpus: int, cards: list[GPUInfo]) -> None:
-    if block.require_gpu and not cards:
+def _check_gpus(block: LocalMixedCluster, gpu_count: int, gpus: list[GPUInfo]) -> None:
+    if block.require_gpu and not gpus:
         raise HeteroError(
             "The cluster has require_gpu=True, but no GPU is visible on this machine. Check "
             "`nvidia-smi` and CUDA_VISIBLE_DEVICES, or turn require_gpu off to use the CPU."
         )
-    if block.visible_devices and len(cards) < len(block.visible_devices):
+    if block.visible_devices and len(gpus) < len(block.visible_devices):
         raise HeteroError(
-            f"visible_devices names {block.visible_devices}, but only {len(cards)} of them can be "
-            "found. `nvidia-smi -L` lists this machine's cards."
+            f"visible_devices names {block.visible_devices}, but only {len(gpus)} of them can be "
+            "found. `nvidia-smi -L` lists this machine's GPUs."
         )
-    if cards and gpus > len(cards):
+    if gpus and gpu_count > len(gpus):
         raise HeteroError(
-            f"gpu_workers is {gpus}, but {len(cards)} GPU(s) are visible, and each worker needs "
+            f"gpu_workers is {gpu_count}, but {len(gpus)} GPU(s) are visible, and each worker needs "
             "one of its own. Lower it, or leave it empty."
         )
-    if cards and "CUDA_VISIBLE_DEVICES" in block.gpu_worker_options.get("env", {}):
+    if gpus and "CUDA_VISIBLE_DEVICES" in block.gpu_worker_options.get("env", {}):
         raise HeteroError(
             "The `env` of gpu_worker_options sets CUDA_VISIBLE_DEVICES, but each GPU worker needs "
             "a value of its own. Choose the GPUs with visible_devices."
         )
     if block.rmm:
-        for card in cards[:gpus]:
-            check_fits(block.rmm, card.memory)
+        for gpu in gpus[:gpu_count]:
+            check_fits(block.rmm, gpu.memory)
 
 
 def _cuda_options(block: LocalMixedCluster) -> dict[str, Any]:
@@ -124,23 +132,23 @@ def _cuda_options(block: LocalMixedCluster) -> dict[str, Any]:
 
 
 def _nanny(name: str, options: dict[str, Any]) -> dict[str, Any]:
-    # A worker that is not there for the cards must never open a context on one.
+    # A worker that is not assigned a GPU must never open a CUDA context.
     return {**options, "name": name, "env": {"CUDA_VISIBLE_DEVICES": "", **options.get("env", {})}}
 
 
-def parts_of(plan: Plan, names: list[str]) -> list[tuple[list[str], Plan]]:
-    """Return the plans that start just these workers, each with the names of its own."""
-    cards = [index for index in range(len(plan.devices)) if f"gpu-{index}" in names]
+def split_plan(plan: WorkerPlan, names: list[str]) -> list[tuple[list[str], WorkerPlan]]:
+    """Return the plans that start just these workers, each with its workers' names."""
+    indexes = [index for index in range(len(plan.devices)) if f"gpu-{index}" in names]
     nannies = [nanny for nanny in plan.nannies if nanny["name"] in names]
-    # dask-cuda numbers its workers from 0, so only the first cards can start together.
-    together = len(cards) > 1 and cards == list(range(len(cards)))
+    # dask-cuda numbers its workers from 0, so only the first GPUs can start together.
+    together = len(indexes) > 1 and indexes == list(range(len(indexes)))
     first = replace(plan, nannies=nannies, cuda_worker={}, devices=[])
     if together:
-        first = replace(first, cuda_worker=plan.cuda_worker, devices=plan.devices[: len(cards)])
+        first = replace(first, cuda_worker=plan.cuda_worker, devices=plan.devices[: len(indexes)])
         return [(names, first)]
-    parts = [([nanny["name"] for nanny in nannies], first)] if nannies else []
-    for index in cards:
+    plans = [([nanny["name"] for nanny in nannies], first)] if nannies else []
+    for index in indexes:
         worker = plan.cuda_worker | {"name": f"gpu-{index}"}
         alone = replace(plan, nannies=[], cuda_worker=worker, devices=[plan.devices[index]])
-        parts.append(([f"gpu-{index}"], alone))
-    return parts
+        plans.append(([f"gpu-{index}"], alone))
+    return plans

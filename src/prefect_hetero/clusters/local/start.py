@@ -10,7 +10,6 @@ import subprocess
 import sys
 import tempfile
 import threading
-import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
@@ -25,25 +24,26 @@ from distributed import LocalCluster
 from distributed.system import MEMORY_LIMIT
 
 from prefect_hetero.clusters import PRELOAD, SCRATCH
-from prefect_hetero.clusters.adaptive.controller import Scaler, Trouble
+from prefect_hetero.clusters.adaptive.controller import AdaptiveController, StartupProblem
 from prefect_hetero.clusters.adaptive.plugin import install
-from prefect_hetero.clusters.adaptive.policy import Limits, prospects
+from prefect_hetero.clusters.adaptive.policy import PoolLimits, on_demand_workers
 from prefect_hetero.clusters.base import Target, dask_log_level, quiet_dask
 from prefect_hetero.clusters.gpus import RAPIDS, GPUInfo, check_builds, visible_gpus
 from prefect_hetero.clusters.local import LocalMixedCluster
-from prefect_hetero.clusters.local.plan import Plan, parts_of, plan_workers
+from prefect_hetero.clusters.local.plan import WorkerPlan, plan_workers, split_plan
 from prefect_hetero.clusters.pooled import max_workers
-from prefect_hetero.clusters.rpc import Line
+from prefect_hetero.clusters.rpc import SchedulerRPC
 from prefect_hetero.errors import HeteroError
+from prefect_hetero.utils.waiting import wait_until
 
 # wait_seconds may be set very low, to refuse tasks quickly. Processes still need time to start.
-_LEAST_START_SECONDS = 60
+_MIN_START_SECONDS = 60
 _STOP_SECONDS = 10
 # The fork server listens in a subfolder, and the whole path of a socket may have 107 bytes.
 _LONGEST_SOCKET_FOLDER = 70
 # With any of the last three, UCX opens a CUDA context.
 _UCX_WITHOUT_CUDA = {"tcp": True, "create-cuda-context": False, "cuda-copy": False, "nvlink": False}
-Launch = Callable[[Plan], AbstractContextManager[object]]
+Launch = Callable[[WorkerPlan], AbstractContextManager[object]]
 
 
 @contextmanager
@@ -51,7 +51,7 @@ def start_local_cluster(
     block: LocalMixedCluster, preload: Sequence[str], *, wait: bool = True
 ) -> Iterator[Target]:
     """Run the Block's cluster. The other arguments are those of `open_cluster`."""
-    plan = plan_workers(at_maximum(block), CPU_COUNT, MEMORY_LIMIT, gpus_for(block))
+    plan = plan_workers(_at_maximum(block), CPU_COUNT, MEMORY_LIMIT, gpus_for(block))
     options = {
         "host": "127.0.0.1",
         "dashboard_address": "127.0.0.1:0",
@@ -63,8 +63,8 @@ def start_local_cluster(
         cluster = stack.enter_context(
             LocalCluster(**options | block.scheduler_options, n_workers=0)
         )
-        seconds = max(block.wait_seconds, _LEAST_START_SECONDS)
-        abandoned, limits = threading.Event(), pool_limits(block, plan)
+        seconds = max(block.wait_seconds, _MIN_START_SECONDS)
+        abandoned, limits = threading.Event(), _pool_limits(block, plan)
         launch = partial(
             start_workers,
             cluster.scheduler_address,
@@ -74,7 +74,7 @@ def start_local_cluster(
         )
         cluster.sync(install, cluster.scheduler)
         pools = stack.enter_context(ExitStack())
-        started = local_pools(cluster, block, plan, launch, seconds)
+        started = _adaptive_pools(cluster, block, plan, launch, seconds)
         # A CUDA context takes seconds, in which the run can connect and list its files.
         starter = stack.enter_context(ThreadPoolExecutor(1, "hetero-start"))
         starting = starter.submit(copy_context().run, pools.enter_context, started)
@@ -84,7 +84,7 @@ def start_local_cluster(
         yield Target(
             cluster,
             expect={pool: each.minimum for pool, each in limits.items()},
-            on_demand=prospects(limits),
+            on_demand=on_demand_workers(limits),
             fixed=True,
             local=True,
             rmm_applied=True,
@@ -119,7 +119,7 @@ def prepare_protocol(block: LocalMixedCluster) -> str:
 @contextmanager
 def start_workers(
     address: str,
-    plan: Plan,
+    plan: WorkerPlan,
     seconds: float,
     preload: Sequence[str],
     abandoned: threading.Event | None = None,
@@ -128,11 +128,11 @@ def start_workers(
     with ExitStack() as stack:
         parent = dask.config.get("temporary-directory", None)
         launchers = []
-        # Apart, as a process that will use CUDA must not be forked.
-        orders: list[tuple[list[dict[str, Any]], dict[str, Any], list[str]]] = []
-        orders += [(plan.nannies, {}, [])] if plan.nannies else []
-        orders += [([], dict(options), devices) for options, devices in plan.cuda_workers()]
-        for nannies, cuda, devices in orders:
+        # CPU and GPU workers get separate launchers: a process that uses CUDA must not be forked.
+        specs: list[tuple[list[dict[str, Any]], dict[str, Any], list[str]]] = []
+        specs += [(plan.nannies, {}, [])] if plan.nannies else []
+        specs += [([], dict(options), devices) for options, devices in plan.cuda_workers()]
+        for nannies, cuda, devices in specs:
             folder = tempfile.TemporaryDirectory(prefix="hetero-", dir=parent)
             # `CUDAWorker` gives its nannies an `env` and a `config` of its own, and takes neither.
             environment = _environment(
@@ -142,25 +142,31 @@ def start_workers(
             environment["CUDA_VISIBLE_DEVICES"] = ",".join(devices)
             # The devices' indexes are NVML's.
             environment |= (
-                _forking(nannies, scratch, preload)
+                _fork_server_environment(nannies, scratch, preload)
                 if nannies
                 else {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
             )
             launchers.append(stack.enter_context(_launch((address, nannies, cuda), environment)))
-        verdicts = [verdict for _, verdict in launchers]
-        deadline = time.monotonic() + seconds
-        while verdicts:
-            if not (ready := select.select(verdicts, [], [], 0.1)[0]):
-                if time.monotonic() < deadline and not (abandoned and abandoned.is_set()):
-                    continue
-                raise HeteroError(
-                    f"The local workers did not start within {seconds:g} s. Look at their output "
-                    "above, or raise wait_seconds."
-                )
-            verdicts.remove(ready[0])
-            if (verdict := ready[0].read().decode()) != "ready":
-                raise HeteroError(f"A local worker failed to start. {verdict or 'See its output.'}")
+        _wait_for_launchers([pipe for _, pipe in launchers], seconds, abandoned)
         yield lambda: any(process.poll() is None for process, _ in launchers)
+
+
+def _wait_for_launchers(
+    pending: list[BinaryIO], seconds: float, abandoned: threading.Event | None
+) -> None:
+    def is_done() -> bool:
+        for pipe in select.select(pending, [], [], 0.1)[0]:
+            pending.remove(pipe)
+            if (status := pipe.read().decode()) != "ready":
+                raise HeteroError(f"A local worker failed to start. {status or 'See its output.'}")
+        return not pending or bool(abandoned and abandoned.is_set())
+
+    wait_until(is_done, seconds, interval=0)
+    if pending:
+        raise HeteroError(
+            f"The local workers did not start within {seconds:g} s. Look at their output above, "
+            "or raise wait_seconds."
+        )
 
 
 def _environment(scratch: str, own_config: dict[str, Any]) -> dict[str, str]:
@@ -180,12 +186,14 @@ def _environment(scratch: str, own_config: dict[str, Any]) -> dict[str, str]:
     }
 
 
-def _forking(nannies: list[dict[str, Any]], scratch: str, preload: Sequence[str]) -> dict[str, str]:
+def _fork_server_environment(
+    nannies: list[dict[str, Any]], scratch: str, preload: Sequence[str]
+) -> dict[str, str]:
     """Return the variables that have workers forked, with their imports done once for all."""
     if sys.platform != "linux" or len(os.fsencode(scratch)) > _LONGEST_SOCKET_FOLDER:
         return {}
     if any(len(each.get("env", ())) > 1 for each in nannies):
-        # A variable of the user's may be meant for a library's import.
+        # A variable that the user sets for a worker may need to be there before the imports.
         return {}
     early = {"PYTHONHASHSEED": 6640, **dask.config.get("distributed.nanny.pre-spawn-environ")}
     return {
@@ -197,11 +205,11 @@ def _forking(nannies: list[dict[str, Any]], scratch: str, preload: Sequence[str]
 
 @contextmanager
 def _launch(
-    order: object, environment: dict[str, str]
+    spec: object, environment: dict[str, str]
 ) -> Iterator[tuple[subprocess.Popen[bytes], BinaryIO]]:
     """Run a launcher, and give the pipe on which it says whether its workers have started."""
     reader, writer = os.pipe()
-    with open(reader, "rb") as verdict:
+    with open(reader, "rb") as status_pipe:
         try:
             process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "prefect_hetero.clusters.launcher", str(writer)],
@@ -215,9 +223,9 @@ def _launch(
             os.close(writer)
         assert process.stdin is not None
         try:
-            process.stdin.write(cloudpickle.dumps(order))
+            process.stdin.write(cloudpickle.dumps(spec))
             process.stdin.flush()
-            yield process, verdict
+            yield process, status_pipe
         finally:
             with suppress(OSError):
                 process.stdin.close()
@@ -228,15 +236,15 @@ def _launch(
             process.wait()
 
 
-def at_maximum(block: LocalMixedCluster) -> LocalMixedCluster:
+def _at_maximum(block: LocalMixedCluster) -> LocalMixedCluster:
     """Return the Block of the largest cluster that this one can become."""
     return block.model_copy(update={f"{p}_workers": max_workers(block, p) for p in ("cpu", "gpu")})
 
 
-class LocalUnits:
-    """The workers of a plan that are running, and the launchers that run them."""
+class LocalPlatform:
+    """The `Platform` of this machine. A unit is one of the plan's workers."""
 
-    def __init__(self, plan: Plan, launch: Launch) -> None:
+    def __init__(self, plan: WorkerPlan, launch: Launch) -> None:
         self._plan, self._launch = plan, launch
         self._launchers: dict[str, ExitStack] = {}
 
@@ -244,17 +252,17 @@ class LocalUnits:
         return {name: name.partition("-")[0] for name in self._launchers}
 
     def start(self, pool: str, count: int) -> None:
-        places = (f"{pool}-{index}" for index in range(self._plan.counts[pool]))
-        self.launch([name for name in places if name not in self._launchers][:count])
+        names = (f"{pool}-{index}" for index in range(self._plan.counts[pool]))
+        self.launch([name for name in names if name not in self._launchers][:count])
 
     def launch(self, names: list[str]) -> None:
-        def start(own: list[str], part: Plan) -> None:
+        def start(workers: list[str], plan: WorkerPlan) -> None:
             launcher = ExitStack()
-            launcher.enter_context(self._launch(part))
-            self._launchers.update(dict.fromkeys(own, launcher))
+            launcher.enter_context(self._launch(plan))
+            self._launchers.update(dict.fromkeys(workers, launcher))
 
         with ThreadPoolExecutor(max(len(names), 1)) as threads:
-            for each in [threads.submit(start, *part) for part in parts_of(self._plan, names)]:
+            for each in [threads.submit(start, *plan) for plan in split_plan(self._plan, names)]:
                 each.result()
 
     def stop(self, unit: str) -> None:
@@ -262,7 +270,7 @@ class LocalUnits:
         if launcher not in self._launchers.values():
             launcher.close()
 
-    def trouble(self, unit: str) -> Trouble | None:
+    def diagnose(self, unit: str) -> StartupProblem | None:
         return None
 
     def close(self) -> None:
@@ -271,29 +279,37 @@ class LocalUnits:
                 stack.push(launcher)
 
 
-def pool_limits(block: LocalMixedCluster, plan: Plan) -> dict[str, Limits]:
+def _pool_limits(block: LocalMixedCluster, plan: WorkerPlan) -> dict[str, PoolLimits]:
     limits = {}
-    for pool, most in plan.counts.items():
-        least, resources = getattr(block, f"{pool}_workers"), getattr(block, f"{pool}_resources")
-        least = most if least is None else least
-        limits[pool] = Limits.of(pool, least, most, resources, block.cpu_threads)
+    for pool, maximum in plan.counts.items():
+        minimum, resources = getattr(block, f"{pool}_workers"), getattr(block, f"{pool}_resources")
+        minimum = maximum if minimum is None else minimum
+        limits[pool] = PoolLimits.of(pool, minimum, maximum, resources, block.cpu_threads)
     return limits
 
 
 @contextmanager
-def local_pools(
-    cluster: LocalCluster, block: LocalMixedCluster, plan: Plan, launch: Launch, seconds: float
+def _adaptive_pools(
+    cluster: LocalCluster,
+    block: LocalMixedCluster,
+    plan: WorkerPlan,
+    launch: Launch,
+    seconds: float,
 ) -> Iterator[None]:
-    """Start each pool's minimum out of a plan for its maximum, and scale it from then on."""
-    limits = pool_limits(block, plan)
+    """Start each pool's minimum, and scale it from then on. The plan is for the maximum size."""
+    limits = _pool_limits(block, plan)
     with ExitStack() as stack:
-        # The scheduler of a Kubernetes or EC2 cluster has no workers here, and another owner.
+        # The scheduler of a Kubernetes or EC2 cluster has no local workers, and the flow scales it.
         if any(plan.counts.values()):
-            units = LocalUnits(plan, launch)
+            units = LocalPlatform(plan, launch)
             stack.callback(units.close)
             units.launch([f"{p}-{i}" for p, each in limits.items() for i in range(each.minimum)])
-            line = stack.enter_context(Line(cluster.scheduler_address, cluster.security))
-            scaler = Scaler(line, units, limits, block.scale_down_seconds, seconds)
-            scaler.fill()
-            stack.enter_context(scaler.running())
+            scheduler = stack.enter_context(
+                SchedulerRPC(cluster.scheduler_address, cluster.security)
+            )
+            controller = AdaptiveController(
+                scheduler, units, limits, block.scale_down_seconds, seconds
+            )
+            controller.start_minimum()
+            stack.enter_context(controller.running())
         yield

@@ -1,29 +1,39 @@
-"""What one host knows of the job that it is part of."""
+"""Finds the hosts of a job, and makes a cluster of them.
+
+The hosts communicate through the scheduler's metadata. Each reports which workers it has started.
+When the flow ends, the first host stores the outcome, and the others acknowledge it.
+"""
 
 import json
 import os
 import socket
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
-from distributed import Security
+from distributed import LocalCluster, Security
 
 from prefect_hetero.clusters.base import Target
 from prefect_hetero.clusters.hosts import network
 from prefect_hetero.clusters.hosts.network import is_own
 from prefect_hetero.clusters.hosts.sagemaker import SageMakerCluster
-from prefect_hetero.clusters.hosts.serving import as_local, join, lead, without_stand_in
-from prefect_hetero.clusters.rpc import Line
+from prefect_hetero.clusters.hosts.serving import (
+    as_local,
+    join_cluster,
+    run_scheduler,
+    without_cpu_fallback,
+)
+from prefect_hetero.clusters.rpc import SchedulerRPC
 from prefect_hetero.errors import HeteroError
+from prefect_hetero.utils.waiting import wait_until
 
-_BOARD = "prefect-hetero-hosts"
+_METADATA_KEY = "prefect-hetero-hosts"
 _POLL_SECONDS = 0.25
-_PARTING_SECONDS = 30
+_SHUTDOWN_SECONDS = 30
 _REMEDY = (
     "Give the cluster's Block tls_ca_file and tls_cert_file, or set insecure=True if only these "
     "hosts can reach each other."
@@ -34,8 +44,8 @@ _running: list[Target] = []
 
 
 @dataclass(frozen=True)
-class Job:
-    """The hosts that run one script, of which the first leads.
+class SageMakerJob:
+    """The hosts that run one script. The first runs the scheduler and the flow.
 
     Attributes:
         channels: For each input channel's folder, whether it is sharded.
@@ -50,14 +60,14 @@ class Job:
     channels: dict[str, bool] = field(default_factory=dict)
 
 
-def find_job(block: SageMakerCluster) -> Job:
+def find_job(block: SageMakerCluster) -> SageMakerJob:
     """Take the hosts from the Block, or else from SageMaker's files."""
     if block.hosts:
-        own = block.current_host or _find_self(block.hosts)
-        return Job(block.hosts, own, block.interface, block.model_dir)
+        own = block.current_host or _find_current_host(block.hosts)
+        return SageMakerJob(block.hosts, own, block.interface, block.model_dir)
     root = Path(block.root)
     config = Path(os.environ.get("SM_INPUT_CONFIG_DIR", root / "input" / "config"))
-    resources = _read(config / "resourceconfig.json")
+    resources = _read_json(config / "resourceconfig.json")
     hosts, current = resources.get("hosts"), resources.get("current_host")
     if not isinstance(hosts, list) or current not in hosts:
         raise HeteroError(
@@ -65,7 +75,7 @@ def find_job(block: SageMakerCluster) -> Job:
         )
     inputs = config / "inputdataconfig.json"
     channels = {}
-    for name, channel in (_read(inputs) if inputs.exists() else {}).items():
+    for name, channel in (_read_json(inputs) if inputs.exists() else {}).items():
         if channel.get("TrainingInputMode") == "Pipe":
             raise HeteroError(
                 f"The channel {name!r} is in Pipe mode, which cannot be read as files. Use File "
@@ -73,7 +83,7 @@ def find_job(block: SageMakerCluster) -> Job:
             )
         folder = os.environ.get(f"SM_CHANNEL_{name.upper()}", root / "input" / "data" / name)
         channels[os.path.abspath(folder)] = channel.get("S3DistributionType") == "ShardedByS3Key"
-    return Job(
+    return SageMakerJob(
         hosts,
         str(current),
         block.interface or resources.get("network_interface_name"),
@@ -83,7 +93,7 @@ def find_job(block: SageMakerCluster) -> Job:
     )
 
 
-def _find_self(hosts: list[str]) -> str:
+def _find_current_host(hosts: list[str]) -> str:
     name = socket.gethostname()
     own = [host for host in hosts if host in (name, name.partition(".")[0])]
     own = own or list(filter(is_own, hosts))
@@ -95,7 +105,7 @@ def _find_self(hosts: list[str]) -> str:
     return own[0]
 
 
-def _read(path: Path) -> dict[str, Any]:
+def _read_json(path: Path) -> dict[str, Any]:
     try:
         return dict(json.loads(path.read_text()))
     except FileNotFoundError:
@@ -108,29 +118,33 @@ def _read(path: Path) -> dict[str, Any]:
 
 
 @contextmanager
-def lead_hosts(block: SageMakerCluster, job: Job, preload: Sequence[str]) -> Iterator[None]:
-    """Run the scheduler and wait for every host. Leaving tells them how the flow ended."""
+def run_first_host(
+    block: SageMakerCluster, job: SageMakerJob, preload: Sequence[str]
+) -> Iterator[None]:
+    """Run the scheduler and wait for every host. On exit, send them the flow's outcome."""
     security = _security(block, job)
     host = _own_address(job, block.wait_seconds)
     with ExitStack() as stack:
-        bare = as_local(block, cpu_workers=0, gpu_workers=0, require_gpu=False)
-        head = stack.enter_context(lead(bare, host, block.port, security))
-        line = stack.enter_context(Line(head.cluster.scheduler_address, security))
+        scheduler_only = as_local(block, cpu_workers=0, gpu_workers=0, require_gpu=False)
+        head = stack.enter_context(run_scheduler(scheduler_only, host, block.port, security))
+        scheduler = stack.enter_context(
+            SchedulerRPC(cast(LocalCluster, head.cluster).scheduler_address, security)
+        )
         outcome = {"failure": ""}
         try:
-            target = _assemble(block, job, line, host, security, preload, stack)
+            target = _start_workers(block, job, scheduler, host, security, preload, stack)
             _running.append(target)
             stack.callback(_running.remove, target)
             yield
         except BaseException as error:
-            # Only its kind: the text of a flow's error may hold what other hosts must not log.
+            # Only its type: the text of a flow's error may hold what other hosts must not log.
             text = str(error) if isinstance(error, HeteroError) else type(error).__name__
             outcome = {"failure": text or "It failed."}
             raise
         finally:
             with suppress(OSError):
-                _post(line, "outcome", outcome)
-                _poll(lambda: _have_left(line), _PARTING_SECONDS)
+                _set_metadata(scheduler, "outcome", outcome)
+                wait_until(lambda: _have_left(scheduler), _SHUTDOWN_SECONDS, interval=_POLL_SECONDS)
 
 
 def running_cluster() -> Target:
@@ -143,67 +157,91 @@ def running_cluster() -> Target:
     return replace(_running[0], client_options=dict(_running[0].client_options))
 
 
-def follow(block: SageMakerCluster, job: Job, preload: Sequence[str]) -> None:
-    """Serve the first host's flow until it ends. Raises unless it ended well."""
+def run_other_host(block: SageMakerCluster, job: SageMakerJob, preload: Sequence[str]) -> None:
+    """Run workers for the first host's flow until it ends. Raises if it failed."""
     security, first = _security(block, job), job.hosts[0]
     address = f"{'tls' if security else 'tcp'}://{first}:{block.port}"
     with ExitStack() as stack:
-        line = stack.enter_context(Line(address, security))
-        line.wait(block.wait_seconds, f"See the log of {first}, or raise wait_seconds.")
+        scheduler = stack.enter_context(SchedulerRPC(address, security))
+        _wait_for_scheduler(scheduler, first, block.wait_seconds)
         try:
             own = network.address_of(job.interface) if job.interface else None
-            settings = without_stand_in(as_local(block))
-            member = stack.enter_context(
-                join(settings, address, job.current, own, security, preload)
+            settings = without_cpu_fallback(as_local(block))
+            joined = stack.enter_context(
+                join_cluster(settings, address, job.current, own, security, preload)
             )
         except Exception as error:
             with suppress(OSError):
-                _post(line, "hosts", job.current, {"failure": str(error) or repr(error)})
+                _set_metadata(
+                    scheduler, "hosts", job.current, {"failure": str(error) or repr(error)}
+                )
             raise
-        _post(line, "hosts", job.current, {"counts": member.counts, "warnings": member.warnings})
-        while True:
-            was_running = member.is_running()
+        _set_metadata(
+            scheduler, "hosts", job.current, {"counts": joined.counts, "warnings": joined.warnings}
+        )
+
+        def read_outcome() -> dict[str, Any]:
+            was_running = joined.is_running()
             with suppress(OSError):
-                if outcome := _read(line, "outcome"):
-                    break
+                if outcome := _get_metadata(scheduler, "outcome"):
+                    return outcome
             if not was_running:
                 raise HeteroError(
                     f"The workers of {job.current} lost the scheduler on {first} before the flow "
                     "had ended. See that host's log."
                 )
-            time.sleep(_POLL_SECONDS)
+            return {}
+
+        outcome = wait_until(read_outcome, interval=_POLL_SECONDS)
         with suppress(OSError):
-            _post(line, "left", job.current, True)
+            _set_metadata(scheduler, "left", job.current, True)
     if outcome["failure"]:
         raise HeteroError(f"The flow on {first} failed. {outcome['failure']}")
 
 
-def _assemble(
+def _wait_for_scheduler(scheduler: SchedulerRPC, host: str, seconds: float) -> None:
+    error = ""
+
+    def answers() -> bool:
+        nonlocal error
+        error = scheduler.connection_error()
+        return not error
+
+    if not wait_until(answers, seconds, interval=_POLL_SECONDS):
+        raise HeteroError(
+            f"No Dask scheduler answered at {scheduler.address} within {seconds:g} s ({error}). "
+            f"See the log of {host}, or raise wait_seconds."
+        )
+
+
+def _start_workers(
     block: SageMakerCluster,
-    job: Job,
-    line: Line,
+    job: SageMakerJob,
+    scheduler: SchedulerRPC,
     host: str,
     security: Security | None,
     preload: Sequence[str],
     stack: ExitStack,
 ) -> Target:
-    deadline = time.monotonic() + block.wait_seconds
-    settings = without_stand_in(as_local(block))
-    member = stack.enter_context(join(settings, line.address, job.current, host, security, preload))
-    counts, warnings = Counter(member.counts), list(member.warnings)
-    for report in _reports(line, job.hosts[1:], deadline, block.wait_seconds):
+    started = time.monotonic()
+    settings = without_cpu_fallback(as_local(block))
+    joined = stack.enter_context(
+        join_cluster(settings, scheduler.address, job.current, host, security, preload)
+    )
+    counts, warnings = Counter(joined.counts), list(joined.warnings)
+    for report in _wait_for_hosts(scheduler, job.hosts[1:], started, block.wait_seconds):
         counts.update(report["counts"])
         warnings += report["warnings"]
     if block.gpu_workers is None and not counts["gpu"]:
-        # No host has a card. This starts a stand-in, or refuses to.
-        stand_in = as_local(block, cpu_workers=0)
-        member = stack.enter_context(
-            join(stand_in, line.address, job.current, host, security, preload)
+        # No host has a GPU. This starts a CPU fallback worker, or raises if require_gpu is set.
+        fallback = as_local(block, cpu_workers=0)
+        joined = stack.enter_context(
+            join_cluster(fallback, scheduler.address, job.current, host, security, preload)
         )
-        counts.update(member.counts)
-        warnings += member.warnings
+        counts.update(joined.counts)
+        warnings += joined.warnings
     return Target(
-        line.address,
+        scheduler.address,
         client_options={"security": security} if security else {},
         expect=dict(counts),
         fixed=True,
@@ -212,23 +250,29 @@ def _assemble(
     )
 
 
-def _reports(line: Line, hosts: list[str], deadline: float, seconds: float) -> list[Any]:
-    while True:
-        reports = _read(line, "hosts")
+def _wait_for_hosts(
+    scheduler: SchedulerRPC, hosts: list[str], started: float, seconds: float
+) -> list[dict[str, Any]]:
+    """Return each host's report, or raise as soon as one of them reports a failure."""
+    reports: dict[str, dict[str, Any]] = {}
+
+    def have_reported() -> bool:
+        reports.update(_get_metadata(scheduler, "hosts"))
         for host, report in reports.items():
             if "failure" in report:
                 raise HeteroError(f"The host {host} could not join. {report['failure']}")
-        if not (missing := [host for host in hosts if host not in reports]):
-            return list(reports.values())
-        if time.monotonic() >= deadline:
-            raise HeteroError(
-                f"{', '.join(missing)} did not join within {seconds:g} s. See the log there, or "
-                "raise wait_seconds."
-            )
-        time.sleep(_POLL_SECONDS)
+        return reports.keys() >= set(hosts)
+
+    if not wait_until(have_reported, started + seconds - time.monotonic(), interval=_POLL_SECONDS):
+        missing = ", ".join(host for host in hosts if host not in reports)
+        raise HeteroError(
+            f"{missing} did not join within {seconds:g} s. See the log there, or raise "
+            "wait_seconds."
+        )
+    return list(reports.values())
 
 
-def _security(block: SageMakerCluster, job: Job) -> Security | None:
+def _security(block: SageMakerCluster, job: SageMakerJob) -> Security | None:
     files = (block.tls_ca_file, block.tls_cert_file, block.tls_key_file)
     role = "scheduler" if job.current == job.hosts[0] else "worker"
     security = None if block.insecure else network.load_tls(*files, role)
@@ -240,7 +284,7 @@ def _security(block: SageMakerCluster, job: Job) -> Security | None:
     return security
 
 
-def _own_address(job: Job, seconds: float) -> str:
+def _own_address(job: SageMakerJob, seconds: float) -> str:
     if len(job.hosts) == 1:
         return "127.0.0.1"
     if job.interface:
@@ -252,7 +296,7 @@ def _own_address(job: Job, seconds: float) -> str:
             return socket.gethostbyname(job.current)
         return None
 
-    address: str | None = _poll(look_up, seconds)
+    address = wait_until(look_up, seconds, interval=_POLL_SECONDS)
     if not address or (network.is_loopback(address) and not network.is_loopback(job.current)):
         raise HeteroError(
             f"The other hosts must reach {job.current}, but here that name means "
@@ -261,22 +305,17 @@ def _own_address(job: Job, seconds: float) -> str:
     return address
 
 
-def _have_left(line: Line) -> bool:
-    serving = {host for host, report in _read(line, "hosts").items() if "counts" in report}
-    return serving <= _read(line, "left").keys()
+def _have_left(scheduler: SchedulerRPC) -> bool:
+    serving = {
+        host for host, report in _get_metadata(scheduler, "hosts").items() if "counts" in report
+    }
+    return serving <= _get_metadata(scheduler, "left").keys()
 
 
-def _post(line: Line, *path_and_value: Any) -> None:
+def _set_metadata(scheduler: SchedulerRPC, *path_and_value: Any) -> None:
     *path, value = path_and_value
-    line.call("set_metadata", keys=[_BOARD, *path], value=value)
+    scheduler.call("set_metadata", keys=[_METADATA_KEY, *path], value=value)
 
 
-def _read(line: Line, name: str) -> dict[str, Any]:
-    return dict(line.call("get_metadata", keys=[_BOARD, name], default={}))
-
-
-def _poll(look: Callable[[], Any], seconds: float) -> Any:
-    deadline = time.monotonic() + seconds
-    while not (found := look()) and time.monotonic() < deadline:
-        time.sleep(_POLL_SECONDS)
-    return found
+def _get_metadata(scheduler: SchedulerRPC, name: str) -> dict[str, Any]:
+    return dict(scheduler.call("get_metadata", keys=[_METADATA_KEY, name], default={}))

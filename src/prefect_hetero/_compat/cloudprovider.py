@@ -1,0 +1,23 @@
+"""Lets dask-cloudprovider's `EC2Instance` be used without its `EC2Cluster`.
+
+An instance calls the private `VMCluster._log` of its cluster, and there is no public way to give it
+a cluster that does not start machines of its own.
+"""
+
+from typing import Any
+
+from dask_cloudprovider.generic.vmcluster import VMCluster
+
+
+class InstanceOwner:
+    """The part of a `VMCluster` that an `EC2Instance` uses."""
+
+    debug = False
+    render_cloud_init = VMCluster.render_cloud_init
+    render_process_cloud_init = VMCluster.render_process_cloud_init
+
+    def __init__(self, session: Any, name: str) -> None:
+        self.boto_session, self.uuid = session, name
+
+    def _log(self, message: str) -> None:
+        """Drop the message, as the run's own log reports what is started."""
