@@ -47,8 +47,9 @@ def run(arguments: argparse.Namespace) -> None:
             run_scheduler(block, host, arguments.port, security, worker_preload())
         )
         stop, cluster = hosting.stop_signal(), cast(LocalCluster, target.cluster)
-        adaptive = cluster.sync(install, cluster.scheduler) if arguments.no_workers else None
-        monitor = IdleMonitor(cluster.scheduler, adaptive)
+        scheduler = cast(Scheduler, cluster.scheduler)
+        adaptive = cluster.sync(install, scheduler) if arguments.no_workers else None
+        monitor = IdleMonitor(scheduler, adaptive)
         if arguments.status_port:
             cluster.sync(monitor.serve_status, host, arguments.status_port)
         if arguments.scheduler_file:
@@ -58,17 +59,17 @@ def run(arguments: argparse.Namespace) -> None:
         hosting.print_status(
             *(f"Warning: {warning}" for warning in target.warnings),
             f"The cluster is up, with {hosting.show_counts(target.expect)}. Ctrl-C stops it.",
-            f"Its dashboard is at http://127.0.0.1:{cluster.scheduler.http_server.port}",
+            f"Its dashboard is at http://127.0.0.1:{scheduler.http_server.port}",
         )
         print(cluster.scheduler_address, flush=True)
-        while not stop.wait(_POLL_SECONDS) and cluster.scheduler.status == Status.running:
+        while not stop.wait(_POLL_SECONDS) and scheduler.status == Status.running:
             idle_seconds = cluster.sync(monitor.idle_seconds)
             if arguments.idle_timeout and idle_seconds > arguments.idle_timeout:
                 hosting.print_status(
                     f"No flow has been connected for {arguments.idle_timeout} s. Stopping."
                 )
                 break
-        cluster.sync(_close_workers, cluster.scheduler)
+        cluster.sync(_close_workers, scheduler)
 
 
 async def _close_workers(scheduler: Scheduler) -> None:

@@ -134,8 +134,8 @@ class AdaptiveCluster(PooledCluster):
                 raise ValueError(f"max_{name} needs {name}, the pool's minimum. It may be 0.")
             if maximum is not None and minimum > maximum:
                 raise ValueError(
-                    f"{name} ({minimum}) must not exceed max_{name} ({maximum}). Lower the first or "
-                    "raise the second."
+                    f"{name} ({minimum}) must not exceed max_{name} ({maximum}). Lower the first "
+                    "or raise the second."
                 )
         return self
 

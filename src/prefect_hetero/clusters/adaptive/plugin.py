@@ -184,7 +184,7 @@ class AdaptivePlugin(SchedulerPlugin):
             for ts in islice(self._scheduler.unrunnable, _MAX_TASKS_SCANNED)
             if _could_run(ts, limits.resources)
         ]
-        workers = [ws for workers in units.values() for ws in workers]
+        workers = [ws for unit in units.values() for ws in unit]
         collective = self._is_maximum_requested(limits.resources, now)
         if GPU in limits.resources:
             seen = [*waiting, *(ts for ws in workers for ts in ws.processing)]
@@ -223,9 +223,8 @@ class AdaptivePlugin(SchedulerPlugin):
             if ws.processing:
                 self._busy_at[ws.address] = now
         busy_times = [self._busy_at.get(ws.address, 0) for ws in workers]
-        return Unit(
-            name, len(workers), now - max([self._needed_at.get(pool, 0), *busy_times]), keep_reason
-        )
+        idle_for = now - max([self._needed_at.get(pool, 0), *busy_times])
+        return Unit(name, len(workers), idle_for, keep_reason)
 
     def _keep_reason(self, ws: WorkerState) -> str:
         placement = self._placement()
@@ -248,9 +247,7 @@ class AdaptivePlugin(SchedulerPlugin):
         if addresses:
             await self._scheduler.retire_workers(addresses, close_workers=True)
         left = self._scheduler.workers
-        return [
-            name for name, workers in units.items() if not any(ws.address in left for ws in workers)
-        ]
+        return [name for name, unit in units.items() if not any(ws.address in left for ws in unit)]
 
     def _placement(self) -> PlacementPlugin | None:
         plugin = self._scheduler.plugins.get(PlacementPlugin.name)
@@ -274,8 +271,8 @@ async def install(scheduler: Scheduler) -> AdaptivePlugin:
 
 def _could_run(ts: TaskState, resources: Resources) -> bool:
     """Say whether a new worker with these resources could take a task that is waiting for one."""
-    with_name_prefix = ts.host_restrictions or (ts.worker_restrictions and not is_gated(ts))
-    return not with_name_prefix and fits(ts.resource_restrictions or {}, resources)
+    is_restricted = ts.host_restrictions or (ts.worker_restrictions and not is_gated(ts))
+    return not is_restricted and fits(ts.resource_restrictions or {}, resources)
 
 
 def _is_result(ts: TaskState) -> bool:

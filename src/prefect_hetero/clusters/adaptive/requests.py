@@ -61,7 +61,7 @@ def fill_pool(context: PlacementContext) -> None:
     timeout, started = context.ask(PlacementPlugin.patience), time.monotonic()
 
     def unfilled_pool() -> PoolState | None:
-        states = call_scheduler(context.flow_client, AdaptivePlugin.request_maximum, task, need)
+        states = call_scheduler(context.client, AdaptivePlugin.request_maximum, task, need)
         growing = (
             s for s in states if s.pinned_size is None and s.limits.minimum < s.limits.maximum
         )
@@ -82,7 +82,7 @@ def growing_pools(context: PlacementContext) -> dict[str, bool]:
 
 
 def _state(context: PlacementContext, pool: str) -> PoolState:
-    state: PoolState = call_scheduler(context.flow_client, AdaptivePlugin.state, pool)
+    state: PoolState = call_scheduler(context.client, AdaptivePlugin.state, pool)
     return state
 
 

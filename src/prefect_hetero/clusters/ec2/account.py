@@ -129,7 +129,7 @@ class Account:
         )
 
     def remove(self, cluster: str, known: list[str]) -> None:
-        """Remove by tag, as an interrupted call may have created resources that we have no id of."""
+        """Remove by tag, as an interrupted call may have created resources whose ids we lack."""
         self.terminate([*known, *self._instances(cluster)])
         with suppress(self._ssm.exceptions.ParameterNotFound):
             self._ssm.delete_parameter(Name=parameter_of(cluster))
@@ -152,7 +152,7 @@ class Account:
             self.ec2.delete_security_group(GroupId=group)
 
     def terminate(self, instances: list[str]) -> None:
-        """Use one call each: a long-ended instance is unknown to EC2, and would fail a batch."""
+        """Use one call each, as a long-ended instance is unknown and would fail a batch."""
         if not instances:
             return
         ended = self._find({"tag-key": [CLUSTER_TAG], "instance-state-name": _ENDED})

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from prefect_hetero.clusters.gpu_count import GPUInfo
+from prefect_hetero.clusters.gpus import GPUInfo
 from prefect_hetero.clusters.local import LocalMixedCluster
 from prefect_hetero.clusters.rmm import (
     check_fits,
@@ -108,8 +108,8 @@ def _check_gpus(block: LocalMixedCluster, gpu_count: int, gpus: list[GPUInfo]) -
         )
     if gpus and gpu_count > len(gpus):
         raise HeteroError(
-            f"gpu_workers is {gpu_count}, but {len(gpus)} GPU(s) are visible, and each worker needs "
-            "one of its own. Lower it, or leave it empty."
+            f"gpu_workers is {gpu_count}, but {len(gpus)} GPU(s) are visible, and each worker "
+            "needs one of its own. Lower it, or leave it empty."
         )
     if gpus and "CUDA_VISIBLE_DEVICES" in block.gpu_worker_options.get("env", {}):
         raise HeteroError(

@@ -262,7 +262,7 @@ class LocalPlatform:
             self._launchers.update(dict.fromkeys(workers, launcher))
 
         with ThreadPoolExecutor(max(len(names), 1)) as threads:
-            for each in [threads.submit(start, *plan) for plan in split_plan(self._plan, names)]:
+            for each in [threads.submit(start, *item) for item in split_plan(self._plan, names)]:
                 each.result()
 
     def stop(self, unit: str) -> None:

@@ -10,6 +10,7 @@ from prefect.cache_policies import NO_CACHE
 from xgboost.dask import DaskDMatrix
 
 from prefect_hetero._compat.provenance import bookkeeping_columns
+from prefect_hetero.clusters.adaptive.policy import COLLECTIVE_TASK_NAME
 from prefect_hetero.data.backends import as_dask_frame
 from prefect_hetero.data.columns import dtypes_of, listed
 from prefect_hetero.dataset import assignment, capacity, packing, partitions
@@ -32,7 +33,7 @@ from prefect_hetero.training.worker_group import Crew, muster, wait_for_pool
 _MANY_CATEGORIES = 100
 
 
-@task(tags=["gpu"], cache_policy=NO_CACHE, persist_result=False)
+@task(name=COLLECTIVE_TASK_NAME, tags=["gpu"], cache_policy=NO_CACHE, persist_result=False)
 @builtin
 def make_dmatrix(
     frame: Any,
