@@ -69,9 +69,9 @@ def test_all_the_work_that_a_task_starts_stays_in_its_pool(cluster, tags, expect
     wait_until(lambda: not cluster.keys(), "the scheduler to forget the run")
 
 
-@pytest.mark.parametrize(("maker", "taker"), [("cpu", "gpu"), ("gpu", "cpu")])
-def test_a_lazy_result_is_computed_in_the_pool_that_made_it(cluster, maker, taker):
-    @task(tags=[maker])
+@pytest.mark.parametrize(("producer", "consumer"), [("cpu", "gpu"), ("gpu", "cpu")])
+def test_a_lazy_result_is_computed_in_the_pool_that_made_it(cluster, producer, consumer):
+    @task(tags=[producer])
     def make():
         return {
             "frame": stamped(numbers(), "made"),
@@ -81,7 +81,7 @@ def test_a_lazy_result_is_computed_in_the_pool_that_made_it(cluster, maker, take
             "bag": db.range(4, npartitions=2).map(pool),
         }
 
-    @task(tags=[taker])
+    @task(tags=[consumer])
     def take(lazy):
         frame = stamped(lazy["frame"][["made"]], "taken").compute()
         assert len(lazy["frame"]) == len(lazy["sorted"]) == 60
@@ -95,14 +95,14 @@ def test_a_lazy_result_is_computed_in_the_pool_that_made_it(cluster, maker, take
     @flow(task_runner=cluster.runner())
     def run():
         lazy = make.submit()
-        assert set(lazy.result()["frame"].compute().made) == {maker}
+        assert set(lazy.result()["frame"].compute().made) == {producer}
         # Once by its future, and once by way of the flow.
         return take.submit(lazy).result(), take.submit(lazy.result()).result()
 
     with steps_run(cluster) as steps:
-        assert run() == (({maker}, {taker}),) * 2
+        assert run() == (({producer}, {consumer}),) * 2
     assert pools_of(steps, "lambda") == {"cpu", "gpu"}
-    assert pools_of(steps, "shuffle", "quantile") == {maker}
+    assert pools_of(steps, "shuffle", "quantile") == {producer}
 
 
 def test_column_selection_reaches_a_read_in_the_other_pool(cluster, tmp_path):

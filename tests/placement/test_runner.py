@@ -57,7 +57,7 @@ def test_mapped_tasks_run_in_order_and_each_has_its_own_outcome(cluster):
     def stamp(index):
         if index == 5:
             raise ValueError("five")
-        # Too large to be sent on unasked.
+        # Too large for the scheduler to push to the flow.
         return time.monotonic(), index, bytes(10**5 if index == 9 else 0)
 
     @flow(task_runner=cluster.runner())

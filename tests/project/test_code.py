@@ -193,7 +193,7 @@ def test_a_late_worker_with_no_settings_and_no_route_to_the_api(cluster, prefect
         wait_until(lambda: "heard from afar" in logs_by_task(run_id).get("speak", ()), "its log")
         wait_until(
             lambda: "go through the Dask scheduler" in str(logs_by_task(run_id).get("")),
-            "the flow's log to tell of the detour",
+            "the flow's log to mention the tunnel",
         )
 
         write_files(extra, {"xgboost-1.7.0.dist-info/METADATA": "Name: xgboost\nVersion: 1.7.0"})

@@ -81,7 +81,7 @@ def relay_api(context: PlacementContext) -> Iterator[None]:
 def find_api(
     settings: SettingsContext, flow_run: UUID | None, context: PlacementContext, stack: ExitStack
 ) -> SettingsContext:
-    """On a worker, return settings whose API answers. Closing `stack` ends any detour."""
+    """On a worker, return settings whose API answers. Closing `stack` closes any tunnel."""
     url = str(settings.settings.api.url)
     if not (problem := _unreachable(url) or _check(settings, flow_run)):
         return settings

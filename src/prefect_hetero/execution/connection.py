@@ -108,8 +108,7 @@ class Connection:
 @contextmanager
 def connect(target: Target, settings: ClusterSettings) -> Iterator[Connection]:
     """Join a cluster for one run. Leaving releases all that the run holds there."""
-    confinement.install(gpu_graphs.for_scheduler)
-    dask_client.on_pickle(dumps_with_code)
+    install_patches()
     with ExitStack() as stack:
         client = open_client(target)
         stack.callback(_close, client)
@@ -212,6 +211,12 @@ def open_client(target: Target) -> Client:
             f"Could not connect to a Dask scheduler at {address} ({reason}). Check the address "
             "and any TLS files, and that `dask scheduler` is running there."
         ) from None
+
+
+def install_patches() -> None:
+    """Hook into Dask's client in the flow's process. Doing so again changes nothing."""
+    confinement.install(gpu_graphs.for_scheduler)
+    dask_client.on_pickle(dumps_with_code)
 
 
 def _check_patches_once(client: Client) -> None:

@@ -1,11 +1,11 @@
-"""The label that ties a piece of Dask work to its run, task and pool. No I/O."""
+"""The annotation that ties Dask work to its run, task and pool. No I/O."""
 
 from dataclasses import asdict, dataclass, field
 from typing import Any, Self
 
 from prefect_hetero.placement.pools import CPU_POOL, Resources
 
-# A client sends a label under the first name. The scheduler files it under the second.
+# A client sends it under the first name. The scheduler stores it under the second.
 SENT = "hetero-sent"
 APPLIED = "hetero"
 

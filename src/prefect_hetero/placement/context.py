@@ -27,16 +27,16 @@ class Cancelled(BaseException):
 
 @dataclass(frozen=True)
 class PlacementContext:
-    """While a scope is entered, all Dask work submitted from this context carries its label.
+    """While it is entered, all Dask work that this thread submits carries its annotation.
 
     Attributes:
         folder: The working folder of the flow's process, which relative paths refer to.
-        require_gpu: Whether a GPU worker that has no card is an error.
+        require_gpu: Whether a GPU worker that has no GPU is an error.
         tag_resources: The cluster's own placement tags.
         lineage: The Dask keys of this task and of the tasks that submitted it.
         flow_client: The client to use in the flow's process. On a worker it is the worker's own.
         cancelled: Set once nobody waits for this task any more.
-        futures: The Dask futures made in this scope, which are released when it ends.
+        futures: The Dask futures made in this context, which are released when it ends.
     """
 
     annotation: PlacementAnnotation
@@ -67,11 +67,11 @@ class PlacementContext:
         return self.ask(PlacementPlugin.workers, pool or {})
 
     def using(self, pool: Resources) -> "PlacementContext":
-        """Return this scope, with its work sent to another pool."""
+        """Return this context, with its work sent to another pool."""
         return replace(self, annotation=replace(self.annotation, pool=pool))
 
     def on_behalf_of(self, annotation: PlacementAnnotation) -> "PlacementContext":
-        """Return this scope, working in another task's name and pool."""
+        """Return this context, working in another task's name and pool."""
         return replace(
             self, annotation=replace(self.annotation, task=annotation.task, pool=annotation.pool)
         )
@@ -98,7 +98,7 @@ _context: ContextVar[PlacementContext | None] = ContextVar("hetero_context", def
 
 
 def current_context() -> PlacementContext | None:
-    """Return the running task's scope, or None outside a `HeteroTaskRunner`'s tasks."""
+    """Return the running task's context, or None outside a `HeteroTaskRunner`'s tasks."""
     context = _context.get()
     # Dask lets a context leak into the tasks that a worker starts when another one secedes.
     key = getattr(thread_state, "key", None)
@@ -106,7 +106,7 @@ def current_context() -> PlacementContext | None:
 
 
 def require_context(what: str) -> PlacementContext:
-    """Return the running task's scope, for work that cannot do without a cluster."""
+    """Return the running task's context, for work that cannot do without a cluster."""
     if (context := current_context()) is None:
         raise HeteroError(
             f"{what} needs a cluster, but it was not called in a flow that has one. "

@@ -1,6 +1,6 @@
-"""How labels become restrictions on the scheduler's tasks.
+"""How placement annotations become restrictions on the scheduler's tasks.
 
-With `scheduler.py`, this is all that touches the scheduler's internal state.
+Dask documents the attributes of `TaskState`, but not that a plugin may change them.
 """
 
 import pickle
@@ -35,7 +35,7 @@ def annotation_of(ts: TaskState) -> PlacementAnnotation | None:
 
 
 def take_annotations(tasks: Iterable[TaskState]) -> dict[TaskState, PlacementAnnotation]:
-    """Return the label of each new task: the sender's, or that of a handover downstream of it."""
+    """Return each new task's annotation: the sender's, or that of a handover downstream of it."""
     annotations = {
         ts: PlacementAnnotation.from_dict(ts.annotations.pop(SENT))
         for ts in tasks
@@ -61,7 +61,7 @@ def take_annotations(tasks: Iterable[TaskState]) -> dict[TaskState, PlacementAnn
 def confine(
     scheduler: Scheduler, ts: TaskState, annotation: PlacementAnnotation, run: RunPolicy
 ) -> None:
-    """Restrict a new task to its label's pool, unless the user placed it by hand."""
+    """Restrict a new task to its annotation's pool, unless the user placed it by hand."""
     assert ts.annotations is not None
     ts.annotations[APPLIED] = annotation.to_dict()
     pool = run.resolve(annotation.pool)

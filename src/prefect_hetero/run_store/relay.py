@@ -1,7 +1,7 @@
 """Joins a worker's connection to one of a flow's process, as neither can call the other.
 
-The flow keeps a line open, on which the scheduler rings when a worker dials. The flow then opens a
-second line to answer on, and the scheduler copies bytes between that and the worker's.
+The flow keeps one connection to the scheduler open, on which it is notified when a worker connects.
+It then opens a second one, and the scheduler copies bytes between that and the worker's.
 """
 
 import asyncio
