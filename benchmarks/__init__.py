@@ -1,4 +1,4 @@
-"""Measurements beside the peers. `python -m benchmarks` runs them all; see docs/performance.md."""
+"""Benchmarks against other tools. `python -m benchmarks` runs all; see docs/performance.md."""
 
 import os
 

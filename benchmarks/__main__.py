@@ -5,10 +5,10 @@ import os
 import subprocess
 import sys
 
-from benchmarks.measuring import unmeasured
+from benchmarks.measuring import why_unmeasured
 
 ALL = ["headline", "tasks", "growth", "external", "reading", "prediction", "stopping"]
-# The benchmarks that have GPU contenders, at a size that only shows whether they run.
+# The benchmarks that have GPU variants, at a size that only checks that they run.
 SMALL = {
     "headline": "--rows 40000 --files 8 --rounds 5 --repeats 1",
     "external": "--rows 20000 --rounds 3",
@@ -21,7 +21,7 @@ def main() -> int:
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(ALL)}, soak")
     parser.add_argument("--small", action="store_true", help=f"only try {', '.join(SMALL)}")
     given, codes = parser.parse_args(), []
-    given.small |= bool(unmeasured())
+    given.small |= bool(why_unmeasured())
     if given.small and (others := [name for name in given.names if name not in SMALL]):
         parser.error(f"only {', '.join(SMALL)} run small or on simulated GPUs, not {others[0]}")
     environment = os.environ | ({"BENCHMARKS_SMALL": "1"} if given.small else {})

@@ -1,6 +1,6 @@
-"""Trains on data three times the GPU worker's memory limit, beside a worker that has room.
+"""Trains on data three times the GPU worker's memory limit, and compares with an unlimited worker.
 
-A GPU would have room for these bins, so there external memory is asked for instead.
+These bins would fit on a GPU, so with a GPU external memory is requested explicitly instead.
 Exits with 1 if the models are not equally good.
 """
 
@@ -12,7 +12,7 @@ from pathlib import Path
 
 from benchmarks.growth import gpu_worker
 from benchmarks.job import Job, auc, generate, with_hetero
-from benchmarks.measuring import Targets, hardware, memory_growth, unmeasured
+from benchmarks.measuring import Targets, hardware, memory_growth, why_unmeasured
 from benchmarks.services import prefect_server, warm_cluster
 from prefect_hetero.clusters.gpus import current_gpu
 
@@ -29,11 +29,11 @@ def main() -> int:
     size = 4 * given.rows * (WIDTH + 1) / 1e6
     print(f"{hardware()}\n{given.rows:,} rows of {WIDTH} features: {size:.0f} MB", flush=True)
     limited = {} if current_gpu() else {"gpu_memory_limit": f"{size / 3:.0f}MB"}
-    ways = {"external": (limited, True if current_gpu() else None), "in memory": ({}, False)}
+    variants = {"external": (limited, True if current_gpu() else None), "in memory": ({}, False)}
     scores = []
     with tempfile.TemporaryDirectory() as scratch, prefect_server():
         job = Job(generate(Path(scratch, "job"), given.rows, 200, WIDTH), given.rounds)
-        for name, (settings, external) in ways.items():
+        for name, (settings, external) in variants.items():
             with warm_cluster(gpu_workers=1, **settings) as address:
                 pid, start = gpu_worker(address), time.perf_counter()
                 with memory_growth(pid) as grown:
@@ -43,7 +43,7 @@ def main() -> int:
                     raise RuntimeError("The GPU worker was restarted.")
             scores.append(auc(booster))
             limit = settings.get("gpu_memory_limit", "the machine's memory")
-            figures = unmeasured() or f"{took:.0f} s, grew by {grown[0]:.0f} MB"
+            figures = why_unmeasured() or f"{took:.0f} s, grew by {grown[0]:.0f} MB"
             print(f"{name}, within {limit}: {figures}, AUC {scores[-1]:.4f}", flush=True)
     targets = Targets()
     targets.at_most("Difference of the AUCs, in 0.001", 1e3 * abs(scores[0] - scores[1]), 2)

@@ -18,7 +18,7 @@ from benchmarks.measuring import Targets, hardware, interleave, memory_growth
 from benchmarks.services import prefect_server, warm_cluster
 
 ROW_MB = 4 * (len(FEATURES) + 1) / 1e6
-# Smaller changes in a process's memory say more about its allocator than about us.
+# Smaller changes in a process's memory are allocator noise.
 NOISE_MB = 20
 
 
@@ -29,7 +29,9 @@ def gpu_worker(address: str) -> int:
         return int(client.run(os.getpid, workers=[at])[at])
 
 
-def watched(job: Job, address: str, pid: int) -> tuple[xgboost.Booster, float, float]:
+def train_and_watch_memory(
+    job: Job, address: str, pid: int
+) -> tuple[xgboost.Booster, float, float]:
     """Return the model, and the MB by which the flow's process and the GPU worker's grew."""
     with memory_growth() as in_flow, memory_growth(pid) as in_worker:
         booster = with_hetero(job, address)
@@ -53,7 +55,7 @@ def main() -> int:
         }
         with warm_cluster(gpu_workers=1) as address:
             with_hetero(small, address)
-            run = partial(watched, address=address, pid=gpu_worker(address))
+            run = partial(train_and_watch_memory, address=address, pid=gpu_worker(address))
             found = interleave({n: partial(run, job) for n, job in jobs.items()}, given.repeats)
         grown = {name: max(result[1] for result in each.results) for name, each in found.items()}
         for name, (count, files) in sizes.items():

@@ -1,4 +1,4 @@
-"""Times Parquet files to a trained model on a warm cluster, beside the other ways to do it.
+"""Times Parquet files to a trained model on a warm cluster, against other tools.
 
 Exits with 1 if the models are not equally good, or if a target is missed.
 """
@@ -13,7 +13,7 @@ from pathlib import Path
 
 from benchmarks import peers
 from benchmarks.job import Job, auc, generate, with_hetero
-from benchmarks.measuring import Targets, hardware, interleave, unmeasured
+from benchmarks.measuring import Targets, hardware, interleave, why_unmeasured
 from benchmarks.services import prefect_server, warm_cluster
 from prefect_hetero.clusters.gpus import current_gpu
 
@@ -59,7 +59,7 @@ def main() -> int:
     targets.at_most(
         "Spread of the AUCs, in 0.001", 1e3 * (max(scores.values()) - min(scores.values())), 2
     )
-    if unmeasured():
+    if why_unmeasured():
         return targets.missed
     targets.at_most("Our time over one process's", ours / found[ONE].median, 1.5)
     for name, least in {HAND: 3 if current_gpu() else 1, CUDF: 2, RAY: 1}.items():

@@ -26,7 +26,7 @@ class Job:
         return {"objective": "binary:logistic", "max_depth": 8, "device": device}
 
 
-def made_up(rows: int, seed: int, width: int) -> pd.DataFrame:
+def synthetic_rows(rows: int, seed: int, width: int) -> pd.DataFrame:
     random = np.random.default_rng(seed)
     x = random.standard_normal((width, rows), dtype="float32")
     score = x[0] * x[1] + np.sin(2 * x[2]) + x[3:10].sum(axis=0) / 4 + random.normal(size=rows) / 2
@@ -37,14 +37,15 @@ def made_up(rows: int, seed: int, width: int) -> pd.DataFrame:
 def generate(folder: Path, rows: int, files: int, width: int = len(FEATURES)) -> str:
     folder.mkdir()
     for number in range(files):
-        frame = made_up(rows // files, 1 + number, width)
+        frame = synthetic_rows(rows // files, 1 + number, width)
         frame.to_parquet(folder / f"part-{number:05}.parquet", use_dictionary=False)
     return str(folder)
 
 
 def auc(booster: xgboost.Booster) -> float:
     """Score a model on rows that none of the files holds."""
-    rows, scorer = made_up(100_000, 0, max(booster.num_features(), len(FEATURES))), booster.copy()
+    rows = synthetic_rows(100_000, 0, max(booster.num_features(), len(FEATURES)))
+    scorer = booster.copy()
     scorer.set_param({"device": "cpu", "eval_metric": "auc"})
     names = booster.feature_names
     matrix = xgboost.DMatrix(rows[names or FEATURES].to_numpy(), rows.label, feature_names=names)

@@ -19,8 +19,8 @@ from dask.system import CPU_COUNT
 from prefect_hetero.clusters.gpus import visible_gpus
 
 
-def unmeasured() -> str:
-    """Say why times and memory mean nothing in this run. Return "" if they do."""
+def why_unmeasured() -> str:
+    """Return why this run's times and memory figures are meaningless, or "" if they are valid."""
     if any(gpu.name.startswith("Simulated") for gpu in visible_gpus()):
         return "not measured, as the GPUs are simulated"
     return "not measured at this size" if "BENCHMARKS_SMALL" in os.environ else ""
@@ -39,7 +39,7 @@ class Samples:
 
     def __str__(self) -> str:
         spread = f"{min(self.seconds):.2f} to {max(self.seconds):.2f}"
-        return unmeasured() or f"{self.median:.2f} s ({spread})"
+        return why_unmeasured() or f"{self.median:.2f} s ({spread})"
 
 
 def interleave(
@@ -47,7 +47,7 @@ def interleave(
     repeats: int,
     between: Callable[[], object] = lambda: None,
 ) -> dict[str, Samples]:
-    """Run the contenders in turns, so that a busy spell of the machine slows them all."""
+    """Run the contenders in turns, so that background load affects them all equally."""
     found = {name: Samples() for name in contenders}
     for _ in range(repeats):
         for name, run in contenders.items():
@@ -55,7 +55,7 @@ def interleave(
             start = time.perf_counter()
             found[name].results.append(run())
             found[name].seconds.append(time.perf_counter() - start)
-            took = unmeasured() or f"{found[name].seconds[-1]:.2f} s"
+            took = why_unmeasured() or f"{found[name].seconds[-1]:.2f} s"
             print(f"  {name}: {took}", file=sys.stderr, flush=True)
     return found
 
@@ -64,18 +64,18 @@ def hardware() -> str:
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []
     names = [line.partition(": ")[2] for line in lines if line.startswith("model name")]
-    cards = ", ".join(card.name for card in visible_gpus()) or "no GPU"
+    gpus = ", ".join(gpu.name for gpu in visible_gpus()) or "no GPU"
     packages = ", ".join(f"{name} {version(name)}" for name in ("prefect", "dask", "xgboost"))
     return (
         f"{CPU_COUNT} cores of {names[0] if names else platform.machine()}, "
-        f"{psutil.virtual_memory().total / 2**30:.0f} GiB, {cards}; "
+        f"{psutil.virtual_memory().total / 2**30:.0f} GiB, {gpus}; "
         f"Python {platform.python_version()}, {packages}"
     )
 
 
 @contextmanager
 def memory_growth(pid: int | None = None) -> Iterator[list[float]]:
-    """Record how many MB a process grows by, at most. By default it is this one."""
+    """Record the peak growth of a process's memory in MB. By default it is this process."""
     process, done = psutil.Process(pid), threading.Event()
     before, peak = process.memory_info().rss, [0.0]
 

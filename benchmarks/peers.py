@@ -78,7 +78,7 @@ def with_dask_cudf(job: Job, address: str) -> xgboost.Booster:
 def _only_on(workers: list[str]) -> Iterator[None]:
     """Place the work that is submitted in this context."""
     with dask.annotate(workers=workers), warnings.catch_warnings():
-        # That is said of a dataframe's lazy steps, which are placed when they are persisted.
+        # The warning is about a dataframe's lazy steps, which we place when persisting them.
         warnings.filterwarnings("ignore", "Dask annotations")
         yield
 
@@ -96,14 +96,14 @@ def _train_on_gpu_pool(client: Client, frame: Any, job: Job) -> xgboost.Booster:
     # The matrix persists its own parts. An idle CPU worker would steal some, and then train too.
     with _only_on(gpus):
         matrix = xgboost.dask.DaskQuantileDMatrix(client, x, y)
-    if strangers := matrix.worker_map.keys() - set(gpus):
-        raise RuntimeError(f"The CPU workers {strangers} hold parts of the matrix.")
+    if cpu_workers := matrix.worker_map.keys() - set(gpus):
+        raise RuntimeError(f"The CPU workers {cpu_workers} hold parts of the matrix.")
     return xgboost.dask.train(client, job.params, matrix, job.rounds)["booster"]
 
 
 @contextmanager
 def warm_ray() -> Iterator[Callable[[Job], xgboost.Booster]]:
-    """Start Ray on loopback, and give the job as Ray Data and Ray Train run it."""
+    """Start Ray on loopback, and yield a function that runs the job with Ray Data and Ray Train."""
     os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
     import ray
     import ray.train

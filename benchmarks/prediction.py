@@ -1,4 +1,4 @@
-"""Times `predict` beside `xgboost.dask.inplace_predict`, on the same workers and generated rows.
+"""Times `predict` against `xgboost.dask.inplace_predict`, on the same workers and generated rows.
 
 Both score a frame that the workers already hold, and sum the predictions. Each is timed inside one
 task, in turns, from the call to the sum. Exits with 1 if `predict` is the slower.
@@ -18,7 +18,7 @@ from distributed import get_client, wait
 from prefect import flow, task
 from xgboost import dask as xgboost_dask
 
-from benchmarks.measuring import unmeasured
+from benchmarks.measuring import why_unmeasured
 from prefect_hetero import HeteroTaskRunner, LocalMixedCluster, predict
 from prefect_hetero.clusters.gpus import current_gpu
 
@@ -31,7 +31,7 @@ def generate(seed: int, rows: int, width: int) -> pd.DataFrame:
 
 
 @task
-def race(booster: xgboost.Booster, options: argparse.Namespace) -> dict[str, list[float]]:
+def time_both(booster: xgboost.Booster, options: argparse.Namespace) -> dict[str, list[float]]:
     each = options.rows // options.partitions
     frame = dd.from_map(generate, range(options.partitions), args=(each, options.columns))
     theirs = booster.copy()
@@ -77,15 +77,15 @@ def main() -> int:
 
     @flow(task_runner=HeteroTaskRunner(LocalMixedCluster()))
     def prediction_benchmark() -> dict[str, list[float]]:
-        return race.with_options(tags=[options.pool]).submit(booster, options).result()
+        return time_both.with_options(tags=[options.pool]).submit(booster, options).result()
 
     seconds = prediction_benchmark()
     used = current_gpu() if options.pool == "gpu" else None
     print(
         f"{options.rows:,} generated rows by {options.columns}, {options.rounds} trees of depth 8, "
-        f"on the {options.pool} pool ({used.name if used else f'no card, {os.cpu_count()} cores'})"
+        f"on the {options.pool} pool ({used.name if used else f'no GPU, {os.cpu_count()} cores'})"
     )
-    if reason := unmeasured():
+    if reason := why_unmeasured():
         print(f"Both gave the same sum. Their times are {reason}.")
         return 0
     medians = {name: statistics.median(samples) for name, samples in seconds.items()}

@@ -1,4 +1,4 @@
-"""Times `read_data` beside `dask.dataframe.read_parquet`, on the same workers and generated files.
+"""Times `read_data` against `dask.dataframe.read_parquet`, on the same workers and generated files.
 
 Both list the files, read every column and count the rows. Each runs inside a `cpu` task, which
 times itself, so that starting the flow is in neither figure. Exits with 1 if a target is missed.
@@ -19,8 +19,8 @@ from prefect import flow, task
 from benchmarks.measuring import hardware, memory_growth
 from prefect_hetero import HeteroTaskRunner, LocalMixedCluster, read_data
 
-MOST_RATIO = 1.2
-# Smaller changes in a process's memory say more about its allocator than about us.
+MAX_RATIO = 1.2
+# Smaller changes in a process's memory are allocator noise.
 NOISE_MB = 5
 
 
@@ -88,9 +88,9 @@ def main() -> int:
             f"{files:5}  {ours:7.2f} s  {result['read_parquet']:10.2f} s  {ratio:5.2f}"
             f"  {result['MB']:17.1f} MB"
         )
-        scale = MOST_RATIO * files / fewest
-        if ratio > MOST_RATIO:
-            missed.append(f"{files} files take over {MOST_RATIO} times Dask's time.")
+        scale = MAX_RATIO * files / fewest
+        if ratio > MAX_RATIO:
+            missed.append(f"{files} files take over {MAX_RATIO} times Dask's time.")
         if ours > scale * results[fewest]["read_data"]:
             missed.append(f"At {files} files, time has grown faster than the file count.")
         if result["MB"] > scale * results[fewest]["MB"] + NOISE_MB:

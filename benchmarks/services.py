@@ -22,7 +22,7 @@ def prefect_server() -> Iterator[None]:
 
 @contextmanager
 def warm_cluster(**settings: Any) -> Iterator[str]:
-    """Start a mixed cluster with these fields of `LocalMixedCluster`, and give its address."""
+    """Start a mixed cluster with these fields of `LocalMixedCluster`, and yield its address."""
     with tempfile.TemporaryDirectory() as scratch:
         file = Path(scratch, "scheduler.json")
         command = [sys.executable, "-m", "prefect_hetero", "cluster", "up", "--port", "0"]

@@ -29,8 +29,8 @@ ROWS = 40_000
 # With this objective, the cover of each tree is the number of rows that it was grown on.
 PARAMS = {"objective": "reg:squarederror", "max_depth": 6}
 HANG_SECONDS = 180
-# These two are never killed, so that their memory tells of all the runs.
-SPARED = ("cpu-0", "gpu-0")
+# These two are never killed, so that their memory reflects all the runs.
+NEVER_KILLED = ("cpu-0", "gpu-0")
 FLAT_MB = 30
 
 
@@ -45,7 +45,7 @@ def train(job: Job, address: str) -> float:
     @flow(task_runner=HeteroTaskRunner(cluster))
     def soak():
         frame = shuffle.submit(read_data.submit(job.folder, files_per_partition=2))
-        # Whether so few trees find the product of x0 and x1 is chance, which would hide a fault.
+        # So few trees find the product of x0 and x1 only by chance. That noise would hide a bug.
         matrix = make_dmatrix.submit(frame, label="label", exclude=["x1"])
         model = train_xgboost.submit(matrix, params=PARAMS, rounds=job.rounds, checkpoint_rounds=5)
         return matrix.result().num_row(), model.result()
@@ -72,7 +72,9 @@ def memory(client: Client) -> dict[str, float]:
     pids = processes(client)
     client.run(gc.collect)
     client.run_on_scheduler(gc.collect)
-    return {n: psutil.Process(pids[n]).memory_info().rss / 1e6 for n in (*SPARED, "scheduler")}
+    return {
+        n: psutil.Process(pids[n]).memory_info().rss / 1e6 for n in (*NEVER_KILLED, "scheduler")
+    }
 
 
 def main() -> int:
@@ -83,7 +85,7 @@ def main() -> int:
     print(hardware(), flush=True)
     # Dask's own logs and profiles are capped, but at a length that 50 flows would not reach.
     os.environ["DASK_DISTRIBUTED__ADMIN__LOW_LEVEL_LOG_LENGTH"] = "50"
-    dice, targets = random.Random(given.seed), Targets()
+    rng, targets = random.Random(given.seed), Targets()
     settings = {"cpu_workers": 2, "gpu_workers": 2, "gpu_threads": 1, "visible_devices": []}
 
     with (
@@ -99,7 +101,7 @@ def main() -> int:
         usual = time.monotonic() - start
         scores, samples, slowest, kills = [], [], 0.0, 0
         for number in range(given.flows):
-            victim, delay = dice.choice(["cpu-1", "gpu-1", "gpu-1"]), dice.uniform(0, usual)
+            victim, delay = rng.choice(["cpu-1", "gpu-1", "gpu-1"]), rng.uniform(0, usual)
             pids = processes(client)
             killer = threading.Timer(delay, os.kill, [pids[victim], signal.SIGKILL])
             faulthandler.dump_traceback_later(HANG_SECONDS, exit=True)

@@ -1,4 +1,4 @@
-"""Times how long a run's work goes on after the run is cancelled, killed or timed out.
+"""Measures how long a run's work continues after the run is cancelled, killed or timed out.
 
 Exits with 1 if a limit is exceeded.
 """
@@ -29,13 +29,14 @@ from benchmarks.job import Job, generate, with_hetero
 from benchmarks.measuring import Samples, Targets, hardware
 from benchmarks.services import prefect_server, warm_cluster
 from prefect_hetero import ExistingCluster, HeteroTaskRunner, make_dmatrix, read_data, train_xgboost
+from prefect_hetero.utils.waiting import wait_until
 
 SIGNALS = {"Ctrl-C": signal.SIGINT, "SIGTERM": signal.SIGTERM, "SIGKILL": signal.SIGKILL}
 IN_PREFECT, TIMEOUT = "cancelled in Prefect", "a task's timeout"
 TIMEOUT_SECONDS = 8
 
 
-class Announce(TrainingCallback):
+class TouchMarker(TrainingCallback):
     def __init__(self, marker: Path) -> None:
         self.marker = marker
 
@@ -46,7 +47,7 @@ class Announce(TrainingCallback):
 
 @flow(task_runner=HeteroTaskRunner())
 def endless(folder: str, cluster: ExistingCluster, timeout: float | None = None) -> None:
-    """Train without end, while another task waits for Dask work that has none either."""
+    """Train forever, while another task waits for Dask work that never ends either."""
 
     def spin() -> None:
         Path(folder, "spinning").touch()
@@ -61,22 +62,21 @@ def endless(folder: str, cluster: ExistingCluster, timeout: float | None = None)
     matrix = make_dmatrix.submit(read_data.submit(f"{folder}/../job"), label="label").result()
     Path(folder, "submitted").touch()
     train = train_xgboost.with_options(timeout_seconds=timeout)
-    model = train.submit(matrix, rounds=10**6, callbacks=[Announce(Path(folder, "training"))])
+    model = train.submit(matrix, rounds=10**6, callbacks=[TouchMarker(Path(folder, "training"))])
     nested.submit().wait()
     model.wait()
 
 
 def until(condition: Callable[[], Any], what: str) -> Any:
-    deadline = time.monotonic() + 120
-    while not (value := condition()):
-        if time.monotonic() > deadline:
-            raise RuntimeError(f"Waited two minutes for {what}.")
-        time.sleep(0.05)
+    if not (value := wait_until(condition, 120, interval=0.05)):
+        raise RuntimeError(f"Waited two minutes for {what}.")
     return value
 
 
 @contextmanager
-def at_work(way: str, scratch: str, address: str) -> Iterator[tuple[subprocess.Popen[bytes], Path]]:
+def running_flow(
+    way: str, scratch: str, address: str
+) -> Iterator[tuple[subprocess.Popen[bytes], Path]]:
     """Run the endless flow in a process of its own, and wait until all of it is busy."""
     folder = Path(tempfile.mkdtemp(dir=scratch))
     command = [sys.executable, "-m", "benchmarks.stopping", "--victim", way, str(folder), address]
@@ -100,7 +100,7 @@ def start_deployment(name: str) -> object:
     return None
 
 
-def be_victim(way: str, folder: str, address: str) -> None:
+def run_endless_flow(way: str, folder: str, address: str) -> None:
     signal.signal(signal.SIGINT, signal.default_int_handler)
     given = {"folder": folder, "cluster": ExistingCluster(address=address)}
     if way == IN_PREFECT:
@@ -114,7 +114,7 @@ def seconds_to_stop(way: str, scratch: str, client: Client) -> float:
         threads = client.run(lambda dask_worker: len(dask_worker.active_keys))
         return not any(threads.values()) and not any(client.processing().values())
 
-    with at_work(way, scratch, client.scheduler.address) as (process, folder):
+    with running_flow(way, scratch, client.scheduler.address) as (process, folder):
         start = time.time()
         if way in SIGNALS:
             process.send_signal(SIGNALS[way])
@@ -133,7 +133,7 @@ def main() -> int:
     parser.add_argument("--victim", nargs=3, help=argparse.SUPPRESS)
     given = parser.parse_args()
     if given.victim:
-        be_victim(*given.victim)
+        run_endless_flow(*given.victim)
         return 0
     print(hardware(), flush=True)
     targets, next_run = Targets(), Samples()

@@ -8,19 +8,19 @@ from prefect_hetero import HDFS, ExistingCluster, LocalMixedCluster, RMMConfig
 
 
 def save_presets(save: Callable[[str, Block], Block]) -> None:
-    """Hand each preset to `save`, which returns the Block that is then saved under that name."""
-    # Others use the card too, so memory goes back to them as soon as it is free.
-    shared_card = save("shared-card", RMMConfig(async_alloc=True, maximum_pool_size=0.5))
+    """Pass each preset to `save`, which returns the Block that ends up stored under that name."""
+    # For a GPU that other programs use too: memory is released as soon as it is free.
+    shared_gpu = save("shared-card", RMMConfig(async_alloc=True, maximum_pool_size=0.5))
     # A pool makes cuDF and CuPy faster, but XGBoost allocates outside it and needs the rest.
-    dedicated_card = save("dedicated-card", RMMConfig(pool_size=0.25, maximum_pool_size=0.5))
+    dedicated_gpu = save("dedicated-card", RMMConfig(pool_size=0.25, maximum_pool_size=0.5))
 
-    # With no card, a CPU process stands in for the GPU pool.
+    # With no GPU, the GPU pool falls back to a CPU process.
     save("laptop", LocalMixedCluster(cpu_workers=2, gpu_workers=1))
-    save("gpu-box", LocalMixedCluster(rmm=dedicated_card, require_gpu=True))
+    save("gpu-box", LocalMixedCluster(rmm=dedicated_gpu, require_gpu=True))
     save(
         "prod",
         ExistingCluster(
-            address="tcp://127.0.0.1:8786", rmm=shared_card, require_gpu=True, wait_seconds=120
+            address="tcp://127.0.0.1:8786", rmm=shared_gpu, require_gpu=True, wait_seconds=120
         ),
     )
 

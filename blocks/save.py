@@ -1,7 +1,7 @@
 """Saves the presets on the current Prefect server: `python -m blocks.save`.
 
-A Block that is there already stays as it is, so running this again keeps your edits. To get a
-preset back, delete its Block first.
+Existing Blocks are not overwritten, so running this again keeps your edits. To restore a preset,
+delete its Block first.
 """
 
 from prefect import get_client
@@ -11,16 +11,16 @@ from prefect.exceptions import ObjectNotFound
 from blocks.presets import save_presets
 
 
-def save_unless_there(name: str, block: Block) -> Block:
-    kind = block.get_block_type_slug()
+def save_if_missing(name: str, block: Block) -> Block:
+    slug = block.get_block_type_slug()
     with get_client(sync_client=True) as client:
         try:
-            client.read_block_document_by_name(name, kind, include_secrets=False)
+            client.read_block_document_by_name(name, slug, include_secrets=False)
         except ObjectNotFound:
             block.save(name)
-            print(f"Saved {kind}/{name}")
+            print(f"Saved {slug}/{name}")
             return block
-    print(f"Kept  {kind}/{name}")
+    print(f"Kept  {slug}/{name}")
     try:
         return type(block).load(name)
     except ValueError as error:
@@ -29,4 +29,4 @@ def save_unless_there(name: str, block: Block) -> Block:
 
 
 if __name__ == "__main__":
-    save_presets(save_unless_there)
+    save_presets(save_if_missing)

@@ -4,7 +4,7 @@
 #   python -m blocks.save
 #   prefect --no-prompt deploy --all --prefect-file deployments/prefect.yaml
 #
-# As they stand, the deployments use the generated rows that `python -m deployments.samples`
+# By default, the deployments use the generated rows that `python -m deployments.samples`
 # writes. Relative paths start from the project's folder. Unless the Dask workers share that
 # folder, give URLs such as hdfs://lake/trips or s3://bucket/trips.
 name: prefect-hetero
@@ -15,7 +15,7 @@ definitions:
   # A Block's name is looked up when a run starts, so editing the Block needs no new deployment.
   cluster: &cluster hetero-local-cluster/laptop
   prepare: &prepare tasks.preparing:prepare
-  # For runs that would write to the same place. Later ones wait for their turn.
+  # For runs that would write to the same place. Later runs are queued.
   one_at_a_time: &one_at_a_time
     limit: 1
     collision_strategy: ENQUEUE
@@ -73,7 +73,7 @@ deployments:
       prepare: *prepare
       cluster: *cluster
 
-  # The worked flows. Their sample files are made up, in the shapes of the real ones.
+  # The worked flows. Their sample files are synthetic, with the columns of the real ones.
   - name: years
     entrypoint: flows/taxi.py:taxi_fares
     work_pool: *work_pool

@@ -1,7 +1,7 @@
 """Serves this project on loopback until Ctrl-C: `python -m deployments.serve [--port PORT]`.
 
 It starts a Prefect server, a work pool and a worker, saves the Blocks and deploys the flows. The
-server's database and the logs are in `.serve/`, so runs and edited Blocks are there next time.
+server's database and the logs are in `.serve/`, so runs and edited Blocks persist between starts.
 """
 
 import argparse
@@ -23,18 +23,18 @@ HOME = PROJECT / ".serve"
 PREFECT = [sys.executable, "-m", "prefect", "--no-prompt"]
 POOL = "hetero"
 
-USUAL_PORT = 4200
+DEFAULT_PORT = 4200
 START_SECONDS = 300
 STOP_SECONDS = 10
 
 
 class Service:
-    """A command that runs in the background. Leaving the context ends it and all it started."""
+    """A background command. Leaving the context stops it and all its child processes."""
 
     def __init__(self, name: str, command: list[str], environment: dict[str, str]) -> None:
         self.name, self.log = name, HOME / f"{name}.log"
         with self.log.open("wb") as log:
-            # In a session of its own, Ctrl-C reaches it only through us, and in the right order.
+            # A new session keeps Ctrl-C from reaching it, so that we can stop services in order.
             self.process = subprocess.Popen(
                 command,
                 cwd=PROJECT,
@@ -67,26 +67,26 @@ class Service:
             return
         with suppress(psutil.Error):
             parent = psutil.Process(self.process.pid)
-            family = [parent, *parent.children(recursive=True)]
+            tree = [parent, *parent.children(recursive=True)]
             parent.terminate()
             psutil.wait_procs([parent], STOP_SECONDS)
-            for process in family:
+            for process in tree:
                 with suppress(psutil.Error):
                     process.kill()
         self.process.wait()
 
 
-def free_port(asked: int | None) -> int:
-    for port in [USUAL_PORT, 0] if asked is None else [asked]:
+def free_port(requested: int | None) -> int:
+    for port in [DEFAULT_PORT, 0] if requested is None else [requested]:
         with suppress(OSError, OverflowError), socket.create_server(("127.0.0.1", port)) as probe:
             return probe.getsockname()[1]
-    sys.exit(f"Port {asked} is in use, or may not be used. Give another, or none.")
+    sys.exit(f"Port {requested} is in use, or may not be used. Give another, or none.")
 
 
 def environment_for(api: str) -> dict[str, str]:
-    """Return this process's environment, less whatever points Prefect at another server."""
-    foreign = ("PREFECT_API_", "PREFECT_PROFILE", "PREFECT_SERVER_DATABASE_", "PREFECT_UI_")
-    kept = {name: value for name, value in os.environ.items() if not name.startswith(foreign)}
+    """Return this process's environment, without settings that point Prefect at another server."""
+    excluded = ("PREFECT_API_", "PREFECT_PROFILE", "PREFECT_SERVER_DATABASE_", "PREFECT_UI_")
+    kept = {name: value for name, value in os.environ.items() if not name.startswith(excluded)}
     defaults = {"PREFECT_WORKER_QUERY_SECONDS": "2", "PREFECT_SERVER_ANALYTICS_ENABLED": "false"}
     if credentials():
         kept["PREFECT_API_AUTH_STRING"] = os.environ["PREFECT_SERVER_API_AUTH_STRING"]
@@ -144,21 +144,21 @@ def serve(port: int, stack: ExitStack) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description="Serve this project on loopback until Ctrl-C.")
-    parser.add_argument("--port", type=int, help=f"default: {USUAL_PORT} if free, else any")
+    parser.add_argument("--port", type=int, help=f"default: {DEFAULT_PORT} if free, else any")
     port = free_port(parser.parse_args().port)
     HOME.mkdir(mode=0o700, exist_ok=True)
     (HOME / ".gitignore").write_text("*\n")
-    endings = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-    for ending in endings:
-        signal.signal(ending, signal.default_int_handler)
+    signals = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+    for number in signals:
+        signal.signal(number, signal.default_int_handler)
     with ExitStack() as stack:
         try:
             with suppress(KeyboardInterrupt):
                 serve(port, stack)
         finally:
             # A second Ctrl-C must not leave the server behind.
-            for ending in endings:
-                signal.signal(ending, signal.SIG_IGN)
+            for number in signals:
+                signal.signal(number, signal.SIG_IGN)
 
 
 if __name__ == "__main__":

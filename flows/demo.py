@@ -17,7 +17,7 @@ from tasks.generated import generate
 def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         train, valid = Path(scratch, "train"), Path(scratch, "valid")
-        print("Generating a data set: 200 Parquet files of 1,000 made-up rows each.", flush=True)
+        print("Generating a data set: 200 Parquet files of 1,000 synthetic rows each.", flush=True)
         generate(train, files=200, rows=1_000)
         generate(valid, files=4, rows=5_000, seed=1)
         print("Starting a mixed cluster on this machine, and running the flow.", flush=True)

@@ -1,4 +1,4 @@
-"""HIGGS from shards that lie on each node's own disk."""
+"""Trains on HIGGS shards that are stored on each node's local disk."""
 
 from prefect import flow
 
@@ -26,7 +26,7 @@ def higgs(
     cluster: Cluster = None,
     storage: Storage = None,
 ) -> Model:
-    """Tell collisions that made a Higgs boson from those that did not.
+    """Classify collisions by whether they produced a Higgs boson.
 
     Args:
         train: The folder or glob of the training shards: CSV with no header, or Parquet.

@@ -1,4 +1,4 @@
-"""The ready flows, as `deployments/prefect.yaml` deploys them.
+"""The ready-made flows, as `deployments/prefect.yaml` deploys them.
 
 Their `prepare` parameter takes your own feature step from `tasks/`. For more than that, start from
 a copy of `headline.py`.

@@ -27,7 +27,7 @@ def batch_scoring(
         partition_on: The columns whose values name the folders.
         keep: Further columns to copy beside each prediction, such as an id.
         on_gpus: Score on the GPU workers. The CPU workers still read and write.
-        overwrite: Replace earlier predictions, once the new ones are whole.
+        overwrite: Replace earlier predictions, once the new ones are completely written.
         cluster: A cluster Block, or its "type-slug/name". Leave empty to use this machine.
         storage: The Block with the store's credentials, or its "type-slug/name".
     """

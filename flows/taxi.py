@@ -74,5 +74,5 @@ def taxi_fares(
 
 @task(cache_policy=NO_CACHE)
 def half(halves: Any, which: int) -> Any:
-    """Pick on a worker, as the flow's own machine may be unable to open a cuDF frame."""
+    """Select one half on a worker, as the flow's machine may be unable to load a cuDF frame."""
     return halves[which]

@@ -14,7 +14,7 @@ FEATURES = [
 
 @task(tags=["cpu"], cache_policy=NO_CACHE)
 def name_columns(events: dd.DataFrame) -> dd.DataFrame:
-    """Name the columns by their places, unless they have these names already."""
+    """Name the columns by their positions, unless they have these names already."""
     names = [LABEL, *FEATURES]
     if set(names) <= set(events.columns):
         return events[names]

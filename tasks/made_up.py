@@ -1,4 +1,4 @@
-"""Made-up files in the shapes of the taxi and HIGGS data. They describe nothing real."""
+"""Synthetic files with the columns of the taxi and HIGGS data. They describe nothing real."""
 
 from pathlib import Path
 
@@ -16,7 +16,7 @@ _NAMES_OF_2015 = {
 
 
 def trips(year: int, rows: int) -> pd.DataFrame:
-    """Return trips under that year's column names. One in fifty lacks its place of pickup."""
+    """Return trips under that year's column names. One in fifty has no pickup location."""
     random = np.random.default_rng(year)
     north, east = random.normal(40.75, 0.03, (2, rows)), random.normal(-73.97, 0.03, (2, rows))
     miles = 0.8 * haversine_km(north[0], east[0], north[1], east[1])

@@ -1,4 +1,4 @@
-"""From New York's taxi records to features. It is the same code for pandas and cuDF partitions.
+"""Turns New York's taxi records into features, with the same code for pandas and cuDF.
 
 The tasks have no tag of their own, so they run on CPU workers, or under `prefect.tags("gpu")` on
 GPU workers.
@@ -10,6 +10,7 @@ from typing import Any
 import dask
 import dask.dataframe as dd
 import numpy as np
+from dask.dataframe.utils import make_meta
 from prefect import get_run_logger, task
 from prefect.cache_policies import NO_CACHE
 
@@ -28,36 +29,37 @@ COLUMNS = {
     "fare_amount": ("float32", "fare_amt"),
 }
 COORDINATES = [name for name in COLUMNS if name.endswith("itude")]
-# The least and the greatest possible values, by what is wrong with a row outside them.
+# The lowest and highest valid values, grouped by the reason given for dropping a row.
 LIMITS = {
     "fare": {"fare_amount": (0.01, 500)},
     "passenger count": {"passenger_count": (1, 6)},
     "coordinates": {name: (-75, -73) if "longitude" in name else (40, 42) for name in COORDINATES},
 }
-GAP = -1
+MISSING = -1
 EARTH_RADIUS_KM = 6371.0
 A_MONDAY = np.datetime64("1970-01-05", "s")
 
 
 @task(cache_policy=NO_CACHE)
 def normalise(trips: dd.DataFrame) -> dd.DataFrame:
-    """Give every year the same columns, in 32 bits, with -1 in the gaps.
+    """Give every year the same columns, in 32 bits, with -1 for missing values.
 
-    `trips` comes from `read_data(..., add_filename=True)`. The result is held by the workers, so
-    that the files are parsed once.
+    `trips` comes from `read_data(..., add_filename=True)`. The result is persisted on the
+    workers, so that the files are parsed once.
     """
     sources = {
-        name: [own for own in trips.columns if own.strip().lower() in (name, *others)]
+        name: [source for source in trips.columns if source.strip().lower() in (name, *others)]
         for name, (_, *others) in COLUMNS.items()
     }
     if not all(sources[name] for name in COORDINATES):
         raise _no_coordinates("These files have")
     if missing := [name for name, found in sources.items() if not found]:
         raise ValueError(f"Taxi records need {missing}, but these have {list(trips.columns)}.")
-    needed = trips[[*(own for found in sources.values() for own in found), "filename"]]
-    trips = needed.map_partitions(_unify, sources, meta=_unify(needed._meta, sources)).persist()
+    needed = trips[[*(source for found in sources.values() for source in found), "filename"]]
+    meta = _unify(make_meta(needed), sources)
+    trips = needed.map_partitions(_unify, sources, meta=meta).persist()
 
-    located = trips["pickup_longitude"] != GAP
+    located = trips["pickup_longitude"] != MISSING
     by_file = trips.assign(located=located).groupby("filename")["located"].max().compute()
     by_file = by_file.to_pandas() if hasattr(by_file, "to_pandas") else by_file
     if files := sorted(name for name, any_located in by_file.items() if not any_located):
@@ -67,10 +69,12 @@ def normalise(trips: dd.DataFrame) -> dd.DataFrame:
 
 @task(cache_policy=NO_CACHE)
 def count_impossible(trips: dd.DataFrame) -> dict[str, int]:
-    """Count the rows that `drop_impossible` drops, each under the first thing wrong with it."""
-    faults = trips.map_partitions(_faults)
-    total, by_fault = dask.compute(faults.size, [(faults == at).sum() for at in range(len(LIMITS))])
-    counts = dict(zip(LIMITS, map(int, by_fault), strict=True))
+    """Count the rows that `drop_impossible` drops, each under the first limit it violates."""
+    violations = trips.map_partitions(_first_violation)
+    total, by_limit = dask.compute(
+        violations.size, [(violations == index).sum() for index in range(len(LIMITS))]
+    )
+    counts = dict(zip(LIMITS, map(int, by_limit), strict=True))
     reasons = ", ".join(f"{count:,} for their {what}" for what, count in counts.items())
     get_run_logger().info(f"Dropped {sum(counts.values()):,} of {total:,} trips: {reasons}.")
     return counts
@@ -78,13 +82,13 @@ def count_impossible(trips: dd.DataFrame) -> dict[str, int]:
 
 @task(cache_policy=NO_CACHE)
 def drop_impossible(trips: dd.DataFrame) -> dd.DataFrame:
-    """Keep the trips whose fare, passenger count and coordinates could be true."""
-    return trips.map_partitions(lambda rows: rows[_faults(rows) == GAP])
+    """Keep the trips whose fare, passenger count and coordinates are plausible."""
+    return trips.map_partitions(lambda rows: rows[_first_violation(rows) == MISSING])
 
 
 @task(cache_policy=NO_CACHE)
 def add_features(trips: dd.DataFrame) -> dd.DataFrame:
-    """Turn the two times into numbers, and add coarse places and the straight distance."""
+    """Turn the two times into numbers, and add grid cells and the great-circle distance."""
     return trips.map_partitions(_with_features)
 
 
@@ -104,22 +108,24 @@ def haversine_km(latitude_1: Any, longitude_1: Any, latitude_2: Any, longitude_2
 
 
 def _unify(rows: Any, sources: dict[str, list[str]]) -> Any:
-    """Each row has values under its own year's names, and gaps under the other years'."""
+    """Merge each column's variants: a row has values only under its own year's column names."""
     columns = {}
     for name, (dtype, *_) in COLUMNS.items():
-        each = [rows[own].astype(TIME if dtype == TIME else "float64") for own in sources[name]]
+        each = [
+            rows[source].astype(TIME if dtype == TIME else "float64") for source in sources[name]
+        ]
         column = reduce(lambda first, other: first.where(first.notnull(), other), each)
-        columns[name] = column if dtype == TIME else column.fillna(GAP).astype(dtype)
+        columns[name] = column if dtype == TIME else column.fillna(MISSING).astype(dtype)
     return rows[["filename"]].astype(str).assign(**columns)
 
 
-def _faults(rows: Any) -> Any:
-    """Return the place in LIMITS of the first thing wrong with each row, or GAP."""
-    faults = rows["passenger_count"] * 0 + GAP
-    for at, limits in reversed(list(enumerate(LIMITS.values()))):
-        for name, (least, most) in limits.items():
-            faults = faults.where((rows[name] >= least) & (rows[name] <= most), at)
-    return faults
+def _first_violation(rows: Any) -> Any:
+    """Return the index in LIMITS of the first limit that each row violates, or MISSING."""
+    violations = rows["passenger_count"] * 0 + MISSING
+    for index, limits in reversed(list(enumerate(LIMITS.values()))):
+        for name, (low, high) in limits.items():
+            violations = violations.where((rows[name] >= low) & (rows[name] <= high), index)
+    return violations
 
 
 def _with_features(rows: Any) -> Any:
@@ -137,7 +143,7 @@ def _with_features(rows: Any) -> Any:
     ]
     places = cells | {"haversine_km": haversine_km(*ends)}
     return rows.drop(columns=["pickup_datetime", "dropoff_datetime"]).assign(
-        **{name: column.fillna(GAP).astype("int32") for name, column in times.items()},
+        **{name: column.fillna(MISSING).astype("int32") for name, column in times.items()},
         **{name: column.astype("float32") for name, column in places.items()},
     )
 

@@ -29,11 +29,11 @@ from prefect_hetero.runner import HeteroTaskRunner
 T = TypeVar("T")
 
 # Importing PyTorch from a network disk can take a minute.
-_ANSWER_SECONDS = 180
+_TIMEOUT_SECONDS = 180
 
 
 def load_once(name: str, load: Callable[[], T]) -> T:
-    """Return what `load()` gave when this worker first met `name` in this run.
+    """Call `load()` once per worker, run and `name`, and return the cached result.
 
     All of the worker's threads get the same object, until `offload` or the end of the run.
     """
@@ -48,9 +48,9 @@ def load_once(name: str, load: Callable[[], T]) -> T:
 
 
 def offload(name: str | None = None) -> None:
-    """Drop what `load_once` holds under a name, or under all, and free its memory on the card.
+    """Drop one object that `load_once` has cached, or all of them, and free the GPU memory.
 
-    In a flow or a task it reaches every worker. Anywhere else it affects this process alone.
+    In a flow or a task it applies to every worker. Elsewhere it affects only this process.
     """
     resident.drop(run := resident.this_run(), name)
     if current_context() or (not run and _flow_has_cluster()):
@@ -59,10 +59,10 @@ def offload(name: str | None = None) -> None:
 
 
 def in_batches(partition: Any, function: Callable[[Any], Any], size: int = 1024) -> Any:
-    """Call a function on `size` rows at a time, and join what it gives, which must be row for row.
+    """Call a function on `size` rows at a time, and concatenate the results.
 
-    For a pandas or cuDF partition, the result is a series or a frame with the partition's index.
-    An empty partition is returned as it is.
+    The function must return one result per row. For a pandas or cuDF partition, the result is a
+    series or a frame with the partition's index. An empty partition is returned unchanged.
     """
     if isinstance(size, bool) or not isinstance(size, Integral) or size < 1:
         raise HeteroError(f"A batch's size must be a whole number of at least 1, not {size!r}.")
@@ -84,31 +84,37 @@ def in_batches(partition: Any, function: Callable[[Any], Any], size: int = 1024)
                 f"{len(batch):,} it gave {gave}."
             )
         results.append(_as_table(result, batch) if is_table else result)
-    return _joined(results) if results else partition
+    return _concatenate(results) if results else partition
 
 
 def seed_workers(seed: int) -> None:
     """Seed Python, NumPy, CuPy and PyTorch here and on every worker, also those that join later."""
     if isinstance(seed, bool) or not isinstance(seed, Integral) or not 0 <= seed < 2**32:
         raise HeteroError(f"A seed must be a whole number from 0 to {2**32 - 1}, not {seed!r}.")
-    context, seeder = _context("seed_workers"), _Seeder(int(seed))
+    context, plugin = _context("seed_workers"), _SeedPlugin(int(seed))
     _seed(int(seed), may_import=context.flow_client is None)
-    # The scheduler removes a plugin that bears a run's name when that run ends.
-    context.client.register_plugin(seeder, name=f"prefect-hetero-seed-{context.annotation.run}")
+    # The scheduler removes a plugin whose name contains a run's id when that run ends.
+    context.client.register_plugin(plugin, name=f"prefect-hetero-seed-{context.annotation.run}")
 
 
 def gpu_memory() -> dict[str, dict[str, Any]]:
-    """Return the "card" of each GPU worker that has one, and its "total", "used" and "free" bytes.
+    """Return the memory of each worker's GPU, by the worker's name.
 
-    The figures are the driver's, so they count all processes, and an RMM pool as used.
+    Each entry has the GPU's name under "card", and its "total", "used" and "free" bytes. The
+    figures come from the driver, so they include all processes, and count an RMM pool as used.
     """
     context = _context("gpu_memory")
     names = {worker.address: worker.name for worker in context.workers(GPU_POOL)}
     found = _on_workers(context, "gpu_memory", list(names), current_gpu_now)
     return {
-        name: {"card": c.name, "total": c.memory, "used": c.memory - c.free, "free": c.free}
+        name: {
+            "card": gpu.name,
+            "total": gpu.memory,
+            "used": gpu.memory - gpu.free,
+            "free": gpu.free,
+        }
         for address, name in names.items()
-        if (c := found.get(address))
+        if (gpu := found.get(address))
     }
 
 
@@ -130,22 +136,28 @@ def _flow_has_cluster() -> bool:
 def _on_workers(
     context: PlacementContext,
     what: str,
-    among: list[str] | None,
+    addresses: list[str] | None,
     function: Callable[..., T],
     *args: Any,
 ) -> dict[str, T]:
-    awake = [at for at in context.ask(PlacementPlugin.responsive) if among is None or at in among]
+    responsive = [
+        at for at in context.ask(PlacementPlugin.responsive) if addresses is None or at in addresses
+    ]
     client = context.client
     try:
         answers: dict[str, T] = client.run(
-            asyncio.to_thread, function, *args, workers=awake, callback_timeout=_ANSWER_SECONDS
+            asyncio.to_thread,
+            function,
+            *args,
+            workers=responsive,
+            callback_timeout=_TIMEOUT_SECONDS,
         )
     except TimeoutError:
-        raise HeteroError(f"A worker did not answer {what} in {_ANSWER_SECONDS} s.") from None
+        raise HeteroError(f"A worker did not answer {what} in {_TIMEOUT_SECONDS} s.") from None
     return answers
 
 
-class _Seeder(WorkerPlugin):
+class _SeedPlugin(WorkerPlugin):
     def __init__(self, seed: int) -> None:
         self._seed = seed
 
@@ -157,7 +169,7 @@ def _seed(seed: int, may_import: bool) -> None:
     def has(module: str) -> bool:
         return module in sys.modules or (may_import and find_spec(module) is not None)
 
-    # These go first, as importing them may draw from the others.
+    # Seed these first, because importing them may draw from Python's and NumPy's generators.
     if has("torch"):
         import_module("torch").manual_seed(seed)
     if has("cupy") and current_gpu():
@@ -180,7 +192,7 @@ def _as_table(result: Any, batch: Any) -> Any:
     return table
 
 
-def _joined(results: Sequence[Any]) -> Any:
+def _concatenate(results: Sequence[Any]) -> Any:
     first = results[0]
     if is_dataframe_like(first) or is_series_like(first):
         return concat(list(results))

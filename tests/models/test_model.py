@@ -1,4 +1,4 @@
-"""Saved models, models from elsewhere, and parameters, with no cluster."""
+"""Saved models, models trained elsewhere, and parameters, with no cluster."""
 
 import json
 import pickle
@@ -54,7 +54,7 @@ def test_a_model_survives_saving_pickling_and_a_pointer(saved, tmp_path):
         ({"features": []}, "not a model's manifest"),
     ],
 )
-def test_a_spoiled_manifest_is_refused(saved, change, message):
+def test_a_damaged_manifest_is_refused(saved, change, message):
     manifest = saved[1] / "manifest.json"
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | change))
     with pytest.raises(HeteroError, match=message):
@@ -81,7 +81,7 @@ def test_other_files_are_refused(saved, tmp_path):
     ("name", "levels"),
     [("city", ["Faro", "Cork", "Bern"]), ("city", ["Århus", "Évora"]), ("grade", [4, 0, 2])],
 )
-def test_a_file_from_elsewhere_brings_its_own_categories(tmp_path, name, levels, file):
+def test_an_external_model_file_keeps_its_categories(tmp_path, name, levels, file):
     def table(frame):
         return frame[["a"]].assign(
             **{name: frame[name].astype("category").cat.set_categories(levels)}
@@ -132,7 +132,7 @@ def facts(*labels):
 
 
 @pytest.mark.parametrize(
-    ("params", "recipe", "seen", "expected"),
+    ("params", "metadata", "seen", "expected"),
     [
         ({}, ModelMetadata(), facts(0, 1), ("binary:logistic", None)),
         ({}, ModelMetadata(), facts(0, 1, 2), ("multi:softprob", 3)),
@@ -144,14 +144,14 @@ def facts(*labels):
         ({"objective": "multi:softmax"}, ModelMetadata(), facts(*range(50)), ("multi:softmax", 50)),
     ],
 )
-def test_the_objective_follows_from_the_label(params, recipe, seen, expected):
-    chosen, _ = with_objective(params, recipe, seen)
+def test_the_objective_follows_from_the_label(params, metadata, seen, expected):
+    chosen, _ = with_objective(params, metadata, seen)
     assert (chosen["objective"], chosen.get("num_class")) == expected
-    check_fit(chosen, recipe, seen, "the set")
+    check_fit(chosen, metadata, seen, "the set")
 
 
 @pytest.mark.parametrize(
-    ("objective", "recipe", "seen", "message"),
+    ("objective", "metadata", "seen", "message"),
     [
         ("rank:ndcg", ModelMetadata(), facts(0, 1), "each row's query"),
         ("reg:squarederror", ModelMetadata(classes=[10, 20]), facts(0, 1), "has 2 classes"),
@@ -166,9 +166,9 @@ def test_the_objective_follows_from_the_label(params, recipe, seen, expected):
         ("multi:softprob", ModelMetadata(base_margin=["m"]), facts(0, 2), "each of its 3 classes"),
     ],
 )
-def test_a_label_that_does_not_suit_the_objective_is_refused(objective, recipe, seen, message):
+def test_a_label_that_does_not_suit_the_objective_is_refused(objective, metadata, seen, message):
     with pytest.raises(HeteroError, match=message):
-        check_fit({"objective": objective, "num_class": 3}, recipe, seen, "the set")
+        check_fit({"objective": objective, "num_class": 3}, metadata, seen, "the set")
 
 
 @pytest.mark.parametrize(
@@ -181,7 +181,7 @@ def test_a_label_that_does_not_suit_the_objective_is_refused(objective, recipe, 
         ({"objective": len}, "Give a function as `objective`"),
     ],
 )
-def test_mistaken_parameters_are_refused(params, message):
+def test_invalid_parameters_are_refused(params, message):
     with pytest.raises(HeteroError, match=message):
         check_parameters(params)
 

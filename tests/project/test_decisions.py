@@ -19,7 +19,7 @@ from prefect_hetero.models.files import Latest
 from prefect_hetero.report import charts
 from prefect_hetero.report.page import render_page
 from prefect_hetero.report.placement import build_report, overview, placement_rows
-from prefect_hetero.report.text import as_cell, markdown_table, plain
+from prefect_hetero.report.text import as_cell, markdown_table, sanitize
 from prefect_hetero.run_store.log_buffer import LINES_AT_ONCE, LINES_PER_SECOND, LogBuffer, LogLine
 from prefect_hetero.run_store.records import Usage, WorkerLog
 
@@ -50,7 +50,7 @@ def test_the_day_to_train_for(given_day, scheduled, zone, expected):
     [
         (lambda: retraining.day_of(None, NOW, NOW, "Mars/Olympus"), "no time zone 'Mars/Olympus'"),
         (lambda: retraining.day_of(None, NOW, NOW, ""), "no time zone ''"),
-        (lambda: retraining.day_of(date(2062, 3, 1), NOW, NOW, "UTC"), "still to come"),
+        (lambda: retraining.day_of(date(2062, 3, 1), NOW, NOW, "UTC"), "is in the future"),
         (lambda: retraining.dated("lake/{Date}/", NOW.date()), "neither {date} nor"),
         (lambda: Latest.from_bytes(b"[]", "out/latest"), "out/latest is not the file"),
         (lambda: Latest.from_bytes(b'{"format_version": 9}', "x"), "newer release"),
@@ -172,9 +172,9 @@ def test_any_name_stays_text_in_markdown_html_and_pictures(name):
 
     for render in (as_table, as_page):
         assert render(name).tags == render("x").tags
-        assert plain(f"({name})") in render(name).text
+        assert sanitize(f"({name})") in render(name).text
     assert as_artifact(name).tags.keys() <= {"p", "code"}
-    assert plain(f"({name})") in as_artifact(name).text
+    assert sanitize(f"({name})") in as_artifact(name).text
     ElementTree.fromstring(charts.importance_bars({name: 1.0}))
 
 

@@ -1,4 +1,4 @@
-"""What needs no cluster."""
+"""Estimator settings, RMM options and sweep results, tested without a cluster."""
 
 import csv
 import io
@@ -30,7 +30,7 @@ SAMPLE = replace(Sample(*(field.type(1) for field in fields(Sample))), estimator
 
 
 @given(st.lists(st.integers(0, 6), min_size=1, max_size=8), st.integers(1, 9))
-def test_cutting_again_keeps_every_row_in_its_place(sizes, count):
+def test_repartitioning_keeps_the_order_of_the_rows(sizes, count):
     rows, equal = np.arange(sum(sizes)), even(sum(sizes), count)
     for old, new in [(sizes, equal), (equal, sizes)]:
         blocks = np.split(rows, np.cumsum(old)[:-1])
@@ -56,7 +56,7 @@ def test_a_forests_parameters_are_checked(params, message):
         settings.forest_parameters(params)
 
 
-def test_numpy_numbers_become_pythons():
+def test_numpy_parameters_become_python_numbers():
     params = settings.forest_parameters({"max_depth": np.int64(3), "max_features": np.float32(1)})
     assert [type(params[name]) for name in ("max_depth", "max_features")] == [int, float]
 
@@ -77,7 +77,7 @@ def test_numpy_numbers_become_pythons():
         ("regressor", {"max_features": 2}, None, [], "there are 1 features"),
     ],
 )
-def test_the_kind_of_forest(kind, params, labels, classes, expected):
+def test_the_kind_of_forest_is_inferred_and_checked(kind, params, labels, classes, expected):
     arguments = (kind, params, ModelMetadata(["x"], classes=classes), Facts(9, labels, 0, 7))
     if isinstance(expected, str):
         with pytest.raises(HeteroError, match=expected):
@@ -88,8 +88,8 @@ def test_the_kind_of_forest(kind, params, labels, classes, expected):
 
 def test_pytorch_and_cupy_are_given_to_dask_cuda():
     rmm = RMMConfig(pool_size=0.25, torch_allocator=True, cupy_allocator=True)
-    cards = [GPUInfo("0", "H100", 80 * 10**9, 80 * 10**9)]
-    worker = plan_workers(LocalMixedCluster(rmm=rmm), 8, 2**35, cards).cuda_worker
+    gpus = [GPUInfo("0", "H100", 80 * 10**9, 80 * 10**9)]
+    worker = plan_workers(LocalMixedCluster(rmm=rmm), 8, 2**35, gpus).cuda_worker
     assert worker["rmm_allocator_external_lib_list"] == ["cupy", "torch"]
 
     wanted, pool = dask_cuda_options(rmm), {"rmm_pool_size": 0.25}
@@ -101,12 +101,12 @@ def test_pytorch_and_cupy_are_given_to_dask_cuda():
 
 
 @given(st.lists(st.integers(1, 1000), min_size=2, max_size=9, unique=True))
-def test_an_interval_is_students(values):
+def test_confidence_intervals_match_students_t(values):
     found, expected = Interval.of(values), stats.ttest_1samp(values, 0).confidence_interval()
     assert (found.mean - found.margin, found.mean + found.margin) == pytest.approx(tuple(expected))
 
 
-def test_samples_are_added_to_our_own_file_only_and_text_stays_text():
+def test_samples_are_appended_only_to_a_sweep_file_and_text_is_escaped():
     odd = replace(SAMPLE, data='=1+1,"<b>"', hardware="https://me:hunter2@host/x")
     content = appended(appended(b"", [SAMPLE], "here").rstrip(), [odd], "here")
     first, second = csv.DictReader(io.StringIO(content.decode()))
@@ -122,15 +122,15 @@ def test_samples_are_added_to_our_own_file_only_and_text_stays_text():
 
 def test_the_plot_draws_each_mean_between_the_ends_of_its_interval():
     times = [(1, 8.0), (1, 8.2), (1, 8.4), (2, 4.0), (2, 4.4), (2, 4.8)]
-    taken = [replace(SAMPLE, gpu_workers=count, fit_seconds=time) for count, time in times]
-    svg = ElementTree.fromstring(sweep_results.pictures(taken)["fit"])
+    samples = [replace(SAMPLE, gpu_workers=count, fit_seconds=time) for count, time in times]
+    svg = ElementTree.fromstring(sweep_results.chart_svgs(samples)["fit"])
     means = [float(dot.get("cy")) for dot in svg.findall("{*}circle")]
     bars = [line for line in svg.findall("{*}line") if line.get("x1") == line.get("x2")]
     ends = np.array([[float(bar.get("y1")), float(bar.get("y2"))] for bar in bars])
     assert means[0] < means[1]
     np.testing.assert_allclose(ends.mean(axis=1), means, atol=0.1)
     assert np.diff(ends[1]) == pytest.approx(2 * np.diff(ends[0]), abs=0.4)
-    assert [row[4] for row in sweep_results.table(taken)[1]] == ["8.20 ± 0.50", "4.40 ± 0.99"]
+    assert [row[4] for row in sweep_results.table(samples)[1]] == ["8.20 ± 0.50", "4.40 ± 0.99"]
 
 
 @pytest.mark.parametrize(

@@ -41,7 +41,7 @@ def prepared(path):
     return dropped, taxi.add_features.fn(taxi.drop_impossible.fn(trips)).compute()
 
 
-def test_the_deployments_name_flows_and_give_what_they_need():
+def test_each_deployment_names_a_flow_and_gives_its_required_parameters():
     for name in ("years", "shards", "partitioned", "scaling"):
         flow, parameters = deployed(name)
         assert flow.validate_parameters(parameters).items() >= parameters.items()
@@ -83,7 +83,7 @@ def test_taxi_years_get_the_same_columns_and_features(tmp_path):
     assert taxi.haversine_km(51.5074, -0.1278, 40.7128, -74.006) == pytest.approx(5570, abs=1)
 
 
-def test_a_year_with_no_coordinates_is_named(tmp_path):
+def test_the_error_names_the_file_that_has_no_coordinates(tmp_path):
     made_up.trips(2015, 9).to_csv(tmp_path / "2015.csv", index=False)
     zones = made_up.trips(2017, 9).drop(columns=taxi.COORDINATES).assign(PULocationID=7)
     zones.to_csv(tmp_path / "2017.csv", index=False)

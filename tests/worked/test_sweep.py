@@ -33,10 +33,10 @@ def sweep(prefect_api, *arguments):
 def test_a_fixed_pool_is_used_in_part_and_the_plot_is_published(cluster, tmp_path):
     small = {"rows": 300, "features": 3, "trees": 2, "cluster": cluster.block()}
     with steps_run(cluster) as steps:
-        taken = sweep_flow(str(tmp_path), None, "forest", True, 2, 0, format="csv", **small)
+        samples = sweep_flow(str(tmp_path), None, "forest", True, 2, 0, format="csv", **small)
 
     saved = pd.read_csv(tmp_path / "samples.csv")
-    assert saved.drop(columns="format_version").to_dict("records") == taken
+    assert saved.drop(columns="format_version").to_dict("records") == samples
     assert saved[["gpu_workers", "pool", "rows", "repeat"]].to_numpy().tolist() == [
         [2, "whole", 600, 1],
         [2, "whole", 600, 2],
@@ -55,7 +55,7 @@ def test_a_fixed_pool_is_used_in_part_and_the_plot_is_published(cluster, tmp_pat
     (plot,) = [
         each.data
         for each in artifacts
-        if (each.key, str(each.flow_run_id)) == ("scaling-sweep", taken[0]["sweep"])
+        if (each.key, str(each.flow_run_id)) == ("scaling-sweep", samples[0]["sweep"])
     ]
     assert (plot.count("data:image/svg+xml"), plot.count("±")) == (3, 6)
     assert (tmp_path / "sweep.html").read_text().count("<svg") == 3

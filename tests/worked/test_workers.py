@@ -131,7 +131,7 @@ def test_seeds_reach_every_worker_and_one_that_joins_later(start_cluster):
 
 
 @given(st.integers(1, 9))
-def test_batches_are_joined_row_for_row(size):
+def test_batch_results_are_concatenated_in_row_order(size):
     sizes = []
 
     def doubled(batch):
@@ -161,6 +161,6 @@ def test_batches_are_joined_row_for_row(size):
         (gpu_memory, "inside a flow"),
     ],
 )
-def test_mistakes_are_named(call, message):
+def test_invalid_arguments_give_clear_errors(call, message):
     with pytest.raises(HeteroError, match=message):
         call()

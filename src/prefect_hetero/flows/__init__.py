@@ -1,4 +1,4 @@
-"""The ready flows, which the command line runs and which deploy as they stand."""
+"""The ready-made flows, which the command line runs and which can be deployed unchanged."""
 
 from prefect_hetero.flows.prediction import predict_flow
 from prefect_hetero.flows.retraining import retrain_flow

@@ -6,16 +6,16 @@ from typing import Any
 from prefect_hetero.data.writing import write_data
 from prefect_hetero.diagnostics.progress import warn
 from prefect_hetero.execution.session import flow_context
-from prefect_hetero.flows.preparing import NOTE, Rows, mismatch
+from prefect_hetero.flows.preparing import PREPARE_NOTE, RowReader, mismatch_warning
 from prefect_hetero.flows.settings import (
     Cluster,
     Options,
     Paths,
     Storage,
     StorageOptions,
-    access_to,
     check_cluster,
     ready_flow,
+    storage_arguments,
 )
 from prefect_hetero.flows.training import folder_at
 from prefect_hetero.inference.prediction import predict
@@ -44,7 +44,7 @@ def predict_flow(
         data: The rows to score: a file, folder, glob or URL, or several.
         out: The file, folder or URL for the predictions. Its ending decides the format.
         keep: Columns to copy beside each prediction, such as an id.
-        overwrite: Replace earlier predictions, once the new ones are whole.
+        overwrite: Replace earlier predictions, once the new ones are completely written.
         cluster: A cluster Block, or its "type-slug/name". Leave empty to use this machine.
         storage: The Block with the store's credentials, or its "type-slug/name".
         storage_options: Further options for the store, as fsspec takes them. Keep any that are
@@ -56,12 +56,15 @@ def predict_flow(
         Where the predictions are, and where the work ran.
     """
     check_cluster(cluster)
-    access = access_to(storage, storage_options)
-    rows = Rows(prepare, access, read_options)
-    loaded = Model.load(model) if is_local(model) else reach(folder_at(model, access), load_model)
-    if warning := mismatch(loaded.notes.get(NOTE, ""), rows.prepare):
+    credentials = storage_arguments(storage, storage_options)
+    reader = RowReader(prepare, credentials, read_options)
+    if is_local(model):
+        loaded = Model.load(model)
+    else:
+        loaded = reach(folder_at(model, credentials), load_model)
+    if warning := mismatch_warning(loaded.notes.get(PREPARE_NOTE, ""), reader.prepare):
         with flow_context("predict_flow").entered():
             warn(warning)
-    scored = predict.submit(loaded, rows.submit(data), keep=keep or ())
-    write_data.submit(scored, out, overwrite=overwrite, **access).result()
+    scored = predict.submit(loaded, reader.submit(data), keep=keep or ())
+    write_data.submit(scored, out, overwrite=overwrite, **credentials).result()
     return {"predictions": redact(out), "placement": asdict(placement_report())}

@@ -1,4 +1,4 @@
-"""The user's own feature step, named as "module:function"."""
+"""The ready-made flows' `prepare` parameter: a feature step named as "module:function"."""
 
 import os
 import re
@@ -13,19 +13,20 @@ from prefect.cache_policies import NO_CACHE
 from prefect_hetero.data.reading import read_data
 from prefect_hetero.errors import HeteroError
 
-NOTE = "prepare"
+# The key in `Model.notes` that records the step that a model was trained with.
+PREPARE_NOTE = "prepare"
 
 
-class Rows:
-    """Reads rows, and puts them through the feature step if there is one."""
+class RowReader:
+    """Submits `read_data`, followed by the feature step if there is one."""
 
     def __init__(
-        self, prepare: str | None, access: Mapping[str, Any], options: Mapping[str, Any] | None
+        self, prepare: str | None, credentials: Mapping[str, Any], options: Mapping[str, Any] | None
     ) -> None:
         self.prepare = (prepare or "").strip()
         self._step = _as_task(find_step(self.prepare), self.prepare) if self.prepare else None
-        self._options = {**(options or {}), **access}
-        if misplaced := (options or {}).keys() & access.keys():
+        self._options = {**(options or {}), **credentials}
+        if misplaced := (options or {}).keys() & credentials.keys():
             raise HeteroError(f"`{min(misplaced)}` is a parameter of its own, not a read option.")
 
     def submit(self, path: str | list[str]) -> Any:
@@ -56,15 +57,15 @@ def find_step(name: str) -> Callable[..., Any]:
     return found
 
 
-def mismatch(trained_with: str, given: str) -> str | None:
-    """Return a warning if rows are prepared otherwise than a model's training rows were."""
+def mismatch_warning(trained_with: str, given: str) -> str | None:
+    """Return a warning if the feature step differs from the one that a model was trained with."""
     if trained_with == given:
         return None
     then, now = (f"the step {name!r}" if name else "no step" for name in (trained_with, given))
     remedy = f'Give prepare="{trained_with}"' if trained_with else "Leave `prepare` empty"
     return (
         f"The model was trained on rows prepared by {then}, but these are prepared by {now}, so "
-        f"its predictions may be wrong. {remedy}, unless the rows come out alike."
+        f"its predictions may be wrong. {remedy}, unless both give the same rows."
     )
 
 
@@ -80,7 +81,7 @@ def _as_task(step: Callable[..., Any], name: str) -> Task[Any, Any]:
             )
         return prepared
 
-    # So that the step's module counts as the task's, and is sent to the workers with it.
+    # Code upload follows the task's module, so this sends the step's module to the workers.
     prepare.__module__ = getattr(step, "__module__", None) or __name__
     title = name.partition(":")[2]
     return Task(prepare, name=title, tags=["cpu"], cache_policy=NO_CACHE, persist_result=False)

@@ -1,6 +1,7 @@
 """The flow that trains on each day's data, and keeps `latest` pointing at the model to use."""
 
 import datetime
+import itertools
 import math
 import re
 import time
@@ -16,7 +17,7 @@ from pydantic import Field
 from prefect_hetero.data.formats.output import names_a_file
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.execution.session import flow_context
-from prefect_hetero.flows.preparing import NOTE, Rows, mismatch
+from prefect_hetero.flows.preparing import PREPARE_NOTE, RowReader, mismatch_warning
 from prefect_hetero.flows.settings import (
     Cluster,
     Count,
@@ -24,16 +25,16 @@ from prefect_hetero.flows.settings import (
     Paths,
     Storage,
     StorageOptions,
-    access_to,
     ready_flow,
+    storage_arguments,
 )
 from prefect_hetero.flows.training import (
     check_settings,
-    columns_of,
-    fit,
+    column_arguments,
     folder_at,
-    output,
-    report_on,
+    output_folder,
+    train_and_save,
+    write_reports,
 )
 from prefect_hetero.inference.evaluation import evaluate
 from prefect_hetero.models.files import Folder, Latest
@@ -41,10 +42,11 @@ from prefect_hetero.models.model import Model, load_model
 from prefect_hetero.report.current import reach
 from prefect_hetero.training.xgboost.matrix import make_dmatrix
 from prefect_hetero.utils.urls import redact
+from prefect_hetero.utils.waiting import wait_until
 
 LATEST = "latest"
 _MARKER = "_SUCCESS"
-_LONGEST_PAUSE = 30
+_MAX_POLL_SECONDS = 30
 _DATE = re.compile(r"\{date(?::([^{}]+))?\}")
 
 
@@ -89,7 +91,7 @@ def retrain_flow(
         min_rows: Fail if there are fewer training rows than this.
         compare: Fail if by this metric, on the validation rows, the new model is worse than the
             current one. Leave empty not to compare.
-        tolerance: By what share of the current score the new one may be worse, such as 0.01.
+        tolerance: By what fraction of the current score the new one may be worse, such as 0.01.
         rounds: How many boosting rounds to train.
         params: XGBoost's parameters. The objective is inferred from the label if none is given.
         early_stopping_rounds: Stop after this many rounds with no better validation score.
@@ -114,53 +116,53 @@ def retrain_flow(
     day = day_of(date, flow_run.scheduled_start_time, now, timezone)
     if dated(out, day) != out or not out.strip():
         raise HeteroError("`out` must name one folder, with no {date}: it holds all days' runs.")
-    training = [dated(path, day) for path in _listed(data)]
-    validation = [dated(path, day) for path in _listed(valid)]
-    access = access_to(storage, storage_options)
-    rows = Rows(prepare, access, read_options)
+    training = [dated(path, day) for path in _as_list(data)]
+    validation = [dated(path, day) for path in _as_list(valid)]
+    credentials = storage_arguments(storage, storage_options)
+    reader = RowReader(prepare, credentials, read_options)
     get_run_logger().info("Training for %s (%s).", day, timezone)
 
-    home = folder_at(out, access)
-    # A damaged pointer is better found now than after training.
-    reach(home, _read_latest)
+    root = folder_at(out, credentials)
+    # Fail on a damaged pointer before training, not after it.
+    reach(root, _read_latest)
     if success_wait_seconds is not None:
-        daily = [path for path in validation if path not in _listed(valid)]
-        _wait_for_markers([*training, *daily], access, success_wait_seconds)
+        daily = [path for path in validation if path not in _as_list(valid)]
+        _wait_for_markers([*training, *daily], credentials, success_wait_seconds)
     this = Latest(f"runs/{day}-{now:%Y%m%dT%H%M%SZ}-{uuid4().hex[:6]}", day, now)
-    columns = columns_of(label, features, exclude, weight)
-    with output(home.child(this.folder).url, access, performance_report) as target:
-        matrix = make_dmatrix.submit(rows.submit(training), **columns)
-        held_out = rows.submit(validation) if validation else None
+    columns = column_arguments(label, features, exclude, weight)
+    with output_folder(root.child(this.folder).url, credentials, performance_report) as target:
+        matrix = make_dmatrix.submit(reader.submit(training), **columns)
+        valid_rows = reader.submit(validation) if validation else None
         if (found := matrix.result().num_row()) < min_rows:
             raise HeteroError(
                 f"Training needs {min_rows:,} rows, but {day} has {found:,}. `{LATEST}` stays as "
-                "it is. Run again once the data is whole, or lower `min_rows`."
+                "it is. Run again once the data is complete, or lower `min_rows`."
             )
-        model = fit(
+        model = train_and_save(
             matrix,
-            None if held_out is None else make_dmatrix.submit(held_out, **columns),
+            None if valid_rows is None else make_dmatrix.submit(valid_rows, **columns),
             target,
-            rows,
+            reader,
             params=params,
             rounds=rounds,
             early_stopping_rounds=early_stopping_rounds,
             resume=False,
         )
         # Another run may have finished meanwhile.
-        current, comparison = reach(home, _read_latest), None
+        current, comparison = reach(root, _read_latest), None
         if compare and current and this.follows(current):
-            rival = home.child(current.folder)
-            scoring = {"frame": held_out, "label": label, "weight": weight or None}
-            comparison = _compare(model, rival, scoring, rows, compare, tolerance)
-        report = report_on(model, target, date=str(day), comparison=comparison)
+            current_folder = root.child(current.folder)
+            scoring = {"frame": valid_rows, "label": label, "weight": weight or None}
+            comparison = _compare(model, current_folder, scoring, reader, compare, tolerance)
+        report = write_reports(model, target, date=str(day), comparison=comparison)
 
     if comparison and not comparison["passed"]:
         raise HeteroError(
             f"The new model's {compare} is {comparison['new']:.5g}, but the current one's is "
             f"{comparison['current']:.5g}, so `{LATEST}` stays as it is. The new one is in "
-            f"{target}. To take it all the same, run again with a higher `tolerance`."
+            f"{target}. To accept it anyway, run again with a higher `tolerance`."
         )
-    latest = reach(home, _advance, this)
+    latest = reach(root, _advance_latest, this)
     if latest == this:
         get_run_logger().info("`%s` now points at %s.", LATEST, target)
     else:
@@ -168,29 +170,44 @@ def retrain_flow(
     return report | {"is_latest": latest == this}
 
 
-def _listed(paths: str | list[str] | None) -> list[str]:
+def _as_list(paths: str | list[str] | None) -> list[str]:
     return [paths] if isinstance(paths, str) and paths else list(paths or ())
 
 
-def _wait_for_markers(paths: list[str], access: Mapping[str, Any], seconds: float) -> None:
-    """Look from a CPU worker, as that is where the rows will be read."""
-    deadline, client = time.monotonic() + seconds, flow_context("retrain_flow").client
+def _wait_for_markers(paths: list[str], credentials: Mapping[str, Any], seconds: float) -> None:
+    """Wait for `_SUCCESS` beside each path. All paths share the one timeout."""
+    started = time.monotonic()
     for url in dict.fromkeys(map(marker_folder, paths)):
-        folder, pause = folder_at(url, access), 0.0
-        while _MARKER not in client.submit(Folder.names, folder, pure=False).result():
-            if (left := deadline - time.monotonic()) <= 0:
-                raise HeteroError(
-                    f"There is no {_MARKER} in {folder} after {seconds:g} s, so its data may be "
-                    f"incomplete. `{LATEST}` stays as it is. Run again once the data is there."
-                )
-            if not pause:
-                get_run_logger().info("Waiting up to %.0f s for %s in %s.", left, _MARKER, folder)
-            pause = min(pause + 0.5, _LONGEST_PAUSE)
-            time.sleep(min(pause, left))
+        folder = folder_at(url, credentials)
+        if not _wait_for_marker(folder, seconds - (time.monotonic() - started)):
+            raise HeteroError(
+                f"There is no {_MARKER} in {folder} after {seconds:g} s, so its data may be "
+                f"incomplete. `{LATEST}` stays as it is. Run again once the data is there."
+            )
+
+
+def _wait_for_marker(folder: Folder, timeout: float) -> bool:
+    """Poll from a CPU worker, because that is where the rows will be read."""
+    client, polls = flow_context("retrain_flow").client, itertools.count(1)
+
+    def has_marker() -> bool:
+        return _MARKER in client.submit(Folder.names, folder, pure=False).result()
+
+    def back_off(longest: float) -> None:
+        if (poll := next(polls)) == 1:
+            get_run_logger().info("Waiting up to %.0f s for %s in %s.", timeout, _MARKER, folder)
+        time.sleep(min(0.5 * poll, longest))
+
+    return wait_until(has_marker, timeout, interval=_MAX_POLL_SECONDS, sleep=back_off)
 
 
 def _compare(
-    model: Model, rival: Folder, scoring: dict[str, Any], rows: Rows, metric: str, tolerance: float
+    model: Model,
+    current_folder: Folder,
+    scoring: dict[str, Any],
+    reader: RowReader,
+    metric: str,
+    tolerance: float,
 ) -> dict[str, Any]:
     """Score the new model and the current one on the same rows."""
 
@@ -199,35 +216,42 @@ def _compare(
 
     new = score(model)
     try:
-        current = reach(rival, load_model)
-        if warning := mismatch(current.notes.get(NOTE, ""), rows.prepare):
+        current = reach(current_folder, load_model)
+        if warning := mismatch_warning(current.notes.get(PREPARE_NOTE, ""), reader.prepare):
             get_run_logger().warning("Scoring the current model: %s", warning)
         old = score(current)
     except HeteroError as error:
         raise HeteroError(
-            f"The current model, in {rival}, cannot be scored on these validation rows: {error} "
-            f"`{LATEST}` stays as it is. To replace it unseen, run once with `compare` empty."
+            f"The current model, in {current_folder}, cannot be scored on these validation rows: "
+            f"{error} `{LATEST}` stays as it is. To replace it without a comparison, run once with "
+            "`compare` empty."
         ) from None
     get_run_logger().info("The new model's %s is %.5g; the current one's, %.5g.", metric, new, old)
     passed = is_good_enough(metric, new, old, tolerance)
-    return {"metric": metric, "new": new, "current": old, "against": str(rival), "passed": passed}
+    return {
+        "metric": metric,
+        "new": new,
+        "current": old,
+        "against": str(current_folder),
+        "passed": passed,
+    }
 
 
-def _read_latest(home: Folder) -> Latest | None:
-    if LATEST not in home.names():
+def _read_latest(root: Folder) -> Latest | None:
+    if LATEST not in root.names():
         return None
     try:
-        stored = home.read(LATEST)
+        stored = root.read(LATEST)
     except IsADirectoryError:
         stored = b""
-    return Latest.from_bytes(stored, str(home.child(LATEST)))
+    return Latest.from_bytes(stored, str(root.child(LATEST)))
 
 
-def _advance(home: Folder, this: Latest) -> Latest:
+def _advance_latest(root: Folder, this: Latest) -> Latest:
     """Point `latest` at a run, unless it points at a newer one. Return where it points."""
-    if (current := _read_latest(home)) and not this.follows(current):
+    if (current := _read_latest(root)) and not this.follows(current):
         return current
-    home.write({LATEST: this.to_bytes()})
+    root.write({LATEST: this.to_bytes()})
     return this
 
 
@@ -243,8 +267,8 @@ def day_of(
         ) from None
     day = given or scheduled.astimezone(zone).date() - datetime.timedelta(days=1)
     if day > (today := now.astimezone(zone).date()):
-        # As `latest` never moves back, a mistyped year would hold it for good.
-        raise HeteroError(f"The date {day} is still to come: in {timezone} it is {today}.")
+        # `latest` never moves to an earlier day, so a mistyped year would block all later runs.
+        raise HeteroError(f"The date {day} is in the future: in {timezone} it is {today}.")
     return day
 
 
@@ -263,7 +287,7 @@ def dated(path: str, day: datetime.date) -> str:
 
 
 def marker_folder(path: str) -> str:
-    """Return the folder in which `_SUCCESS` says that a file, folder or glob is complete.
+    """Return the folder whose `_SUCCESS` file marks a file, folder or glob as complete.
 
     >>> marker_folder("lake/day=1/*/part-*.csv"), marker_folder("a/b.csv.gz"), marker_folder("a/")
     ('lake/day=1', 'a', 'a')
@@ -276,7 +300,7 @@ def marker_folder(path: str) -> str:
 
 
 def is_good_enough(metric: str, new: float, current: float, tolerance: float) -> bool:
-    """Say whether a score is no worse than the current one, give or take a share of it."""
+    """Return whether a score is no worse than the current one, within a relative tolerance."""
     if not math.isfinite(new) or not math.isfinite(current):
         return math.isfinite(new)
     loss = current - new if metric in ("auc", "accuracy") else new - current

@@ -1,4 +1,4 @@
-"""The parameters that the ready flows share: where they run, and how they reach their data."""
+"""The parameters that the ready-made flows share: the cluster, and the storage credentials."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated, Any, ParamSpec, TypeAlias, TypeVar
@@ -22,7 +22,7 @@ from prefect_hetero.utils.urls import redact
 P = ParamSpec("P")
 R = TypeVar("R")
 
-# The form shows no editor for an optional value of the type "object", but one for an untyped one.
+# Prefect's run form has no editor for an optional "object", but has one for an untyped value.
 _AS_JSON = WithJsonSchema({"title": "JSON"})
 
 if TYPE_CHECKING:
@@ -30,22 +30,24 @@ if TYPE_CHECKING:
     Storage: TypeAlias = Block | str | None
     StorageOptions: TypeAlias = Secret[Any] | SecretDict | None
 else:
-    # The UI offers a list of saved Blocks for each type that is named here. Others pass too.
+    # The UI lists the saved Blocks of each type named here. Other Block types are accepted too.
     _Name = Annotated[str, Field(title="By name")]
-    _Offered = ExistingCluster | LocalMixedCluster | KubernetesCluster | EC2Cluster
+    _ListedInUI = ExistingCluster | LocalMixedCluster | KubernetesCluster | EC2Cluster
     # `run_deployment` sends a Block as a dict.
-    _UNDUMP = BeforeValidator(as_block)
-    Cluster = _Offered | SkipJsonSchema[Annotated[InstanceOf[ClusterBlock], _UNDUMP]] | _Name | None
-    Storage = HDFS | SkipJsonSchema[Annotated[InstanceOf[Block], _UNDUMP]] | _Name | None
-    StorageOptions = Annotated[Secret | Annotated[SecretDict, _AS_JSON] | None, _UNDUMP]
+    _FROM_DICT = BeforeValidator(as_block)
+    Cluster = (
+        _ListedInUI | SkipJsonSchema[Annotated[InstanceOf[ClusterBlock], _FROM_DICT]] | _Name | None
+    )
+    Storage = HDFS | SkipJsonSchema[Annotated[InstanceOf[Block], _FROM_DICT]] | _Name | None
+    StorageOptions = Annotated[Secret | Annotated[SecretDict, _AS_JSON] | None, _FROM_DICT]
 
 Paths = Annotated[str, Field(title="One path")] | Annotated[list[str], Field(title="Several")]
 Options = Annotated[dict[str, Any], _AS_JSON]
 Count = Annotated[int, Field(ge=1)]
 
 
-class _DiscreetFlow(Flow[P, R]):
-    """Keeps storage options, and what is secret in URLs, out of the parameters on the server."""
+class _RedactingFlow(Flow[P, R]):
+    """Keeps storage options and secrets in URLs out of the parameters stored on the server."""
 
     def serialize_parameters(self, parameters: dict[str, Any]) -> dict[str, Any]:
         # Prefect would store even a SecretDict's content.
@@ -61,19 +63,19 @@ def ready_flow(name: str) -> Callable[[Callable[P, R]], Flow[P, R]]:
     def decorate(function: Callable[P, R]) -> Flow[P, R]:
         # The rest of the docstring describes the parameters, which the UI shows in their form.
         purpose = (function.__doc__ or "").partition("\n")[0]
-        return _DiscreetFlow(function, name, description=purpose, task_runner=HeteroTaskRunner())
+        return _RedactingFlow(function, name, description=purpose, task_runner=HeteroTaskRunner())
 
     return decorate
 
 
 def check_cluster(cluster: Cluster) -> None:
-    """In a ready flow, `cluster` can have no other meaning."""
+    """Raise if `cluster` is text that names no cluster: in these flows it has no other use."""
     if isinstance(cluster, str) and cluster.strip() and not cluster_in_text(cluster.strip()):
         raise HeteroError(not_a_cluster(cluster))
 
 
-def access_to(storage: Storage, options: StorageOptions) -> dict[str, Any]:
-    """Return the arguments by which our tasks take credentials."""
+def storage_arguments(storage: Storage, options: StorageOptions) -> dict[str, Any]:
+    """Return the `storage` and `storage_options` arguments for our tasks."""
     given = options.get() if isinstance(options, Secret) else options and options.get_secret_value()
     if given and not isinstance(given, dict):
         raise HeteroError(

@@ -20,19 +20,19 @@ from prefect_hetero.flows.settings import (
     Paths,
     Storage,
     StorageOptions,
-    access_to,
     check_cluster,
     ready_flow,
+    storage_arguments,
 )
-from prefect_hetero.flows.sweep_results import PHASES, Sample, paths_for, usual_counts
+from prefect_hetero.flows.sweep_results import PHASES, Sample, default_counts, paths_for
 from prefect_hetero.flows.sweep_trials import (
     LABEL,
     generate_rows,
-    most_workers,
-    take_workers,
+    max_gpu_workers,
+    select_workers,
     time_trial,
 )
-from prefect_hetero.flows.training import output
+from prefect_hetero.flows.training import output_folder
 from prefect_hetero.models.files import Folder
 from prefect_hetero.placement.context import PlacementContext
 from prefect_hetero.report.current import reach
@@ -60,10 +60,10 @@ def sweep_flow(
     """Time loading, fitting and predicting for each number of GPU workers.
 
     Args:
-        out: The folder or URL for `samples.csv`, which is added to, and the plot.
+        out: The folder or URL for `samples.csv`, which is appended to, and the plot.
         workers: The numbers of GPU workers. Leave empty for 1, 2, 4 and so on, up to all.
         estimator: What to fit.
-        grow: Let the data grow with the workers, and not stay fixed.
+        grow: Grow the data with the number of workers (weak scaling) instead of keeping it fixed.
         repeats: How many trials to record for each number.
         warmups: How many trials to run before those.
         trees: The boosting rounds, or the forest's trees.
@@ -83,51 +83,51 @@ def sweep_flow(
     check_cluster(cluster)
     if bool(data) != bool(label):
         raise HeteroError("Your own `data` and its `label` go together. Give both, or neither.")
-    access, taken = access_to(storage, storage_options), list[Sample]()
-    with output(out, access, performance_report=False) as target:
+    credentials, samples = storage_arguments(storage, storage_options), list[Sample]()
+    with output_folder(out, credentials, performance_report=False) as target:
         reach(target, _append, [])
         context = flow_context("A sweep")
-        counts = _counts(workers, most_workers(context))
+        counts = _counts(workers, max_gpu_workers(context))
         if data:
             paths = [data] if isinstance(data, str) else data
             source = ", ".join(paths[:3]) + ", ..." * (len(paths) > 3)
         else:
             format = format or "parquet"
             source, copies = f"generated {format}", counts[0] if grow else 1
-            paths = _generate(target, copies, rows, features, format, access)
+            paths = _generate(target, copies, rows, features, format, credentials)
         chosen = {n: paths_for(paths, n, counts[0]) if grow else paths for n in counts}
         job = {"estimator": estimator, "trees": trees, "max_depth": max_depth}
-        about: dict[str, Any] = {"data": source, "scaling": "growing" if grow else "fixed", **job}
-        trial = {"reading": {"format": format, **access}, "label": label or LABEL, **job}
+        common: dict[str, Any] = {"data": source, "scaling": "growing" if grow else "fixed", **job}
+        trial = {"reading": {"format": format, **credentials}, "label": label or LABEL, **job}
         try:
-            for found in _trials(context, chosen, trial, warmups, repeats):
+            for measured in _trials(context, chosen, trial, warmups, repeats):
                 now = datetime.now(UTC).isoformat(timespec="seconds")
-                taken.append(Sample(sweep=str(flow_run.id), time=now, **about, **found))
-                reach(target, _append, taken[-1:], sweep_results.page(taken))
+                samples.append(Sample(sweep=str(flow_run.id), time=now, **common, **measured))
+                reach(target, _append, samples[-1:], sweep_results.page(samples))
         finally:
-            if taken:
-                text, key = sweep_results.markdown(taken), "scaling-sweep"
-                create_markdown_artifact(text, key, _sync=True)  # type: ignore[call-arg]
-    return [asdict(sample) for sample in taken]
+            if samples:
+                text, key = sweep_results.markdown(samples), "scaling-sweep"
+                create_markdown_artifact(text, key)
+    return [asdict(sample) for sample in samples]
 
 
-def _counts(given: list[int] | None, most: int) -> list[int]:
-    """Order the counts from the largest, so that a pool which cannot be had fails early."""
-    counts = sorted(set(given or usual_counts(most)), reverse=True)
-    if counts[0] > most:
+def _counts(given: list[int] | None, maximum: int) -> list[int]:
+    """Order the worker counts from the largest, so that an unattainable size fails early."""
+    counts = sorted(set(given or default_counts(maximum)), reverse=True)
+    if counts[0] > maximum:
         raise HeteroError(
-            f"The sweep asks for {counts[0]} GPU workers, but this cluster can have {most}. Ask "
+            f"The sweep asks for {counts[0]} GPU workers, but this cluster can have {maximum}. Ask "
             "for fewer, start more, or raise max_gpu_workers in the cluster's Block."
         )
     return counts
 
 
 def _generate(
-    target: Folder, copies: int, rows: int, features: int, format: str, access: dict[str, Any]
+    target: Folder, copies: int, rows: int, features: int, format: str, credentials: dict[str, Any]
 ) -> list[str]:
     paths = [target.child(f"generated/{rows}x{features}-{format}-{n}").url for n in range(copies)]
     written = [
-        generate_rows.submit(path, rows, features, seed, format=format, **access)
+        generate_rows.submit(path, rows, features, seed, format=format, **credentials)
         for seed, path in enumerate(paths)
     ]
     for each in written:
@@ -142,24 +142,26 @@ def _trials(
     warmups: int,
     repeats: int,
 ) -> Iterator[dict[str, Any]]:
-    """Run every trial, and yield what was found in those that are not warm-ups."""
+    """Run every trial, and yield the measurements of those that are not warm-ups."""
     total, done = len(paths) * (warmups + repeats), 0
-    with ProgressReporter(context, "Sweep", total) as meter:
+    with ProgressReporter(context, "Sweep", total) as progress:
         for count, chosen in paths.items():
-            pool, facts = take_workers(context, count)
+            pool, description = select_workers(context, count)
             for repeat in range(1 - warmups, repeats + 1):
-                found = time_trial.submit(chosen, pool=pool, workers=count, **trial).result()
+                measured = time_trial.submit(chosen, pool=pool, workers=count, **trial).result()
                 if repeat > 0:
-                    yield {**facts, **found, "repeat": repeat}
-                meter.update(done := done + 1)
-                times = ", ".join(f"{phase} {found[f'{phase}_seconds']:.2f} s" for phase in PHASES)
+                    yield {**description, **measured, "repeat": repeat}
+                progress.update(done := done + 1)
+                times = ", ".join(
+                    f"{phase} {measured[f'{phase}_seconds']:.2f} s" for phase in PHASES
+                )
                 note = f"on {count} GPU worker{'s' * (count > 1)}{', warm-up' * (repeat < 1)}"
                 with context.entered():
                     log_notice(f"Trial {done} of {total} ({note}): {times}.")
 
 
 def _append(target: Folder, new: list[Sample], page: str = "") -> None:
-    """Replace the file whole, so that no interruption can leave half a line."""
+    """Append by replacing the whole file, so that an interruption leaves no partial line."""
     earlier = b""
     with suppress(FileNotFoundError):
         earlier = target.read(sweep_results.SAMPLES_FILE)

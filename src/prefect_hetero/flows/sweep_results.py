@@ -17,19 +17,19 @@ from prefect_hetero.report.text import (
     count,
     html_table,
     markdown_table,
-    plain,
+    sanitize,
 )
 
 SAMPLES_FILE = "samples.csv"
 PLOT_FILE = "sweep.html"
 PHASES = ("load", "fit", "predict")
 _FORMAT_VERSION = 1
-_NAMES = {"xgboost": "XGBoost", "forest": "A random forest"}
+_ESTIMATOR_NAMES = {"xgboost": "XGBoost", "forest": "A random forest"}
 
 
 @dataclass(frozen=True)
 class Sample:
-    """One timed trial, and a line of the file."""
+    """One timed trial: a line of `samples.csv`."""
 
     sweep: str
     time: str
@@ -53,14 +53,14 @@ class Sample:
 
 @dataclass(frozen=True)
 class Interval:
-    """A mean, and the margin of its 95% confidence interval, which one value does not have."""
+    """A mean, and the margin of its 95% confidence interval (None for a single value)."""
 
     mean: float
     margin: float | None
 
     @classmethod
     def of(cls, values: Sequence[float]) -> "Interval":
-        """Use Student's t, as the samples are few.
+        """Compute the interval with Student's t distribution, because there are few samples.
 
         >>> print(Interval.of([1, 2, 3]), "|", Interval.of([2]))
         2.00 ± 2.48 | 2.00
@@ -77,31 +77,31 @@ class Interval:
         return f"{self.mean:.2f}" + ("" if self.margin is None else f" ± {self.margin:.2f}")
 
 
-def usual_counts(most: int) -> list[int]:
-    """Double the workers up to the whole pool.
+def default_counts(maximum: int) -> list[int]:
+    """Return the powers of two up to the size of the pool, and that size.
 
     >>> usual_counts(1), usual_counts(4), usual_counts(6)
     ([1], [1, 2, 4], [1, 2, 4, 6])
     """
-    return sorted({most, *(2**power for power in range(most.bit_length()))})
+    return sorted({maximum, *(2**power for power in range(maximum.bit_length()))})
 
 
-def paths_for(paths: Sequence[str], count: int, most: int) -> list[str]:
+def paths_for(paths: Sequence[str], count: int, maximum: int) -> list[str]:
     """Return the paths that `count` workers read, when the data grows with the workers.
 
     >>> paths_for(["a", "b", "c", "d", "e"], count=1, most=2)
     ['a', 'b']
     """
-    if len(paths) < most:
+    if len(paths) < maximum:
         raise HeteroError(
-            f"For the data to grow to {most} workers, it must be given as at least {most} paths of "
-            f"about the same size, not as {len(paths)}. List the files one by one."
+            f"For the data to grow to {maximum} workers, it must be given as at least {maximum} "
+            f"paths of about the same size, not as {len(paths)}. List the files one by one."
         )
-    return list(paths[: len(paths) // most * count])
+    return list(paths[: len(paths) // maximum * count])
 
 
 def appended(earlier: bytes, samples: Iterable[Sample], where: str) -> bytes:
-    """Return a file's content with more samples. Refuse a file that is not ours."""
+    """Return a file's content with samples appended. Raise if it has other columns."""
     header = ["format_version", *(field.name for field in fields(Sample))]
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
@@ -120,7 +120,7 @@ def appended(earlier: bytes, samples: Iterable[Sample], where: str) -> bytes:
 
 
 def intervals(samples: Sequence[Sample], phase: str) -> dict[int, Interval]:
-    """Return a phase's seconds by the number of GPU workers, in rising order."""
+    """Return a phase's seconds by the number of GPU workers, in ascending order."""
     return {
         count: Interval.of(
             [getattr(each, f"{phase}_seconds") for each in samples if each.gpu_workers == count]
@@ -130,10 +130,10 @@ def intervals(samples: Sequence[Sample], phase: str) -> dict[int, Interval]:
 
 
 def _cell(value: object) -> object:
-    """A spreadsheet must not take text for a formula."""
+    """Escape text that a spreadsheet would interpret as a formula."""
     if not isinstance(value, str):
         return value
-    text = plain(value)
+    text = sanitize(value)
     return "'" * text.lstrip().startswith(("=", "+", "-", "@")) + text
 
 
@@ -141,8 +141,8 @@ def caption(samples: Sequence[Sample]) -> str:
     first, hardware = samples[0], dict.fromkeys(each.hardware for each in samples)
     data = "the same data" if first.scaling == "fixed" else "data that grows with the workers"
     return (
-        f"{_NAMES[first.estimator]} with {count(first.trees, 'tree')} of depth {first.max_depth}, "
-        f"on {data} ({first.data}). Hardware: {'; '.join(hardware)}. "
+        f"{_ESTIMATOR_NAMES[first.estimator]} with {count(first.trees, 'tree')} of depth "
+        f"{first.max_depth}, on {data} ({first.data}). Hardware: {'; '.join(hardware)}. "
         f"Times are means in seconds with 95% confidence intervals."
     )
 
@@ -150,14 +150,14 @@ def caption(samples: Sequence[Sample]) -> str:
 def table(samples: Sequence[Sample]) -> tuple[list[str], list[list[str]]]:
     by_phase, rows = [intervals(samples, phase) for phase in PHASES], []
     for workers in by_phase[0]:
-        taken = [each for each in samples if each.gpu_workers == workers]
+        group = [each for each in samples if each.gpu_workers == workers]
         times = [str(phase[workers]) for phase in by_phase]
-        rows.append([str(workers), f"{taken[0].rows:,}", str(len(taken)), *times])
+        rows.append([str(workers), f"{group[0].rows:,}", str(len(group)), *times])
     return ["GPU workers", "Rows", "Samples", *map(str.capitalize, PHASES)], rows
 
 
-def pictures(samples: Sequence[Sample]) -> dict[str, str]:
-    axis = "GPU workers" if samples[0].device == "cuda" else "GPU-pool workers, with no card"
+def chart_svgs(samples: Sequence[Sample]) -> dict[str, str]:
+    axis = "GPU workers" if samples[0].device == "cuda" else "GPU-pool workers, with no GPU"
     return {
         phase: interval_curve(
             f"Seconds to {phase}",
@@ -169,7 +169,7 @@ def pictures(samples: Sequence[Sample]) -> dict[str, str]:
 
 
 def markdown(samples: Sequence[Sample]) -> str:
-    encoded = {phase: base64.b64encode(svg.encode()) for phase, svg in pictures(samples).items()}
+    encoded = {phase: base64.b64encode(svg.encode()) for phase, svg in chart_svgs(samples).items()}
     images = [
         f"![Seconds to {phase}](data:image/svg+xml;base64,{svg.decode()})"
         for phase, svg in encoded.items()
@@ -180,7 +180,7 @@ def markdown(samples: Sequence[Sample]) -> str:
 def page(samples: Sequence[Sample]) -> str:
     body = [
         f"<h1>Scaling sweep</h1><p>{as_html(caption(samples))}</p>",
-        f'<div class="grid">{"".join(pictures(samples).values())}</div>',
+        f'<div class="grid">{"".join(chart_svgs(samples).values())}</div>',
         f'<h2>Seconds</h2><div class="box">{html_table(*table(samples))}</div>',
     ]
     return as_page("Scaling sweep", body)

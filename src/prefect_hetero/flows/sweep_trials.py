@@ -39,7 +39,7 @@ _FILE_VALUES = 2**22
 @task(tags=["cpu"], cache_policy=NO_CACHE, persist_result=False)
 @builtin
 def generate_rows(path: str, rows: int, features: int, seed: int, **options: Any) -> None:
-    """Write a folder of normally distributed features, and a label of 0 and 1 that follows them."""
+    """Write a folder of normally distributed features, and a 0/1 label that depends on them."""
     sizes = even(rows, min(-(-rows * features // _FILE_VALUES), rows))
     files = [(size, features, seed, number) for number, size in enumerate(sizes)]
     frame = dd.from_map(_file, files, meta=_file((0, features, seed, 0)))
@@ -55,27 +55,30 @@ def _file(plan: tuple[int, int, int, int]) -> pd.DataFrame:
     return pd.DataFrame({**columns, LABEL: (score > 0).astype("int8")})
 
 
-def most_workers(context: PlacementContext) -> int:
+def max_gpu_workers(context: PlacementContext) -> int:
     """Return how many GPU workers the cluster has, or can have."""
     if (limits := limits_of(context, "gpu")) and limits.maximum:
         return max(limits.maximum * limits.workers, len(context.workers(GPU_POOL)))
     return len(wait_for_pool(context.using(GPU_POOL), "The sweep"))
 
 
-def take_workers(context: PlacementContext, count: int) -> tuple[Resources, dict[str, Any]]:
-    """Scale the GPU pool or else choose among it. Return the pool, and what a sample says of it."""
+def select_workers(context: PlacementContext, count: int) -> tuple[Resources, dict[str, Any]]:
+    """Scale the GPU pool to `count` workers, or choose that many if it cannot scale.
+
+    Returns the resources that select those workers, and the `Sample` fields that describe them.
+    """
     limits = limits_of(context, "gpu")
     if limits and limits.maximum:
         set_size(context, "gpu", min(-(-count // limits.workers), limits.maximum))
     workers = wait_for_pool(context.using(GPU_POOL), "The sweep", count)
     addresses = [worker.address for worker in workers[:count]]
     kinds = set(context.client.run(_hardware, workers=addresses).values())
-    facts = {
+    description = {
         "hardware": " and ".join(sorted(kinds)),
         "pool": "whole" if len(workers) == count else "subset",
         "gpu_workers": count,
     }
-    return {**GPU_POOL, **subset(context, addresses)}, facts
+    return {**GPU_POOL, **subset(context, addresses)}, description
 
 
 @task(tags=["gpu"], cache_policy=NO_CACHE, persist_result=False)
@@ -90,7 +93,7 @@ def time_trial(
     pool: Resources,
     workers: int,
 ) -> dict[str, Any]:
-    """Return each phase's seconds. One task does it all, so that Prefect's own time is left out."""
+    """Time each phase. All run in one task, so that Prefect's overhead is not measured."""
     context = require_context("A sweep")
     readers = context.using(CPU_POOL)
     with context.using(pool).entered():
@@ -109,17 +112,18 @@ def time_trial(
 
         del matrix
         with readers.entered():
-            held = frame.persist()
-            _count_rows(held)
+            persisted = frame.persist()
+            _count_rows(persisted)
         ready = time.perf_counter()
-        rows = _count_rows(predict.fn(model, pin(held, readers.annotation)))
+        rows = _count_rows(predict.fn(model, pin(persisted, readers.annotation)))
         predicted = time.perf_counter()
     if len(context.workers(pool)) < workers:
-        raise PlacementError("A GPU worker was lost during a trial, so its times are void.")
-    if rows != internals_of(model).metadata.rows:
-        raise HeteroError("The data changed during a trial, so its times are void.")
+        raise PlacementError("A GPU worker was lost during a trial, so its times are invalid.")
+    metadata = internals_of(model).metadata
+    if rows != metadata.rows:
+        raise HeteroError("The data changed during a trial, so its times are invalid.")
     return {
-        "device": internals_of(model).metadata.device,
+        "device": metadata.device,
         "cpu_workers": len(context.workers(CPU_POOL)),
         "rows": rows,
         "features": len(model.features),
@@ -129,8 +133,8 @@ def time_trial(
     }
 
 
-def _count_rows(frame: Any) -> int:
-    """Compute every partition. `len` would let Dask skip that."""
+def _count_rows(frame: dd.DataFrame) -> int:
+    """Count rows by computing every partition. With `len`, Dask would optimize that away."""
     return int(frame.map_partitions(_rows_of, meta=(None, "int64")).sum().compute())
 
 

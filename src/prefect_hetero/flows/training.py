@@ -8,12 +8,13 @@ from uuid import uuid4
 
 from distributed import get_worker
 from distributed.comm import get_address_host
+from prefect.futures import PrefectFuture
 
 from prefect_hetero.clusters.versions import run_on_workers
 from prefect_hetero.diagnostics.progress import warn
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.execution.session import flow_context
-from prefect_hetero.flows.preparing import NOTE, Rows
+from prefect_hetero.flows.preparing import PREPARE_NOTE, RowReader
 from prefect_hetero.flows.settings import (
     Cluster,
     Count,
@@ -21,9 +22,9 @@ from prefect_hetero.flows.settings import (
     Paths,
     Storage,
     StorageOptions,
-    access_to,
     check_cluster,
     ready_flow,
+    storage_arguments,
 )
 from prefect_hetero.models.files import Folder
 from prefect_hetero.models.model import Model
@@ -72,7 +73,7 @@ def train_flow(
         features: The columns to predict from. Leave empty for all the others.
         exclude: Columns that are not features.
         weight: The column of row weights.
-        resume: Go on from the checkpoint that an interrupted run left in the output folder.
+        resume: Resume from the checkpoint that an interrupted run left in the output folder.
         cluster: A cluster Block, or its "type-slug/name". Leave empty to use this machine.
         storage: The Block with the store's credentials, or its "type-slug/name".
         storage_options: Further options for the store, as fsspec takes them. Keep any that are
@@ -85,49 +86,56 @@ def train_flow(
         The content of `report.json`.
     """
     check_settings(cluster, params, early_stopping_rounds, valid)
-    access = access_to(storage, storage_options)
-    rows = Rows(prepare, access, read_options)
-    columns = columns_of(label, features, exclude, weight)
-    with output(out, access, performance_report) as target:
-        model = fit(
-            make_dmatrix.submit(rows.submit(data), **columns),
-            make_dmatrix.submit(rows.submit(valid), **columns) if valid else None,
+    credentials = storage_arguments(storage, storage_options)
+    reader = RowReader(prepare, credentials, read_options)
+    columns = column_arguments(label, features, exclude, weight)
+    with output_folder(out, credentials, performance_report) as target:
+        model = train_and_save(
+            make_dmatrix.submit(reader.submit(data), **columns),
+            make_dmatrix.submit(reader.submit(valid), **columns) if valid else None,
             target,
-            rows,
+            reader,
             params=params,
             rounds=rounds,
             early_stopping_rounds=early_stopping_rounds,
             resume=resume,
         )
-        return report_on(model, target)
+        return write_reports(model, target)
 
 
-def check_settings(cluster: Cluster, params: Any, early_stopping: int | None, valid: Any) -> None:
-    """Refuse what can be refused before a cluster has started."""
+def check_settings(
+    cluster: Cluster, params: Options | None, early_stopping: int | None, valid: Paths | None
+) -> None:
+    """Validate the settings that can be checked before a cluster starts."""
     check_cluster(cluster)
     check_parameters(params or {})
     if early_stopping and not valid:
         raise HeteroError("Early stopping needs validation data. Give it as `valid`.")
 
 
-def columns_of(label: str, features: Any, exclude: Any, weight: str | None) -> dict[str, Any]:
-    """Return `make_dmatrix`'s arguments. An empty field of a form means that none was given."""
+def column_arguments(
+    label: str, features: list[str] | None, exclude: list[str] | None, weight: str | None
+) -> dict[str, Any]:
+    """Return `make_dmatrix`'s arguments. An empty field in the UI's form counts as not given."""
     chosen = {"features": features or None, "exclude": exclude or (), "weight": weight or None}
     return {"label": label, **chosen}
 
 
-def folder_at(url: str, access: Mapping[str, Any]) -> Folder:
+def folder_at(url: str, credentials: Mapping[str, Any]) -> Folder:
+    """Return a folder, with a relative path resolved against the flow's working folder."""
     with flow_context("A ready flow").entered():
-        return Folder(url, Store(**access))
+        return Folder(url, Store(**credentials))
 
 
 @contextmanager
-def output(url: str, access: Mapping[str, Any], performance_report: bool) -> Iterator[Folder]:
-    """Give the folder for a model, once it is known that it can be written."""
+def output_folder(
+    url: str, credentials: Mapping[str, Any], performance_report: bool
+) -> Iterator[Folder]:
+    """Yield the output folder, after checking that it is writable."""
     if not url.strip():
         raise HeteroError("`out` is empty. Name a folder or URL for the model.")
-    target = folder_at(url, access)
-    reach(target, _claim)
+    target = folder_at(url, credentials)
+    reach(target, _check_writable)
     with ExitStack() as stack:
         if is_local(target.url):
             stack.callback(_remove_if_empty, target.child("checkpoints"), target)
@@ -140,56 +148,63 @@ def output(url: str, access: Mapping[str, Any], performance_report: bool) -> Ite
         yield target
 
 
-def fit(matrix: Any, valid: Any, target: Folder, rows: Rows, resume: bool, **options: Any) -> Model:
+def train_and_save(
+    matrix: PrefectFuture[Any],
+    valid: PrefectFuture[Any] | None,
+    target: Folder,
+    reader: RowReader,
+    resume: bool,
+    **options: Any,
+) -> Model:
     """Train a model, and save it."""
     checkpoint = target.child("checkpoints")
     model: Model = train_xgboost.submit(
         matrix,
         evals=None if valid is None else {"valid": valid},
-        checkpoint=checkpoint.url if _workers_see(target, resume) else None,
+        checkpoint=checkpoint.url if _workers_can_write(target, resume) else None,
         storage=target.store,
         resume=resume,
         **options,
     ).result()
-    if rows.prepare:
-        model.notes[NOTE] = rows.prepare
+    if reader.prepare:
+        model.notes[PREPARE_NOTE] = reader.prepare
     reach(target, _save, model, checkpoint)
     return model
 
 
-def report_on(model: Model, target: Folder, **more: Any) -> dict[str, Any]:
+def write_reports(model: Model, target: Folder, **more: Any) -> dict[str, Any]:
     figures = {"model": str(target), **model_figures(model), **more}
     report = write_figures(target, figures)
     publish_card(report)
     return report
 
 
-def _claim(target: Folder) -> None:
+def _check_writable(target: Folder) -> None:
     target.write({".writable": b""})
     target.remove([".writable"])
 
 
 def _remove_if_empty(*folders: Folder) -> None:
-    """A failed run leaves no folder that looks like a result."""
+    """Remove empty folders, so that a failed run leaves nothing that looks like a result."""
     for folder in folders:
         with suppress(OSError):
             os.rmdir(folder.url)
 
 
-def _workers_see(target: Folder, resume: bool) -> bool:
-    """Say whether checkpoints can go to the folder. Otherwise they stay in the cluster."""
+def _workers_can_write(target: Folder, resume: bool) -> bool:
+    """Return whether checkpoints can be written to the folder. If not, they stay in the cluster."""
     if not is_local(target.url):
         return True
     context = flow_context("A ready flow")
-    # Another host may have a folder of its own under the same path.
+    # Another host may have a different folder at the same path, so look for a unique file.
     target.write({(token := f".seen-{uuid4().hex}"): b""})
     try:
-        blind = _hosts_without(target.child(token).url, context)
+        unable = _hosts_without_access(target.child(token).url, context)
     finally:
         target.remove([token])
-    if not blind:
+    if not unable:
         return True
-    found = f"those on {', '.join(blind)} cannot write to that folder, or do not answer"
+    found = f"those on {', '.join(unable)} cannot write to that folder, or do not answer"
     remedy = "Give a URL or a shared folder as the output."
     if resume:
         raise HeteroError(
@@ -203,16 +218,16 @@ def _workers_see(target: Folder, resume: bool) -> bool:
     return False
 
 
-def _hosts_without(path: str, context: PlacementContext) -> list[str]:
+def _hosts_without_access(path: str, context: PlacementContext) -> list[str]:
     """Return the hosts whose CPU workers are not known to be able to write to a file."""
     workers = [worker.address for worker in context.workers(CPU_POOL)]
     answers = run_on_workers(context.client, os.access, path, os.W_OK, workers=workers)
     if not answers:
         # The pool is still empty, or busy. A Dask task waits for a worker, and makes the pool grow.
         answers = dict([context.client.submit(_can_write, path, pure=False).result()])
-    # A worker that is too busy to answer sees what the others on its host see.
-    silent = {*map(get_address_host, workers)} - {*map(get_address_host, answers)}
-    return sorted(silent | {get_address_host(at) for at, can in answers.items() if not can})
+    # A worker that is too busy to answer is assumed to have the same access as others on its host.
+    unanswered = {*map(get_address_host, workers)} - {*map(get_address_host, answers)}
+    return sorted(unanswered | {get_address_host(at) for at, can in answers.items() if not can})
 
 
 def _can_write(path: str) -> tuple[str, bool]:

@@ -1,1 +1,1 @@
-"""Where the work of a run went."""
+"""The reports of a run: the placement table, the model card and the HTML page."""

@@ -1,4 +1,7 @@
-"""Pictures as SVG text. A plotting library would take longer to import than a small run. No I/O."""
+"""Charts as SVG text. No I/O.
+
+They are drawn here because importing a plotting library would take longer than a small run.
+"""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,8 +16,8 @@ POOL_COLOURS = {"cpu": "#2563eb", "gpu": "#16a34a"}
 _SERIES_COLOURS = ("#2563eb", "#ea580c", "#16a34a", "#9333ea", "#64748b")
 _WIDTH, _WIDE = 560, 1120
 _ROW = 22
-_MOST_POINTS = 400
-_MOST_LANES = 30
+_MAX_POINTS = 400
+_MAX_LANES = 30
 
 
 @dataclass(frozen=True)
@@ -31,15 +34,15 @@ class _Scale:
         return round(self.start + share * (self.stop - self.start), 1)
 
 
-def ticks(low: float, high: float, least_step: float = 0) -> list[float]:
-    """Return about five round numbers between two others.
+def ticks(low: float, high: float, min_step: float = 0) -> list[float]:
+    """Return about five round tick values between `low` and `high`.
 
-    >>> ticks(0, 100), ticks(0.71, 0.84), ticks(1, 3, least_step=1)
+    >>> ticks(0, 100), ticks(0.71, 0.84), ticks(1, 3, min_step=1)
     ([0, 20, 40, 60, 80, 100], [0.75, 0.8], [1, 2, 3])
     """
     if not 1e-12 < high - low < math.inf:
         return [low]
-    rough = max((high - low) / 6, least_step)
+    rough = max((high - low) / 6, min_step)
     unit = 10 ** math.floor(math.log10(rough))
     step = next(unit * times for times in (1, 2, 5, 10) if unit * times >= rough)
     first, last = math.ceil(low / step), math.floor(high / step)
@@ -63,7 +66,7 @@ def learning_curve(metric: str, by_set: Mapping[str, Sequence[float]], best: int
     legend = float(x.stop)
     for index, (name, values) in reversed(list(enumerate(by_set.items()))):
         colour = _SERIES_COLOURS[index % len(_SERIES_COLOURS)]
-        shown = sorted({*range(0, len(values), len(values) // _MOST_POINTS + 1), len(values) - 1})
+        shown = sorted({*range(0, len(values), len(values) // _MAX_POINTS + 1), len(values) - 1})
         points = [(x(i + 1), y(values[i])) for i in shown if math.isfinite(values[i])]
         path = " ".join(f"{a},{b}" for a, b in points)
         parts += [f'<polyline points="{path}" fill="none" stroke="{colour}" stroke-width="2"/>']
@@ -74,7 +77,7 @@ def learning_curve(metric: str, by_set: Mapping[str, Sequence[float]], best: int
 
 
 def interval_curve(title: str, axis: str, points: Mapping[int, tuple[float, float]]) -> str:
-    """Draw a mean for each of some counts, with a bar of its margin above and below."""
+    """Draw a line through means with error bars. `points` maps each x to a mean and a margin."""
     highest, pad = max(map(sum, points.values())), (max(points) - min(points)) / 16
     x = _Scale(min(points) - pad, max(points) + pad, 64, _WIDTH - 20)
     y, colour = _Scale(0, highest * 1.05 or 1, 236, 44), _SERIES_COLOURS[0]
@@ -135,25 +138,25 @@ def _task_lanes(report: PlacementReport) -> list[_Lane]:
     for row in report.tasks:
         if row.worker:
             lanes.setdefault((row.task, row.pool), []).append((row.start, row.start + row.seconds))
-    return _folded([(*key, spans) for key, spans in lanes.items()], "")
+    return _limit_lanes([(*key, spans) for key, spans in lanes.items()], "")
 
 
 def _worker_lanes(report: PlacementReport) -> Iterator[tuple[str, list[_Lane]]]:
     for pool in POOL_COLOURS:
         if lanes := [(each.name, pool, each.busy) for each in report.workers if each.pool == pool]:
-            yield f"{pool.upper()} pool", _folded(lanes, pool)
+            yield f"{pool.upper()} pool", _limit_lanes(lanes, pool)
 
 
-def _folded(lanes: list[_Lane], pool: str) -> list[_Lane]:
-    if len(lanes) <= _MOST_LANES:
+def _limit_lanes(lanes: list[_Lane], pool: str) -> list[_Lane]:
+    if len(lanes) <= _MAX_LANES:
         return lanes
-    rest = lanes[_MOST_LANES - 1 :]
+    rest = lanes[_MAX_LANES - 1 :]
     spans = [span for lane in rest for span in lane[2]]
-    return [*lanes[: _MOST_LANES - 1], (f"{len(rest):,} others", pool, spans)]
+    return [*lanes[: _MAX_LANES - 1], (f"{len(rest):,} others", pool, spans)]
 
 
 def _svg(width: int, height: int, parts: list[str]) -> str:
-    # With a ground of its own, a picture is readable in the UI's dark theme too.
+    # The opaque background keeps a chart readable in the UI's dark theme.
     return (
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" role="img" '
         f'viewBox="0 0 {width} {height}" font-family="system-ui, sans-serif" font-size="12">'

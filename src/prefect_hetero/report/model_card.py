@@ -1,4 +1,4 @@
-"""The model card: what a model is and how good, in figures and pictures. No I/O."""
+"""The model card: a model's parameters, metrics, learning curves and importance. No I/O."""
 
 import base64
 import json
@@ -6,38 +6,38 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from prefect_hetero.report import charts
-from prefect_hetero.report.text import as_markdown, count, markdown_table, plain
+from prefect_hetero.report.text import as_markdown, count, markdown_table, sanitize
 
 if TYPE_CHECKING:
+    import xgboost
+
     from prefect_hetero.models.model import Model
 
 Figures = Mapping[str, Any]
 Table = tuple[list[str], list[list[str]]]
 
-_MOST_BARS = 12
+_MAX_BARS = 12
 
 
 def model_figures(model: "Model") -> dict[str, Any]:
     """Return the part of `report.json` that describes a model."""
+    # Imported here, so that a report without a model does not import XGBoost.
     from prefect_hetero.models.history import to_json
     from prefect_hetero.models.model import internals_of
 
-    booster, recipe, history = (
-        getattr(model, "booster", None),
-        internals_of(model).metadata,
-        to_json(model.history),
-    )
+    booster: xgboost.Booster | None = getattr(model, "booster", None)
+    metadata, history = internals_of(model).metadata, to_json(model.history)
     rounds = booster.num_boosted_rounds() if booster is not None else 0
     best = int(booster.attr("best_iteration") or rounds - 1) if booster is not None else None
     # Counted from the end, as the history of a continued model may lack its first rounds.
     last = 1 if best is None else rounds - best
     return {
-        "label": recipe.label,
-        "rows": recipe.rows,
+        "label": metadata.label,
+        "rows": metadata.rows,
         "features": len(model.features),
-        "parameters": recipe.parameters,
+        "parameters": metadata.parameters,
         "notes": dict(model.notes),
-        "device": recipe.device,
+        "device": metadata.device,
         "rounds": rounds,
         "best_iteration": best,
         "metrics": {
@@ -49,14 +49,14 @@ def model_figures(model: "Model") -> dict[str, Any]:
     }
 
 
-def _importance(booster: Any, features: list[str]) -> dict[str, float]:
+def _importance(booster: "xgboost.Booster", features: list[str]) -> dict[str, float]:
     """Return each feature's share of the total gain, or of a linear model's weights."""
     linear = json.loads(booster.save_config())["learner"]["gradient_booster"]["name"] == "gblinear"
     scores = booster.get_score(importance_type="weight" if linear else "total_gain")
-    inner = booster.feature_names or [f"f{index}" for index in range(len(features))]
+    booster_names = booster.feature_names or [f"f{index}" for index in range(len(features))]
     sizes = {
         name: sum(map(abs, score if isinstance(score, list) else [score]))
-        for name, key in zip(features, inner, strict=True)
+        for name, key in zip(features, booster_names, strict=True)
         if (score := scores.get(key))
     }
     total = sum(sizes.values())
@@ -66,7 +66,7 @@ def _importance(booster: Any, features: list[str]) -> dict[str, float]:
 
 
 def summary(figures: Figures) -> str:
-    """Say in a sentence what a model is."""
+    """Describe a model in one sentence."""
     text = f"Predicts {figures['label']} from " if figures["label"] else "A model of "
     text += count(figures["features"], "feature")
     if figures["rows"]:
@@ -80,7 +80,7 @@ def summary(figures: Figures) -> str:
 
 
 def tables(figures: Figures) -> dict[str, Table]:
-    """Return the card's tables by heading, less the empty ones."""
+    """Return the model card's non-empty tables by heading."""
     metrics = [
         [name, metric, f"{float(value):.5g}"]
         for name, by in figures["metrics"].items()
@@ -102,25 +102,25 @@ def tables(figures: Figures) -> dict[str, Table]:
     return {heading: table for heading, table in every.items() if table[1]}
 
 
-def pictures(figures: Figures) -> dict[str, str]:
+def chart_svgs(figures: Figures) -> dict[str, str]:
     """Return a learning curve for each metric, and the feature importance, as SVG by name."""
     curves: dict[str, dict[str, list[float]]] = {}
     for name, by in figures["history"].items():
         for metric, values in by.items():
             if values:
                 curves.setdefault(metric, {})[name] = [float(value) for value in values]
-    drawn = {}
+    svgs = {}
     for metric, by_set in curves.items():
         earlier = figures["rounds"] - max(map(len, by_set.values()))
         best = figures["best_iteration"] - earlier if figures["rounds"] else None
-        drawn[f"Learning curve of {plain(metric)}"] = charts.learning_curve(metric, by_set, best)
-    if top := list(figures["importance"].items())[:_MOST_BARS]:
-        drawn["Feature importance"] = charts.importance_bars(dict(top))
-    return drawn
+        svgs[f"Learning curve of {sanitize(metric)}"] = charts.learning_curve(metric, by_set, best)
+    if top := list(figures["importance"].items())[:_MAX_BARS]:
+        svgs["Feature importance"] = charts.importance_bars(dict(top))
+    return svgs
 
 
 def card_markdown(figures: Figures) -> str:
-    """Write the card with its pictures inside, as the UI cannot reach the model's folder."""
+    """Render the model card with its charts inline, as the UI cannot read the model's folder."""
     sections = {
         heading: f"### {heading}\n\n{markdown_table(*table)}"
         for heading, table in tables(figures).items()
@@ -128,7 +128,7 @@ def card_markdown(figures: Figures) -> str:
     images = [
         f"![{as_markdown(name).replace('<!-- -->', '')}](data:image/svg+xml;base64,"
         f"{base64.b64encode(svg.encode()).decode()})"
-        for name, svg in pictures(figures).items()
+        for name, svg in chart_svgs(figures).items()
     ]
     parts = [sections.pop("Metrics", ""), *images, *sections.values()]
     return "\n\n".join(filter(None, parts)) or as_markdown(summary(figures))

@@ -1,4 +1,4 @@
-"""`report.html`: one file, with no script, that loads nothing. No I/O."""
+"""Renders `report.html`: one self-contained file, with no scripts. No I/O."""
 
 from prefect_hetero.report import charts, model_card
 from prefect_hetero.report.placement import PlacementReport, overview, placement_rows
@@ -44,7 +44,7 @@ def render_page(title: str, placement: PlacementReport, model: model_card.Figure
             f'<section><h3>{heading}</h3><div class="box">{html_table(*table)}</div></section>'
             for heading, table in model_card.tables(model).items()
         ]
-        columns = ["".join(model_card.pictures(model).values()), "".join(tables)]
+        columns = ["".join(model_card.chart_svgs(model).values()), "".join(tables)]
         body += [
             f"<h2>The model</h2><p>{as_html(model_card.summary(model))}</p>",
             f'<div class="grid">{"".join(f"<div>{column}</div>" for column in columns)}</div>',

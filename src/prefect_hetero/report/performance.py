@@ -1,4 +1,4 @@
-"""Dask's own performance report."""
+"""Records Dask's performance report for a run."""
 
 import os
 import tempfile
@@ -16,10 +16,10 @@ from prefect_hetero.utils.urls import redact
 NAME = "dask-performance-{timestamp}.html"
 
 
-def stamped(path: str, now: datetime) -> str:
-    """Return a report's path. A folder gets a file whose name holds the time, in UTC.
+def report_path(path: str, now: datetime) -> str:
+    """Return a report's path. For a folder, that is a file with a UTC timestamp in its name.
 
-    >>> stamped("reports/", datetime(2026, 3, 1, 2, 30, tzinfo=UTC))
+    >>> report_path("reports/", datetime(2026, 3, 1, 2, 30, tzinfo=UTC))
     'reports/dask-performance-20260301T023000Z.html'
     """
     if path.endswith("/") or os.path.isdir(path):
@@ -29,17 +29,17 @@ def stamped(path: str, now: datetime) -> str:
 
 @contextmanager
 def recorded(path: str, write: Callable[[str, bytes], None] | None = None) -> Iterator[None]:
-    """Record what the cluster does inside the context. A failure to is only a warning."""
-    path = stamped(os.fspath(path), datetime.now(UTC))
+    """Record the cluster's activity inside the context. A failure to write it is only logged."""
+    path = report_path(os.fspath(path), datetime.now(UTC))
     with tempfile.TemporaryDirectory() as scratch:
-        draft, recording = Path(scratch, "report.html"), ExitStack()
-        recording.enter_context(distributed.performance_report(str(draft)))
+        temporary, recording = Path(scratch, "report.html"), ExitStack()
+        recording.enter_context(distributed.performance_report(str(temporary)))
         try:
             yield
         finally:
             try:
                 recording.close()
-                (write or _write)(path, draft.read_bytes())
+                (write or _write)(path, temporary.read_bytes())
             except Exception as error:
                 hint = " Install bokeh on the scheduler." * isinstance(error, ImportError)
                 text = f"Dask's performance report could not be written: {error}.{hint}"

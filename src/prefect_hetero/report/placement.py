@@ -9,12 +9,12 @@ from dataclasses import dataclass
 
 from dask.utils import format_bytes
 
-from prefect_hetero.report.text import count, plain
+from prefect_hetero.report.text import count, sanitize
 from prefect_hetero.run_store.records import Notice, Usage, WorkerLog, merge_spans
 from prefect_hetero.utils.urls import redact
 
-_MOST_ROWS = 40
-_MOST_NAMES = 2
+_MAX_ROWS = 40
+_MAX_NAMES = 2
 
 
 @dataclass(frozen=True)
@@ -24,12 +24,12 @@ class TaskRow:
     Attributes:
         worker: The worker that ran the task's own function; empty if none did.
         start: When it began, in seconds from the run's first task.
-        cpu_steps: How many Dask tasks it had CPU workers run. `gpu_steps` likewise.
+        cpu_steps: How many of its Dask tasks (steps) ran on CPU workers. `gpu_steps` likewise.
         workers: The workers that ran those steps.
-        partitions: How many steps its widest operation had.
-        step_seconds: How long the steps took together. Lazy ones run during a later task.
-        bytes_moved: What this work fetched from the other pool.
-        gpu_idle_seconds: For how much of `seconds` the average GPU worker had nothing to do.
+        partitions: The number of steps in its largest operation.
+        step_seconds: The total time of the steps. Lazy ones run during a later task.
+        bytes_moved: The bytes that this work fetched from the other pool.
+        gpu_idle_seconds: How much of `seconds` the average GPU worker was idle.
     """
 
     task: str
@@ -60,11 +60,11 @@ class WorkerRow:
 
 @dataclass(frozen=True)
 class PlacementReport:
-    """Where a run's work has gone so far. Printing it gives a table.
+    """Where a run's tasks have run so far. Printing it gives a table.
 
     Attributes:
         seconds: From the start of the first task to the end of the last work.
-        gpu_idle_seconds: For how much of that the average GPU worker had none of it to do.
+        gpu_idle_seconds: How much of that the average GPU worker ran none of this run's work.
     """
 
     tasks: list[TaskRow]
@@ -91,8 +91,8 @@ class PlacementReport:
         )
 
 
-class _Idleness:
-    """How long some workers stood idle, on average, between two moments."""
+class _IdleTime:
+    """Computes the average idle time of some workers between two moments."""
 
     def __init__(self, workers: Sequence[WorkerRow]) -> None:
         self._workers = [
@@ -129,7 +129,7 @@ def build_report(
         )
         for log in sorted(logs.values(), key=lambda log: (log.pool, len(log.name), log.name))
     ]
-    gpus = _Idleness([worker for worker in workers if worker.pool == "gpu"])
+    gpus = _IdleTime([worker for worker in workers if worker.pool == "gpu"])
 
     def steps(each: Usage, pool: str) -> int:
         return sum(count for address, count in each.steps.items() if logs[address].pool == pool)
@@ -162,14 +162,14 @@ def placement_rows(report: PlacementReport) -> list[dict[str, str]]:
     """Return a row for each task. Where there are many, the runs of one task share a row."""
     groups = defaultdict(list)
     for index, row in enumerate(report.tasks):
-        alike = (row.task, *row.tags, row.pool)
-        groups[alike if len(report.tasks) > _MOST_ROWS else index].append(row)
+        key = (row.task, *row.tags, row.pool)
+        groups[key if len(report.tasks) > _MAX_ROWS else index].append(row)
     has_gpus = any(worker.pool == "gpu" for worker in report.workers)
     return [_row(group, has_gpus) for group in groups.values()]
 
 
 def overview(report: PlacementReport) -> str:
-    """Sum up a run in a sentence or two."""
+    """Summarize a run in a sentence or two."""
     pools = [worker.pool for worker in report.workers]
     text = (
         f"{count(len(report.tasks), 'task')} took {report.seconds:,.1f} s on "
@@ -193,7 +193,7 @@ def _row(runs: Sequence[TaskRow], has_gpus: bool) -> dict[str, str]:
         "Task": first.task + f" ({len(runs):,} runs)" * (len(runs) > 1),
         "Tags": ", ".join(first.tags),
         "Pool": ", ".join(sorted(pools - {""})).upper(),
-        "Workers": ", ".join(workers) if len(workers) <= _MOST_NAMES else f"{len(workers)} workers",
+        "Workers": ", ".join(workers) if len(workers) <= _MAX_NAMES else f"{len(workers)} workers",
         "Partitions": f"{n:,}" if (n := sum(row.partitions for row in runs)) else "",
         "Seconds": f"{sum(row.seconds for row in runs):,.1f}",
         "Moved": _size(sum(row.bytes_moved for row in runs)),
@@ -201,7 +201,7 @@ def _row(runs: Sequence[TaskRow], has_gpus: bool) -> dict[str, str]:
         "Peak GPU": _size(max(row.peak_gpu_memory for row in runs)),
         "GPUs idle": f"{sum(row.gpu_idle_seconds for row in runs):,.1f} s" if has_gpus else "",
     }
-    return {title: plain(cell) or "\N{EN DASH}" for title, cell in cells.items()}
+    return {title: sanitize(cell) or "\N{EN DASH}" for title, cell in cells.items()}
 
 
 def _size(size: int) -> str:

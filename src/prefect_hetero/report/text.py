@@ -1,4 +1,4 @@
-"""Users' text, made safe for Markdown and HTML. No I/O."""
+"""Escapes users' text for Markdown and HTML. No I/O."""
 
 import html
 import re
@@ -12,13 +12,13 @@ _MARKUP = re.compile(r"[&<>\\`*\[\]|~$#]|(?<![A-Za-z0-9])_|_(?![A-Za-z0-9])")
 _AUTOLINK = re.compile(r"(?=://)|(?<=www)(?=\.)|(?=@)", re.IGNORECASE)
 
 
-def plain(value: Any) -> str:
-    """Return one line, with no password or signature from a URL."""
+def sanitize(value: Any) -> str:
+    """Return text as one printable line, with passwords and signatures in URLs redacted."""
     return _UNPRINTABLE.sub(" ", redact(str(value)))
 
 
 def as_html(value: Any) -> str:
-    return html.escape(plain(value))
+    return html.escape(sanitize(value))
 
 
 def as_markdown(value: Any) -> str:
@@ -27,8 +27,8 @@ def as_markdown(value: Any) -> str:
     >>> as_markdown("max_depth | *x*")
     'max_depth &#124; &#42;x&#42;'
     """
-    text = _MARKUP.sub(lambda found: f"&#{ord(found[0])};", plain(value))
-    # An address becomes a link even when it is escaped, unless something invisible splits it.
+    text = _MARKUP.sub(lambda found: f"&#{ord(found[0])};", sanitize(value))
+    # Markdown links a URL or an email address even when it is escaped, unless a comment splits it.
     return _AUTOLINK.sub("<!-- -->", text)
 
 
@@ -38,7 +38,7 @@ def as_cell(value: Any) -> str:
     >>> as_cell("read_data"), as_cell("<lambda>")
     ('read_data', '` <lambda> `')
     """
-    text = plain(value)
+    text = sanitize(value)
     if as_markdown(text) == text and not re.match(r"\s|[-+=]|\d+[.)](\s|$)", text):
         return text
     fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
@@ -58,7 +58,7 @@ def html_table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
 
 
 def shortened(value: Any, width: int) -> str:
-    text = plain(value)
+    text = sanitize(value)
     return text if len(text) <= width else f"{text[: width - 1]}…"
 
 
