@@ -1,18 +1,19 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-# Each of these processes has a Prefect server and a cluster of its own.
+# The number of pytest processes. Each starts its own Prefect server and Dask cluster.
 JOBS ?= 2
 PYTEST := $(BIN)/python -m pytest -n $(JOBS) --dist loadgroup
-# dask-cuda and the versions that RAPIDS pins, laid over the environment for further test runs.
+# dask-cuda and the versions that RAPIDS pins, put ahead of the environment on PYTHONPATH.
 RAPIDS := $(VENV)/rapids/site-packages
 RAPIDS_PINS := dask==2026.7.1 distributed==2026.7.1 dask-cuda==26.10.0 'pandas>=3.0,<3.1'
-# Those that lean on Dask's scheduler, graphs and serialization.
-RAPIDS_TESTS := tests/placement $(addprefix tests/models/test_,flows.py handover.py rows.py)
-# Python on this machine's GPUs, or else on two simulated ones.
+# The tests that depend on Dask's private names, scheduler, graphs and serialization.
+RAPIDS_TESTS := tests/compat tests/placement $(addprefix tests/models/test_,flows.py handover.py rows.py)
+# Runs Python on this machine's GPUs, or else on two simulated ones.
 ON_GPUS := PYTHONPATH=$(abspath $(RAPIDS)) $(BIN)/python -m tests.gpu
 
-.PHONY: serve browser demo demo-hdfs test test-gpu test-platforms test-rapids lint bench bench-check clean
+.PHONY: serve browser demo demo-hdfs test test-quick test-gpu test-platforms test-rapids lint \
+  bench bench-check clean
 
 demo: $(VENV)/.installed
 	@$(BIN)/python -m flows.demo
@@ -23,7 +24,7 @@ demo-hdfs: $(VENV)/.installed
 serve: $(VENV)/.installed
 	@exec $(BIN)/python -m deployments.serve $(ARGS)
 
-# The tests of the UI need Chromium. Where it cannot be had, they skip, except in CI.
+# The tests of the UI need Chromium. Without it they are skipped, or fail in CI.
 browser:
 	@command -v chromium >/dev/null || command -v chromium-browser >/dev/null \
 	  || command -v google-chrome >/dev/null || { test "$$(id -u)" = 0 && apt-get update -qq \
@@ -33,7 +34,11 @@ browser:
 test: browser $(VENV)/.installed-dev
 	$(PYTEST) -m 'not gpu' $(ARGS)
 
-# In one process, as the tests would otherwise take each other's GPU memory.
+# For use while editing. tests/conftest.py decides which tests are quick.
+test-quick: $(VENV)/.installed-dev
+	$(PYTEST) -m quick $(ARGS)
+
+# These run in one process, because parallel tests would compete for GPU memory.
 test-gpu: $(RAPIDS)/.installed
 	$(ON_GPUS) -m pytest -m gpu tests $(ARGS)
 
@@ -46,6 +51,7 @@ test-rapids: $(RAPIDS)/.installed
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports
 	$(BIN)/mypy
 
 .PHONY: api-docs
@@ -56,7 +62,7 @@ bench: $(VENV)/.installed
 	@$(call install,-e '.[bench]')
 	$(BIN)/python -m benchmarks $(ARGS)
 
-# Shows that the GPU contenders run, at a size whose times mean nothing.
+# Checks that the GPU benchmarks run. The data is too small for the timings to mean anything.
 bench-check: $(RAPIDS)/.installed
 	$(ON_GPUS) -m benchmarks --small $(ARGS)
 

@@ -25,6 +25,9 @@ from hypothesis import settings  # noqa: E402
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
 
+# Every fixture that starts a cluster, a server, HDFS or a browser is, or depends on, one of these.
+_SLOW_FIXTURES = {"prefect_api", "hadoop_home", "s3", "served"}
+
 
 @pytest.fixture(scope="session")
 def prefect_api():
@@ -38,7 +41,7 @@ def prefect_api():
 
 @pytest.fixture(scope="session")
 def cluster(prefect_api, tmp_path_factory):
-    """One CPU worker and two GPU-pool workers, shared by the tests that leave them whole."""
+    """One CPU worker and two GPU-pool workers, shared by the tests that do not break them."""
     from tests.clusters import ProcessCluster
 
     with ProcessCluster(tmp_path_factory.mktemp("cluster"), cpu=1, gpu=2) as running:
@@ -46,8 +49,8 @@ def cluster(prefect_api, tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def _usual_console():
-    """Importing a demo sets this, and a later test's commands would inherit it."""
+def _default_console_log_level():
+    """Importing a demo sets this variable, and a later test's commands would inherit it."""
     os.environ.pop("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", None)
 
 
@@ -71,6 +74,14 @@ def start_cluster(prefect_api, tmp_path_factory):
         )
 
 
+def pytest_configure(config):
+    for marker in (
+        "quick: runs in `make test-quick`; added to each test that is not slow and needs no server",
+        "slow: left out of `make test-quick` although its fixtures start no server",
+    ):
+        config.addinivalue_line("markers", marker)
+
+
 def pytest_runtest_setup(item):
     from prefect_hetero.clusters.gpus import visible_gpus
     from tests.gpu import simulator
@@ -80,12 +91,16 @@ def pytest_runtest_setup(item):
     if item.get_closest_marker("real_gpu") and simulator.is_active():
         pytest.skip("this needs a real GPU")
     if item.get_closest_marker("simulated_gpu") and not simulator.is_active():
-        pytest.skip("this needs the simulator to play another kind of machine")
+        pytest.skip("this needs the simulator to imitate another kind of machine")
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    """Keep tests that share servers of their own in one of xdist's processes."""
+    """Mark the quick tests, and keep tests that share servers in the same xdist process."""
+    for item in items:
+        needs_server = _SLOW_FIXTURES.intersection(item.fixturenames)
+        if not (needs_server or item.get_closest_marker("slow") or item.get_closest_marker("gpu")):
+            item.add_marker(pytest.mark.quick)
     if config.pluginmanager.hasplugin("xdist"):
         for item in items:
             shares = item.path.parent.name in ("storage", "project")
