@@ -9,7 +9,7 @@ REPOSITORY = Path(__file__).resolve().parents[1]
 
 
 def wait_until(condition, what, seconds=60, pause=0.05):
-    """Return the condition's first true value."""
+    """Call `condition` until it returns a true value, and return that value."""
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, f"Waited {seconds}s for {what}"

@@ -1,6 +1,6 @@
-"""Starts `dask` commands in a tenth of a second, by forking a process that has imported it all.
+"""Starts `dask` commands in a tenth of a second, by forking a process whose imports are done.
 
-A new interpreter needs seconds for that, and the tests start about a hundred.
+A new interpreter needs seconds for the imports, and the tests start about a hundred.
 """
 
 import atexit
@@ -8,6 +8,7 @@ import functools
 import gc
 import json
 import os
+import pkgutil
 import signal
 import subprocess
 import sys
@@ -17,16 +18,6 @@ from importlib import import_module
 
 import psutil
 
-_PRELOADED = [
-    "dask.cli",
-    "distributed.cli.dask_scheduler",
-    "distributed.cli.dask_worker",
-    "prefect_hetero.execution.remote",
-    "prefect_hetero.data.reading",
-    "prefect_hetero.data.writing",
-    "prefect_hetero.inference.prediction",
-    "prefect_hetero.training.xgboost.train",
-]
 _lock = threading.Lock()
 
 
@@ -36,7 +27,9 @@ def fork_dask(arguments, cwd, environment, log):
         zygote = _zygote()
         request = json.dumps([arguments, str(cwd), environment, str(log)])
         print(request, file=zygote.stdin, flush=True)
-        return psutil.Process(int(zygote.stdout.readline()))
+        pid = zygote.stdout.readline()
+    assert pid, "The zygote process has exited. Its traceback is in the captured stderr."
+    return psutil.Process(int(pid))
 
 
 @functools.cache
@@ -54,23 +47,41 @@ def _zygote():
     return process
 
 
-def _serve():
-    gc.disable()
-    for name in _PRELOADED:
+def _preload():
+    """Import what the scheduler and the workers use. A name that is gone is an error.
+
+    Our own modules are found through public names and by listing a package, so they may be renamed.
+    """
+    import prefect_hetero
+    from prefect_hetero import execution
+
+    for name in ("dask.cli", "distributed.cli.dask_scheduler", "distributed.cli.dask_worker"):
         import_module(name)
+    # The package imports a public name's module on first use.
+    for name in ("read_data", "write_data", "predict", "train_xgboost"):
+        getattr(prefect_hetero, name)
+    for module in pkgutil.walk_packages(execution.__path__, f"{execution.__name__}."):
+        import_module(module.name)
+
+
+def _serve():
+    """Fork a child for each request on stdin. Only a child returns, with its request."""
+    gc.disable()
+    _preload()
     gc.freeze()
     gc.enable()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     for line in sys.stdin:
-        ready, tell = os.pipe()
+        # The child closes this pipe once it has its own session, and so can be killed as a group.
+        read_end, write_end = os.pipe()
         if not (pid := os.fork()):
             os.setsid()
-            os.close(ready)
-            os.close(tell)
+            os.close(read_end)
+            os.close(write_end)
             return json.loads(line)
-        os.close(tell)
-        os.read(ready, 1)
-        os.close(ready)
+        os.close(write_end)
+        os.read(read_end, 1)
+        os.close(read_end)
         print(pid, flush=True)
     # The tests have ended, perhaps killed before they could clean up.
     for child in psutil.Process().children(recursive=True):
@@ -79,7 +90,7 @@ def _serve():
     sys.exit()
 
 
-def _become(arguments, cwd, environment, log):
+def _run_dask(arguments, cwd, environment, log):
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(output := os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT), 1)
@@ -93,4 +104,4 @@ def _become(arguments, cwd, environment, log):
 
 
 if __name__ == "__main__":
-    _become(*_serve())
+    _run_dask(*_serve())
