@@ -17,7 +17,7 @@ from prefect_hetero import (
     PlacementError,
 )
 from tests.support import wait_until
-from tests.witness import here, log_of, this_run
+from tests.witness import complete_log, here, log_of, this_run
 
 
 def run_on(block, function=here, tags=("cpu", "gpu")):
@@ -92,7 +92,7 @@ def test_a_scheduler_file_and_workers_may_come_late(start_cluster, tmp_path):
     # The RMM settings were offered to the late joiner, and to no CPU worker.
     wait_until(lambda: "GPU worker gpu-late: it has no GPU" in log_of(run_id), "a warning")
     wait_until(lambda: "may starve" in log_of(run_id), "a warning")
-    assert "worker cpu-0:" not in log_of(run_id)
+    assert "worker cpu-0:" not in complete_log(run_id, "here")
     assert sorted(cluster.workers().values()) == ["cpu-0", "gpu-late"]
 
 

@@ -15,7 +15,7 @@ from tests.failures.helpers import PARAMS, assert_clean, die, first_time, rows
 from tests.failures.test_training_loss import ALL_COMPLETED, assert_whole, submit_training
 from tests.gpu.helpers import gpu_workers, run
 from tests.support import wait_until
-from tests.witness import log_of, task_states, this_run
+from tests.witness import complete_log, log_of, task_states, this_run
 
 pytestmark = pytest.mark.gpu
 
@@ -82,7 +82,7 @@ def test_a_rank_that_hangs_is_timed_out_and_its_worker_restarted(
     for said in ("waited over 10 s for each other", "an earlier attempt to end", "is restarted"):
         wait_until(lambda said=said: said in log_of(run_id), f"the log to say {said!r}")
     wait_until(lambda: task_states(run_id) == ALL_COMPLETED, "true states")
-    assert "Failed" not in log_of(run_id)
+    assert "Failed" not in complete_log(run_id, *ALL_COMPLETED)
     assert_clean(cluster)
 
 
@@ -103,8 +103,7 @@ def test_a_rank_that_starts_late_does_not_count_against_the_timeout(gpus, two_gp
 
     model, run_id = run(gpus, body, silence_seconds=15)
     assert_whole(model)
-    wait_until(lambda: "Finished in state" in log_of(run_id).splitlines()[-1], "the whole log")
-    assert "attempt" not in log_of(run_id)
+    assert "attempt" not in complete_log(run_id, *ALL_COMPLETED)
 
 
 def test_an_error_is_reported_while_its_rank_cannot_leave(gpus, two_gpus, tmp_path):

@@ -5,7 +5,7 @@ from prefect.cache_policies import NO_CACHE
 
 from prefect_hetero import make_dmatrix, train_xgboost
 from tests.models.cases import TRAIN, VALID, spread
-from tests.witness import log_of, this_run
+from tests.witness import complete_log, this_run
 
 
 def on_gpu_pool(cluster, jobs):
@@ -39,7 +39,7 @@ class Results:
         return result
 
     def log(self):
-        return log_of(self._run)
+        return complete_log(self._run, "run_all")
 
 
 def matrix(frame=TRAIN, partitions=3, **options):

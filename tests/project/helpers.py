@@ -7,13 +7,9 @@ from importlib import import_module, invalidate_caches
 from textwrap import dedent
 
 from prefect import get_client
-from prefect.client.schemas.filters import (
-    ArtifactFilter,
-    FlowRunFilter,
-    LogFilter,
-)
+from prefect.client.schemas.filters import ArtifactFilter
 
-_PAGE = 200
+from tests.witness import logs_of, task_name, task_runs_of
 
 
 def init(folder, **options):
@@ -30,14 +26,14 @@ def write_files(folder, files):
 
 @contextmanager
 def imported(folder, module):
-    """Import a project's module as a new process would, whatever `tasks` this one has."""
-    tops = {path.stem for path in folder.iterdir()}
+    """Import a project's module as a new process would, ignoring loaded modules of that name."""
+    top_level_names = {path.stem for path in folder.iterdir()}
 
-    def take():
-        names = [name for name in sys.modules if name.partition(".")[0] in tops]
+    def unload():
+        names = [name for name in sys.modules if name.partition(".")[0] in top_level_names]
         return {name: sys.modules.pop(name) for name in names}
 
-    before, writes_bytecode = take(), sys.dont_write_bytecode
+    before, writes_bytecode = unload(), sys.dont_write_bytecode
     sys.path.insert(0, str(folder))
     sys.dont_write_bytecode = True
     invalidate_caches()
@@ -46,20 +42,17 @@ def imported(folder, module):
     finally:
         sys.path.remove(str(folder))
         sys.dont_write_bytecode = writes_bytecode
-        take()
+        unload()
         sys.modules.update(before)
 
 
 def logs_by_task(run, client=None):
     """Return a flow run's log lines by the name of their task, which is "" for the flow's own."""
     client = client or get_client(sync_client=True)
-    tasks = client.read_task_runs(flow_run_filter=FlowRunFilter(id={"any_": [run]}))
-    names = {each.id: each.name.rpartition("-")[0] for each in tasks} | {None: ""}
-    lines, offset = {}, 0
-    while page := client.read_logs(LogFilter(flow_run_id={"any_": [run]}), _PAGE, offset):
-        offset += len(page)
-        for log in page:
-            lines.setdefault(names.get(log.task_run_id), []).append(log.message)
+    names = {each.id: task_name(each) for each in task_runs_of(run, client)} | {None: ""}
+    lines = {}
+    for log in logs_of(run, client):
+        lines.setdefault(names.get(log.task_run_id), []).append(log.message)
     return lines
 
 

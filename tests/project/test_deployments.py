@@ -19,7 +19,7 @@ from prefect_hetero import HDFS, ExistingCluster, LocalMixedCluster, Model, RMMC
 from tests.project.helpers import artifacts_of, logs_by_task
 from tests.project.serving import PATIENCE, Served, browser_page
 from tests.support import REPOSITORY, wait_until
-from tests.witness import here
+from tests.witness import complete_log, here
 
 pytestmark = pytest.mark.timeout(600)
 
@@ -67,7 +67,8 @@ def test_the_printed_command_trains_and_a_parameter_switches_the_cluster(served,
     scoring = served.command.replace("hetero-train/on-demand", "hetero-predict/batch")
     assert "Completed" in served.shell(f"{scoring} -p cluster={ELSEWHERE}")
     assert cluster_used(served, runs_of(served, "batch")[0]) == cluster.address
-    # That first run's cluster was closed right after its last task.
+    # The first run's cluster was closed right after its last task, which must lose no log line.
+    complete_log(run.id, "train_xgboost", client=served.client)
     lines = logs_by_task(run.id, served.client)["train_xgboost"]
     assert lines.count("Running on the GPU worker gpu-0.") == 1
     assert lines.count("Finished in state Completed()") == 1

@@ -19,9 +19,11 @@ from tasks.generated import generate
 from tests.project.helpers import artifacts_of, logs_by_task
 from tests.storage.servers import S3
 from tests.support import wait_until
+from tests.witness import complete_log
 
 HOSTILE = "<img src=x onerror=alert(1)> | [a](http://b) *c*"
 STEP = "tasks.preparing:prepare"
+TRAINING_TASKS = ("read_data", "make_dmatrix", "train_xgboost")
 
 
 def rename(frame):
@@ -90,7 +92,8 @@ def test_training_reports_the_same_figures_everywhere_and_no_secret(cluster, row
         assert not re.search("<img|<b>|<script", text)
 
     stored = get_client(sync_client=True).read_flow_run(run).parameters
-    assert "hunter2" not in repr([stored, artifacts, logs_by_task(run), page, report])
+    log = complete_log(run, *TRAINING_TASKS)
+    assert "hunter2" not in repr([stored, artifacts, log, page, report])
 
     ExistingCluster(scheduler_file="missing.json", wait_seconds=0).save("edited", overwrite=True)
     with pytest.raises(HeteroError, match=r"missing\.json"):
@@ -98,7 +101,7 @@ def test_training_reports_the_same_figures_everywhere_and_no_secret(cluster, row
 
 
 def test_the_log_says_if_workers_cannot_write_checkpoints(cluster, rows, tmp_path, monkeypatch):
-    # To each process this is its own working folder, as a local path is on each host.
+    # Each process resolves /proc/self/cwd to its own folder, like a local path on separate hosts.
     monkeypatch.chdir(tmp_path)
     job = (str(rows / "valid"), "label", "/proc/self/cwd/model")
     report = train_flow(*job, rounds=2, cluster=cluster.address)
@@ -129,7 +132,7 @@ def test_prediction_warns_unless_the_rows_are_prepared_as_in_training(cluster, r
         warnings("none", prepare=f"{__name__}:forget_to_return")
 
 
-def test_latest_moves_only_forwards_and_only_past_the_checks(cluster, rows, tmp_path):
+def test_latest_only_moves_to_a_later_model_that_passes_the_checks(cluster, rows, tmp_path):
     def retrain(day, **options):
         defaults = {"rounds": 15, "compare": "auc", "cluster": cluster.block()}
         paths = (f"{rows}/{{date}}/*.parquet", "label", str(tmp_path), str(rows / "valid"))
@@ -180,7 +183,8 @@ def test_nightly_retraining_in_a_bucket_with_its_keys_in_a_secret_block(cluster,
     assert reports[1]["comparison"]["against"] == reports[0]["model"]
     run = reports[1]["run"]["id"]
     stored = get_client(sync_client=True).read_flow_run(run)
-    assert s3.owner["secret"] not in repr([stored, logs_by_task(run), artifacts_of(run), page])
+    log = complete_log(run, *TRAINING_TASKS)
+    assert s3.owner["secret"] not in repr([stored, log, artifacts_of(run), page])
 
 
 @pytest.mark.parametrize(
@@ -197,7 +201,7 @@ def test_nightly_retraining_in_a_bucket_with_its_keys_in_a_secret_block(cluster,
         ({"read_options": {"storage": "x"}}, "`storage` is a parameter of its own"),
     ],
 )
-def test_a_mistake_is_refused_before_a_cluster_starts(prefect_api, options, message):
+def test_invalid_parameters_are_refused_before_a_cluster_starts(prefect_api, options, message):
     never = ExistingCluster(scheduler_file="missing.json", wait_seconds=0)
     given = {"data": "https://127.0.0.1/a?sig=hunter2", "label": "y", "out": "o", "cluster": never}
     state = retrain_flow(**given | options, return_state=True)
@@ -205,5 +209,5 @@ def test_a_mistake_is_refused_before_a_cluster_starts(prefect_api, options, mess
     with pytest.raises(HeteroError, match=message):
         state.result()
     run = state.state_details.flow_run_id
-    logs = wait_until(lambda: logs_by_task(run), "the log")
-    assert "hunter2" not in repr([get_client(sync_client=True).read_flow_run(run), logs])
+    log = complete_log(run)
+    assert "hunter2" not in repr([get_client(sync_client=True).read_flow_run(run), log])

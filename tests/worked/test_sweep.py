@@ -8,10 +8,10 @@ from itertools import groupby
 
 import pandas as pd
 import pytest
-from prefect import get_client
 
 from prefect_hetero import HeteroError
 from prefect_hetero.flows import sweep_flow
+from tests.project.helpers import artifacts_of
 from tests.support import wait_until
 from tests.witness import steps_run
 
@@ -51,12 +51,7 @@ def test_a_fixed_pool_is_used_in_part_and_the_plot_is_published(cluster, tmp_pat
     gpus = [{w for _, w in run if w.startswith("gpu")} for is_end, run in ends if not is_end]
     assert gpus[:4] == [{"gpu-0", "gpu-1"}] * 2 + [{"gpu-0"}] * 2
 
-    artifacts = get_client(sync_client=True).read_artifacts()
-    (plot,) = [
-        each.data
-        for each in artifacts
-        if (each.key, str(each.flow_run_id)) == ("scaling-sweep", samples[0]["sweep"])
-    ]
+    plot = artifacts_of(samples[0]["sweep"])["scaling-sweep"].data
     assert (plot.count("data:image/svg+xml"), plot.count("±")) == (3, 6)
     assert (tmp_path / "sweep.html").read_text().count("<svg") == 3
 
