@@ -19,7 +19,7 @@ from prefect.settings import PREFECT_API_URL, temporary_settings
 from tests.project.helpers import init
 from tests.support import wait_until
 
-PATIENCE = 240
+TIMEOUT_SECONDS = 240
 
 _QUIET_BROWSER = [
     *("--disable-gpu", "--disable-quic", "--disable-sync"),
@@ -48,23 +48,28 @@ class Served:
             assert self.process.poll() is None, self._output.read_text()
             return "Ctrl-C" in self._output.read_text()
 
-        wait_until(is_ready, "the project to be served", PATIENCE)
-        said = self._output.read_text()
-        self.url = re.search(r"The UI is at (\S+)", said)[1]
-        self.command = re.search(r".* deployment run .*", said)[0]
+        wait_until(is_ready, "the project to be served", TIMEOUT_SECONDS)
+        output = self._output.read_text()
+        self.url = re.search(r"The UI is at (\S+)", output)[1]
+        self.command = re.search(r".* deployment run .*", output)[0]
         self.client = SyncPrefectClient(f"{self.url}/api")
 
     def shell(self, command):
         """Run a command in the project's folder, and return what it printed."""
         done = subprocess.run(
-            command, shell=True, cwd=self.folder, capture_output=True, text=True, timeout=PATIENCE
+            command,
+            shell=True,
+            cwd=self.folder,
+            capture_output=True,
+            text=True,
+            timeout=TIMEOUT_SECONDS,
         )
         assert done.returncode == 0, f"{done.stdout}{done.stderr}{self.worker_log()}"
         return done.stdout
 
     @contextmanager
     def as_current_server(self):
-        # Prefect has one sender of events for a process, which keeps to its first server.
+        # Prefect has one events worker per process, which stays with the first server it used.
         EventsWorker.drain_all()
         with temporary_settings({PREFECT_API_URL: f"{self.url}/api"}):
             try:
@@ -78,7 +83,7 @@ class Served:
             run = self.client.read_flow_run(run_id)
             return run.state.is_final() and run
 
-        run = wait_until(final, "the run to end", PATIENCE, pause=0.5)
+        run = wait_until(final, "the run to end", TIMEOUT_SECONDS, pause=0.5)
         assert run.state.is_completed(), self.worker_log()
         return run
 
@@ -89,9 +94,9 @@ class Served:
         """Press Ctrl-C. Return the exit code, and the processes that outlived it."""
         if self.process.poll() is not None:
             return self.process.returncode, []
-        family = psutil.Process(self.process.pid).children(recursive=True)
+        children = psutil.Process(self.process.pid).children(recursive=True)
         self.process.send_signal(signal.SIGINT)
-        return self.process.wait(60), psutil.wait_procs(family, 10)[1]
+        return self.process.wait(60), psutil.wait_procs(children, 10)[1]
 
 
 @contextmanager

@@ -45,17 +45,17 @@ def received(value, *annotations):
 
     types = dict(zip(("first", "second"), annotations, strict=False))
     take.__annotations__ = {name: kind for name, kind in types.items() if kind}
-    taker = flow(take)
+    deployed = flow(take)
     with get_client(sync_client=True) as client:
         deployment = client.create_deployment(
-            client.create_flow(taker),
+            client.create_flow(deployed),
             "blocks",
-            parameter_openapi_schema=taker.parameters.model_dump_for_openapi(),
+            parameter_openapi_schema=deployed.parameters.model_dump_for_openapi(),
             enforce_parameter_schema=True,
         )
     run = run_deployment(deployment, parameters=dict.fromkeys(types, value), timeout=0)
     assert "hunter2" not in repr(run.parameters)
-    return run_flow(taker, flow_run=run, parameters=run.parameters)
+    return run_flow(deployed, flow_run=run, parameters=run.parameters)
 
 
 def saved(block):
@@ -70,7 +70,7 @@ def fields(block):
 
 
 @pytest.mark.parametrize("name", BLOCKS)
-def test_a_saved_block_arrives_whole(prefect_api, name):
+def test_a_saved_block_arrives_with_all_its_fields(prefect_api, name):
     block = BLOCKS[name]
     shared = {HDFS: Storage, RMMConfig: RMMConfig | None}.get(type(block), Cluster)
     assert list(map(fields, received(saved(block), type(block), shared))) == [fields(block)] * 2

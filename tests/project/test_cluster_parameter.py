@@ -1,4 +1,4 @@
-"""A flow's parameter `cluster` gives that cluster or an error, unless it means something else."""
+"""A flow's parameter `cluster` selects a cluster or raises, unless it plainly is not a cluster."""
 
 import json
 import traceback
@@ -81,7 +81,7 @@ def test_a_live_cluster_wins_over_the_runners_address_and_stays_open(prefect_api
         pytest.param(None, "s.json", ExistingCluster(scheduler_file="s.json"), id="runners-file"),
     ],
 )
-def test_what_names_a_cluster(asked, own, expected):
+def test_values_that_name_a_cluster(asked, own, expected):
     assert choose_cluster(asked, own) == expected
 
 
@@ -94,11 +94,11 @@ def test_what_names_a_cluster(asked, own, expected):
     ],
     ids=lambda asked: type(asked).__name__,
 )
-def test_what_is_empty_or_plainly_something_else(asked):
+def test_an_empty_or_unrelated_value_leaves_the_runners_cluster(asked):
     assert choose_cluster(asked, LOCAL) is LOCAL
 
 
-def test_a_file_counts_by_its_content(tmp_path):
+def test_a_scheduler_file_is_recognized_by_its_content(tmp_path):
     (tmp_path / "head").write_text(json.dumps({"address": "tcp://head:8786"}))
     (tmp_path / "centres.json").write_text("[[0, 1]]")
     assert choose_cluster(tmp_path / "head", LOCAL).scheduler_file == str(tmp_path / "head")
@@ -120,12 +120,12 @@ def test_a_file_counts_by_its_content(tmp_path):
         (LocalCluster, "is the class LocalCluster"),
     ],
 )
-def test_what_may_have_been_meant_as_a_cluster_is_refused(prefect_api, asked, message):
+def test_a_value_that_looks_like_a_mistyped_cluster_is_refused(prefect_api, asked, message):
     with pytest.raises(HeteroError, match=message):
         choose_cluster(asked, LOCAL)
 
 
-def test_a_bare_name(cluster):
+def test_a_block_name_without_its_type_slug(cluster):
     cluster.block().save("bare", overwrite=True)
     for runner in (HeteroTaskRunner(), cluster.runner()):
         with pytest.raises(HeteroError, match="Give 'hetero-existing-cluster/bare'"):

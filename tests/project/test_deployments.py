@@ -1,23 +1,21 @@
-"""The project as a newcomer gets it: deployed, scheduled, and run from the UI."""
+"""The project that `init` writes: deployed, scheduled, and run from the UI."""
 
 import json
 import re
 import shlex
 import subprocess
 import sys
-import warnings
 from datetime import UTC, datetime, timedelta
 
 import pandas as pd
 import pytest
-from playwright.sync_api import Error as BrowserError
 from prefect import flow, task
 from prefect.client.schemas.filters import DeploymentFilter
 from prefect.client.schemas.schedules import IntervalSchedule
 
 from prefect_hetero import HDFS, ExistingCluster, LocalMixedCluster, Model, RMMConfig
 from tests.project.helpers import artifacts_of, logs_by_task
-from tests.project.serving import PATIENCE, Served, browser_page
+from tests.project.serving import TIMEOUT_SECONDS, Served, browser_page
 from tests.support import REPOSITORY, wait_until
 from tests.witness import complete_log, here
 
@@ -30,15 +28,15 @@ ELSEWHERE = "hetero-existing-cluster/elsewhere"
 def served(request, tmp_path_factory):
     project = Served(tmp_path_factory.mktemp("my project"))
     try:
-        # Both start side by side.
+        # The cluster starts while the server is starting.
         cluster = request.getfixturevalue("cluster")
         project.wait()
         with project.as_current_server():
             cluster.block().save("elsewhere")
         yield project
     finally:
-        ending = project.interrupt()
-    assert ending == (0, []), "Ctrl-C must end the server and the worker"
+        outcome = project.interrupt()
+    assert outcome == (0, []), "Ctrl-C must end the server and the worker"
 
 
 def runs_of(served, deployment):
@@ -49,11 +47,11 @@ def runs_of(served, deployment):
 
 
 def cluster_used(served, run):
-    def opening():
+    def address_in_log():
         lines = logs_by_task(run.id, served.client).get("", ())
         return re.search(r"Using the Dask cluster at (\S+),", "\n".join(lines))
 
-    return wait_until(opening, "the run's log", pause=0.5)[1]
+    return wait_until(address_in_log, "the run's log", pause=0.5)[1]
 
 
 def test_the_printed_command_trains_and_a_parameter_switches_the_cluster(served, cluster):
@@ -87,7 +85,9 @@ def test_a_schedule_fires_and_trains_on_the_day_before(served):
     schedule = {"schedule": soon.model_dump(mode="json"), "parameters": {"cluster": ELSEWHERE}}
     served.client.request("PATCH", f"/deployments/{nightly.id}", json={"schedules": [schedule]})
     try:
-        run, *_ = wait_until(lambda: runs_of(served, "nightly"), "a run", PATIENCE, pause=0.5)
+        run, *_ = wait_until(
+            lambda: runs_of(served, "nightly"), "a run", TIMEOUT_SECONDS, pause=0.5
+        )
     finally:
         served.client.pause_deployment(nightly.id)
 
@@ -98,7 +98,7 @@ def test_a_schedule_fires_and_trains_on_the_day_before(served):
     assert Model.load(latest).history["valid"]["auc"][-1] > 0.9
 
 
-def test_a_worker_heeds_the_concurrency_limits_of_each_runs_own_server(served, cluster):
+def test_a_worker_respects_the_concurrency_limits_of_each_runs_own_server(served, cluster):
     @flow(task_runner=cluster.runner())
     def run():
         future = task(here, tags=["forbidden-there"]).submit()
@@ -115,36 +115,37 @@ def test_saving_the_presets_again_keeps_edits(served):
     with served.as_current_server():
         RMMConfig(pool_size="1GB").save("dedicated-card", overwrite=True)
         HDFS.delete("lake")
-        said = served.shell(
+        output = served.shell(
             f"PREFECT_API_URL={served.url}/api {shlex.quote(sys.executable)} -m blocks.save"
         )
-        assert re.findall("Saved (.*)", said) == ["hetero-hdfs/lake"]
+        assert re.findall("Saved (.*)", output) == ["hetero-hdfs/lake"]
         laptop, box = LocalMixedCluster.load("laptop"), LocalMixedCluster.load("gpu-box")
         prod = ExistingCluster.load("prod")
     assert (box.rmm.pool_size, prod.rmm.async_alloc) == ("1GB", True)
     assert [block.require_gpu for block in (laptop, box, prod)] == [False, True, True]
 
 
-def start_from_the_form(page, served, deployment, tries=3):
-    """Return the new run's id. The form redraws itself as it loads, which can undo a step."""
-    try:
-        page.goto(f"{served.url}/v2/deployments/deployment/{deployment.id}/run")
-        page.get_by_text('"eval_metric"').wait_for()
-        page.get_by_role("textbox", name="out", exact=True).fill("output/from-the-ui")
-        page.get_by_role("spinbutton", name="rounds").fill("7")
-        page.get_by_role("tab", name="ExistingCluster").click()
-        chosen = page.get_by_role("tabpanel", name="ExistingCluster")
-        chosen.get_by_text("Select").click()
-        page.get_by_role("option", name="elsewhere").click()
-        chosen.get_by_text("elsewhere").first.wait_for()
-        with page.expect_response("**/create_flow_run") as created:
-            page.get_by_role("button", name="Submit").click()
-        assert created.value.ok, created.value.text()
-    except (AssertionError, BrowserError) as error:
-        if tries == 1:
-            raise
-        warnings.warn(f"The form is filled in again, after: {error}", stacklevel=2)
-        return start_from_the_form(page, served, deployment, tries - 1)
+def start_from_the_form(page, served, deployment):
+    """Fill in and submit the form for a custom run, and return the new run's id."""
+    page.goto(f"{served.url}/v2/deployments/deployment/{deployment.id}/run")
+    # The links above the form load later and move it up by 16 px, which can lose a click.
+    page.get_by_role("link", name="hetero-train").wait_for()
+    page.get_by_role("link", name=deployment.work_queue_name).wait_for()
+    # The deployment's parameters are filled in after the form is first drawn.
+    page.get_by_text('"eval_metric"').wait_for()
+    page.get_by_role("textbox", name="out", exact=True).fill("output/from-the-ui")
+    page.get_by_role("spinbutton", name="rounds").fill("7")
+    page.get_by_role("tab", name="ExistingCluster").click()
+    chosen = page.get_by_role("tabpanel", name="ExistingCluster")
+    chosen.get_by_text("Select").click()
+    option = page.get_by_role("option", name="elsewhere")
+    option.click()
+    chosen.get_by_text("elsewhere").first.wait_for()
+    # The list closes with an animation and then moves the focus.
+    option.wait_for(state="detached")
+    with page.expect_response("**/create_flow_run") as created:
+        page.get_by_role("button", name="Submit").click()
+    assert created.value.ok, created.value.text()
     return created.value.json()["id"]
 
 
@@ -198,4 +199,6 @@ def test_importing_the_project_connects_to_nothing_and_starts_nothing():
         import psutil
         sys.exit(str(seen) if seen or psutil.Process().children() else 0)
     """
-    subprocess.run([sys.executable, "-c", script], cwd=REPOSITORY, check=True, timeout=PATIENCE)
+    subprocess.run(
+        [sys.executable, "-c", script], cwd=REPOSITORY, check=True, timeout=TIMEOUT_SECONDS
+    )

@@ -1,4 +1,4 @@
-"""The ready flows, called from Python against a cluster in other processes."""
+"""The built-in flows, called from Python against a cluster in other processes."""
 
 import json
 import re
