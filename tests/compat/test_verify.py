@@ -47,8 +47,8 @@ def test_a_name_that_is_gone_is_an_error_with_the_versions(name):
 @pytest.mark.parametrize(
     ("upgrade", "problem"),
     [
-        ("import distributed.client as m; del m._current_client", "_current_client"),
-        ("import prefect.context as m; del m._deployment_id", "_deployment_id"),
+        ("import dask.dataframe, dask._expr as m; del m.SingletonExpr", "SingletonExpr"),
+        ("import prefect.events.worker as m; m.EventsWorker = dict", "EventsWorker._client"),
         (
             "import prefect; prefect.Task.__call__ = lambda task: task.fn()",
             "Calling a task no longer goes through",
