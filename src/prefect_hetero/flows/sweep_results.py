@@ -80,7 +80,7 @@ class Interval:
 def default_counts(maximum: int) -> list[int]:
     """Return the powers of two up to the size of the pool, and that size.
 
-    >>> usual_counts(1), usual_counts(4), usual_counts(6)
+    >>> default_counts(1), default_counts(4), default_counts(6)
     ([1], [1, 2, 4], [1, 2, 4, 6])
     """
     return sorted({maximum, *(2**power for power in range(maximum.bit_length()))})
@@ -89,7 +89,7 @@ def default_counts(maximum: int) -> list[int]:
 def paths_for(paths: Sequence[str], count: int, maximum: int) -> list[str]:
     """Return the paths that `count` workers read, when the data grows with the workers.
 
-    >>> paths_for(["a", "b", "c", "d", "e"], count=1, most=2)
+    >>> paths_for(["a", "b", "c", "d", "e"], count=1, maximum=2)
     ['a', 'b']
     """
     if len(paths) < maximum:
