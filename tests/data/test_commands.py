@@ -26,7 +26,7 @@ def train(cluster, tmp_path):
     return run
 
 
-def test_each_gives_the_clean_files_model(train, tmp_path):
+def test_each_variant_gives_the_same_model_as_the_clean_file(train, tmp_path):
     german = CLEAN.replace(",", ";").replace(".", ",").replace("\n", "\r\n")
     records = [json.dumps(dict(zip(("n", "fare", "label"), row, strict=True))) for row in ROWS]
     names = ["--name", "n", "--name", "fare", "--name", "label"]
@@ -66,7 +66,7 @@ def test_a_bad_file_is_named_and_leaves_no_model(train, tmp_path, content, cause
     assert cause in error
 
 
-def test_higgs_trains_as_it_comes(train):
+def test_the_higgs_file_trains_without_options(train):
     options = ["--label", "0", "--valid", sample("higgs/binary.test"), "--param", "eval_metric=auc"]
     code, printed, _ = train(sample("higgs/binary.train"), *options)
     assert (code, "on 7,000 rows" in printed) == (0, True), printed

@@ -67,7 +67,7 @@ SAME = {
 
 @pytest.mark.parametrize("blocksize", [None, 16])
 @pytest.mark.parametrize("content", SAME.values(), ids=SAME)
-def test_gives_the_clean_files_result(tmp_path, content, blocksize):
+def test_each_variant_reads_like_the_clean_file(tmp_path, content, blocksize):
     assert values(read(save(tmp_path / "a.csv", content), blocksize=blocksize)) == EXPECTED
 
 
@@ -189,7 +189,7 @@ def test_a_declared_type_never_changes_a_value(tmp_path, cell, dtype, message):
         read(save(tmp_path / "a.csv", f"k,n\nx,{cell}\n"), dtypes={"n": dtype})
 
 
-def test_decimal_commas_in_one_file_decide_the_points_of_another(tmp_path):
+def test_decimal_commas_in_one_file_apply_to_the_other_files(tmp_path):
     save(tmp_path / "a.csv", "k;n\nx;1.200\n")
     save(tmp_path / "b.csv", "k;n\ny;2,5\n")
     assert values(read(tmp_path))["n"] == [1200, 2.5]

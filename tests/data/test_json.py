@@ -64,7 +64,7 @@ def test_one_line_of_lists_is_one_record(tmp_path):
     assert read(path)["tokens"].tolist() == [[1, 2]]
 
 
-def test_a_declared_type_settles_a_mixed_column(tmp_path):
+def test_a_declared_type_resolves_a_mixed_column(tmp_path):
     path = save(tmp_path / "a.jsonl", '{"n": 1.5}\n{"n": "n/a"}\n{"n": "2"}\n')
     assert values(read(path, dtypes={"n": "float64"})) == {"n": [1.5, None, 2]}
     assert values(read(path, dtypes={"n": "str"})) == {"n": ["1.5", "n/a", "2"]}

@@ -57,7 +57,7 @@ def test_files_are_read_on_cpu_workers_whoever_uses_them(cluster, tmp_path, monk
     assert keys == {"day"}
 
 
-def test_with_no_card_frames_change_pool_but_stay_pandas(cluster, tmp_path):
+def test_without_a_gpu_frames_change_pool_but_stay_pandas(cluster, tmp_path):
     path = save(tmp_path / "a.csv", "n\n1\n")
 
     def body():
@@ -144,7 +144,7 @@ def test_losing_a_shards_only_host_names_the_shard_until_the_host_is_back(hosts)
                 collector("cpu").submit(frame).result()
         finally:
             hosts.add_worker("cpu-b", cwd=hosts.folder.parent / "b", host="127.0.0.2")
-        # The new worker has joined, but has yet to say where it is.
+        # The new worker has joined, but has not yet reported its site.
         listed_meanwhile = read_data.submit("shards", node_local=True)
         listed_meanwhile.wait()
         return [len(collector("cpu").submit(one).result()) for one in (frame, listed_meanwhile)]

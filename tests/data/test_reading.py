@@ -30,7 +30,7 @@ def hive(tmp_path):
     return tmp_path / "trips"
 
 
-def test_litter_is_skipped_and_files_come_in_natural_order(tmp_path):
+def test_temporary_files_are_skipped_and_files_come_in_natural_order(tmp_path):
     for n in (10, 2, 1):
         save(tmp_path / f"part-{n}", {"n": [n]})
     litter = ["_SUCCESS", ".part-1.crc", "part-1.crc", "_metadata", "README.md", "part-3._COPYING_"]
@@ -213,7 +213,7 @@ def test_bookkeeping_columns_are_known_after_further_steps(hive):
     assert bookkeeping_columns(dd.from_dict({"year": [1]}, npartitions=1).persist()) == set()
 
 
-def test_a_saved_index_is_no_feature(tmp_path):
+def test_a_saved_index_is_not_a_feature(tmp_path):
     frame = pd.DataFrame({"n": [1, 2, 3]}, index=[7, 5, 9])
     frame.to_parquet(tmp_path / "unnamed.parquet")
     frame.rename_axis("id").to_parquet(tmp_path / "named.parquet")

@@ -29,7 +29,7 @@ def test_taxi_years_read_together_once_the_conflict_is_settled():
     assert read(sample("taxi"), dtypes={"payment_type": "str"}).shape == (997 + 19 + 999, 24)
 
 
-def test_every_parquet_file_has_arrows_values():
+def test_every_parquet_file_gives_the_same_values_as_pyarrow():
     paths = sorted(
         set(sample("parquet").glob("*.parquet")) - {sample("parquet/int96_from_spark.parquet")}
     )

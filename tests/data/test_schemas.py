@@ -22,7 +22,7 @@ def test_columns_in_another_order_are_matched_by_name(tmp_path):
 
 
 @pytest.mark.parametrize("format", ["csv", "parquet"])
-def test_a_gap_is_filled_with_a_warning_or_refused_if_strict(tmp_path, caplog, format):
+def test_a_missing_column_is_filled_with_a_warning_or_refused_if_strict(tmp_path, caplog, format):
     first, second = ("a,b\n1,2\n", "a,c\n3,x\n")
     if format == "parquet":
         first, second = {"a": [1], "b": [2]}, {"a": [3], "c": ["x"]}

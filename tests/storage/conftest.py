@@ -39,7 +39,7 @@ def environment(**variables):
 
 
 @pytest.fixture(scope="package", autouse=True)
-def _nobody_s_credentials():
+def _no_ambient_credentials():
     """Keep the developer's own credentials and Hadoop settings out of these tests."""
     with environment(
         AWS_SHARED_CREDENTIALS_FILE=os.devnull,
@@ -50,7 +50,7 @@ def _nobody_s_credentials():
 
 
 @pytest.fixture(scope="package")
-def hdfs(_nobody_s_credentials, hadoop_home, tmp_path_factory):
+def hdfs(_no_ambient_credentials, hadoop_home, tmp_path_factory):
     """A Kerberized HDFS. This process knows its realm, but has no ticket or Hadoop settings."""
     with (
         MiniHDFS(hadoop_home, tmp_path_factory.mktemp("hdfs")) as running,
@@ -85,6 +85,6 @@ def folder(alice):
 
 
 @pytest.fixture(scope="package")
-def s3(_nobody_s_credentials):
+def s3(_no_ambient_credentials):
     with S3() as running:
         yield running

@@ -62,7 +62,7 @@ def graphs(site):
     site.client.unregister_scheduler_plugin("recorder")
 
 
-def test_the_headline_flow_learns_from_hdfs_what_it_learns_from_disk(
+def test_the_headline_flow_trains_the_same_model_from_hdfs_and_from_disk(
     hdfs, alice, folder, site, tmp_path
 ):
     generate(tmp_path / "train", files=200, rows=100, features=5)
@@ -119,7 +119,7 @@ def place(request):
     return "s3://lake/round-trip", block, [key["secret"].encode()]
 
 
-def test_data_and_models_go_there_and_back_and_no_secret_shows(place, site, graphs):
+def test_data_and_models_round_trip_without_exposing_secrets(place, site, graphs):
     url, storage, secrets = place
     fs, path = Store(storage).open(url)
     fs.pipe_file(f"{path}/in.csv", ROWS.to_csv(index=False).encode())

@@ -35,7 +35,7 @@ def test_listing(alice, folder):
 
 
 @pytest.mark.parametrize("name", ["p#1", "what?.csv", "a b%20c", "année=2", "a[1]", "x@y"])
-def test_names_stay_whole(hdfs, block, alice, folder, name):
+def test_special_characters_in_names_are_kept(hdfs, block, alice, folder, name):
     fs, path = Store(block("alice")).open(f"{hdfs.url}{folder}/{name}")
     fs.pipe_file(path, b"x")
     assert alice.ls(folder, detail=False) == [f"{folder}/{name}"]
@@ -54,7 +54,7 @@ offsets = st.none() | st.integers(-6000, 6000)
 
 
 @given(start=offsets, end=offsets)
-def test_a_range_is_a_slice(alice, many_blocks, start, end):
+def test_a_byte_range_behaves_like_a_slice(alice, many_blocks, start, end):
     assert alice.cat_file(many_blocks, start, end) == DATA[start:end]
 
 

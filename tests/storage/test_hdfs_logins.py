@@ -1,4 +1,4 @@
-"""Who we are to a real Kerberized HDFS."""
+"""Logins to a real Kerberized HDFS."""
 
 import base64
 import os
@@ -18,7 +18,7 @@ from tests.support import wait_until
 
 @pytest.fixture
 def who(alice, folder):
-    """Tell who a file system writes as."""
+    """Return a function that gives the user whom a file system writes as."""
     alice.chmod(folder, 0o777)
 
     def owner(fs):
@@ -86,7 +86,7 @@ def test_two_principals_side_by_side(hdfs, block, alice, folder, who, monkeypatc
             getattr(bob, method)(f"{folder}/private/a")
 
 
-def test_a_cache_that_changes_hands(hdfs, block, who):
+def test_a_ticket_cache_whose_principal_changes(hdfs, block, who):
     cache = hdfs.kinit("alice")
     fs = block(kerb_ticket=cache).filesystem()
     assert who(fs) == "alice"
@@ -106,7 +106,7 @@ def test_an_expired_ticket_says_so_until_it_is_refreshed(hdfs, block, who):
 def test_wrong_credentials_say_what_is_wrong(hdfs, block, tmp_path):
     keytab = hdfs.keytab("alice").read_bytes()
     (text := tmp_path / "notes.txt").write_text("not a secret")
-    # The entries keep their form, but every key is spoilt.
+    # The entries keep their form, but every key is corrupted.
     stale, offset = bytearray(keytab), 2
     while offset < len(stale):
         offset += 4 + int.from_bytes(stale[offset : offset + 4])

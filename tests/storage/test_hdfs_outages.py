@@ -28,7 +28,7 @@ def frozen(hdfs, name):
         os.kill(hdfs.pid(name), signal.SIGCONT)
 
 
-def test_a_wrong_port_is_never_an_empty_folder(block):
+def test_a_wrong_port_is_never_reported_as_an_empty_folder(block):
     with closed_port() as port:
         fs = block("alice", port=port, timeout_seconds=0.2).filesystem()
         for method in (fs.glob, fs.find, fs.exists, fs.isdir):
@@ -36,7 +36,7 @@ def test_a_wrong_port_is_never_an_empty_folder(block):
                 method("/trips/*.parquet")
 
 
-def test_the_web_port_is_told_from_the_rpc_port(hdfs, block):
+def test_the_web_port_is_distinguished_from_the_rpc_port(hdfs, block):
     fs = block("alice", port=hdfs.web_port, timeout_seconds=2).filesystem()
     with pytest.raises(HeteroError, match="must be the RPC port"):
         fs.ls("/")
@@ -106,7 +106,9 @@ def test_a_restart_costs_a_retry_and_a_keytab_outlives_its_ticket(
     assert alice.isdir(f"{folder}/c")
 
 
-def test_a_read_outlasts_a_datanode_but_never_joins_two_versions(hdfs, block, alice, folder):
+def test_a_read_survives_a_datanode_restart_but_never_mixes_two_versions(
+    hdfs, block, alice, folder
+):
     alice.pipe({f"{folder}/kept": DATA, f"{folder}/replaced": DATA})
     fs = block("alice", timeout_seconds=120).filesystem()
     kept, replaced = fs.open(f"{folder}/kept"), fs.open(f"{folder}/replaced")
@@ -123,7 +125,9 @@ def test_a_read_outlasts_a_datanode_but_never_joins_two_versions(hdfs, block, al
 
 
 @pytest.mark.parametrize("first", [closed_port, silent_port], ids=["dead", "frozen"])
-def test_a_name_service_passes_over_its_first_namenode(hdfs, folder, tmp_path, monkeypatch, first):
+def test_a_name_service_skips_an_unavailable_first_namenode(
+    hdfs, folder, tmp_path, monkeypatch, first
+):
     with first() as port:
         conf = {
             "fs.defaultFS": "hdfs://lake",

@@ -63,7 +63,7 @@ def test_a_key_that_may_only_read_one_bucket(s3, make):
         read(store, "s3://vault/*")
 
 
-def test_options_win_over_the_block(s3):
+def test_options_override_the_block(s3):
     put(s3, "gold", bucket="vault")
     assert read(Store(aws(s3.reader), s3.owner), "s3://vault/g*") == {"vault/gold": b"1"}
 

@@ -130,7 +130,7 @@ def test_mistaken_options(options, expected):
         ("hdfs://pond/a", ("pond", None, None)),
     ],
 )
-def test_the_url_wins_over_the_block(url, expected):
+def test_the_url_overrides_the_block(url, expected):
     fs, path = Store(HDFS(host="lake", port=9000)).open(url)
     assert (fs.settings.host, fs.settings.port, fs.settings.user, path) == (*expected, "/a")
 
@@ -169,13 +169,13 @@ def test_mistaken_hadoop_settings(tmp_path):
         find_route(Settings(conf_dir=str(tmp_path)), "hdfs")
 
 
-def test_a_file_s_name_is_not_taken_for_a_diagnosis():
+def test_a_file_name_does_not_affect_how_an_error_is_classified():
     error = RuntimeError('RPCError("java.io.IOException", "Odd /logs/DataNode/SaslException")')
     assert classify(error) is FailureKind.OTHER
 
 
 @pytest.mark.parametrize("name", ["a#1?.csv", "a::b.csv", "a b%20c"])
-def test_local_names_stay_whole_and_need_no_block(tmp_path, name):
+def test_local_names_keep_special_characters_and_need_no_block(tmp_path, name):
     for url in (f"{tmp_path}/{name}", f"file://{tmp_path}/{name}"):
         assert is_local(url)
         assert Store(HDFS(host="lake")).open(url)[1] == f"{tmp_path}/{name}"
@@ -214,7 +214,7 @@ def test_redact_leaves_no_secret(password, query):
 
 @pytest.mark.parametrize("error", [FileNotFoundError("a"), ValueError("not Parquet")])
 @pytest.mark.parametrize("url", ["/a", "s3://lake/a"])
-def test_other_errors_pass_unexplained(url, error):
+def test_other_errors_are_raised_unchanged(url, error):
     with pytest.raises(type(error)) as caught, explained(url):
         raise error
     assert caught.value is error

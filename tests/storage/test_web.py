@@ -90,7 +90,7 @@ def test_options_reach_the_request(site):
 
 
 @pytest.mark.parametrize("method", ["info", "exists", "isdir", "open", "find", "glob", "cat_file"])
-def test_a_refusal_or_a_dead_server_is_no_missing_file(site, method):
+def test_a_refusal_or_a_dead_server_is_not_reported_as_a_missing_file(site, method):
     with closed_port() as port:
         cases = {
             f"{site}/401": "missing, wrong or expired",
@@ -107,7 +107,7 @@ def test_a_refusal_or_a_dead_server_is_no_missing_file(site, method):
             assert "hunter" not in "".join(traceback.format_exception(caught.value))
 
 
-def test_a_mistaken_option_is_no_missing_file(site):
+def test_a_wrong_option_is_not_reported_as_a_missing_file(site):
     fs, path = Store(None, {"header": {}}).open(f"{site}/ranges")
     with pytest.raises(HeteroError, match="no option `header`"):
         fs.info(path)

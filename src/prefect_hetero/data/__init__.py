@@ -1,1 +1,1 @@
-"""Listing, reading and writing tables, wherever they are stored."""
+"""Listing, reading, writing and splitting tables, on any storage."""

@@ -1,4 +1,4 @@
-"""Which type a column of text cells has, and its values in that type. No I/O."""
+"""Infers the type of a column of text cells, and converts the cells to it. No I/O."""
 
 import re
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from prefect_hetero.data.metadata import TEXT, ColumnStats, exceeds_float64, shorten
 from prefect_hetero.data.options import FileOptions
 
-# These mean "missing" among numbers only. In a column of text, NA may be Namibia.
+# These mean "missing" only in a numeric column. In a text column, NA may be Namibia.
 MISSING: tuple[str, ...] = ("null", "NULL", "Null", "None", "NaT")
 MISSING += ("", "NA", "N/A", "n/a", "na", "#N/A", "<NA>", "\\N", "NaN", "nan", "-nan", "NAN")
 NUMBER = r"[+-]?((\d+\.?\d*|\.\d+)([eE][+-]?\d+)?|(?i:inf|infinity))"
@@ -17,20 +17,20 @@ NUMBER = r"[+-]?((\d+\.?\d*|\.\d+)([eE][+-]?\d+)?|(?i:inf|infinity))"
 _SPACES = " \u00a0\u202f"
 _WITH_DECIMAL_COMMA = rf"[+-]?((\d+|\d{{1,3}}([.{_SPACES}]\d{{3}})+)(,\d+)?|,\d+)([eE][+-]?\d+)?"
 _NEVER_THOUSANDS = rf",(\d{{1,2}}|\d{{4,}})([eE]|$)|[.{_SPACES}]\d+,|^[+-]?(0|\d{{4,}}),"
-# Numbers as people write them: 1,234.5  12,5  (3)  3-  $4  5%  and with a typographic minus.
+# Formatted numbers: 1,234.5  12,5  (3)  3-  $4  5%  and with a typographic minus.
 _FORMATTED_NUMBER = (
     r"\(?[-+\x{2212}]?[$€£¥]? ?-?"
     rf"((\d+|\d{{1,3}}([,.'{_SPACES}]\d{{3}})+)([.,]\d+)?|[.,]\d+)([eE][+-]?\d+)? ?[-%€]?\)?"
 )
 # What people and spreadsheets put in place of a number.
 _PLACEHOLDER = r"[-?.*\x{2013}\x{2014}]+|(?i:missing|unknown|nil|n\.a\.)|#[A-Z/0]+[!?]"
-# Other text is taken for a fault in a column of numbers if it is this rare, or begins this late.
-_RARE, _LATE = 0.1, 20
+# Other text counts as an error in a numeric column if it is this rare, or first appears this late.
+_RARE_SHARE, _LATE_ROWS = 0.1, 20
 
 
 @dataclass
 class CellCounts:
-    """What the cells of one column have been so far."""
+    """Running counts of the kinds of cell in one column, from which its type is inferred."""
 
     values: int = 0
     missing: int = 0
@@ -115,11 +115,11 @@ class CellCounts:
                 "`decimal` or `thousands`, or save them without formatting"
             )
         elif not self.leading_zeros and (
-            texts <= _RARE * self.values
+            texts <= _RARE_SHARE * self.values
             or texts == 1 < self.numbers
             or texts == self.placeholders < self.values
             or (self.fractions and texts < self.numbers)
-            or self.numbers_before_text >= _LATE
+            or self.numbers_before_text >= _LATE_ROWS
         ):
             problem = (
                 f"{found}, among numbers. Correct the file, or list the value in `na_values` if "
@@ -140,7 +140,10 @@ def blank_out(cells: pa.ChunkedArray, values: tuple[str, ...]) -> pa.ChunkedArra
 
 
 def plain_numbers(cells: pa.ChunkedArray, options: FileOptions) -> pa.ChunkedArray:
-    """Rewrite the numbers that follow the file's conventions, and spoil those that break them."""
+    """Remove thousands separators, and turn a decimal comma into a point.
+
+    A number that breaks the file's conventions is left in a form that will not parse.
+    """
     comma = options.decimal == ","
     marks = (options.thousands or "." + " ") if comma else options.thousands
     if marks:
@@ -164,7 +167,7 @@ def parse_cells(cells: pa.ChunkedArray, type: pa.DataType, options: FileOptions)
 
 
 def looks_numeric(cell: str) -> bool:
-    """Say whether one cell is a number under any convention.
+    """Return whether a cell is a number under any convention.
 
     >>> looks_numeric("1.234,5"), looks_numeric("2e3"), looks_numeric("x1")
     (True, True, False)
@@ -173,7 +176,7 @@ def looks_numeric(cell: str) -> bool:
 
 
 def are_fractions(cells: pa.ChunkedArray) -> bool:
-    """Say whether all cells are numbers, and not all whole ones, which may well be codes."""
+    """Return whether all cells are numbers and some have decimals. Integers alone may be codes."""
     return _all_numbers(without_missing(cells)) and _count(pc.match_substring(cells, ".")) > 0
 
 

@@ -11,7 +11,7 @@ MOST_LISTED = 12
 
 
 def find(names: Any, columns: Iterable[Hashable], role: str) -> list[Hashable]:
-    """Return the frame's names for these. The column 0 and the column "0" go by either name."""
+    """Return the frame's own names for these columns. The names 0 and "0" match each other."""
     by_text = {str(column): column for column in columns}
     names = () if names is None and role != "label" else names
     names = list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
@@ -31,6 +31,7 @@ def dtypes_of(frame: Any) -> dict[Hashable, Any]:
 
 
 def listed(names: Iterable[Hashable]) -> str:
+    """Quote column names for a message, up to `MOST_LISTED` of them."""
     shown = [repr(str(name)) for name in names]
     more = f" and {len(shown) - MOST_LISTED} more" if len(shown) > MOST_LISTED else ""
     return ", ".join(shown[:MOST_LISTED]) + more

@@ -1,4 +1,4 @@
-"""From one file's table to the frame's columns, with no value changed unseen. No I/O."""
+"""Converts a file's Arrow table to the frame's columns, never changing a value silently. No I/O."""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Hashable, Mapping, Sequence
@@ -20,7 +20,7 @@ from prefect_hetero.data.schema import Column
 def conform(
     table: pa.Table, columns: Sequence[Column], constants: Mapping[str, Any], options: FileOptions
 ) -> pa.Table:
-    """Return exactly these columns. Those that the table lacks are constant, or else missing."""
+    """Return exactly these columns. Absent ones are filled from `constants`, or with nulls."""
     if not columns:
         return table.select([])
     present = dict(zip(table.column_names, table.columns, strict=True))
@@ -54,7 +54,7 @@ def empty_table(columns: Sequence[Column]) -> pa.Table:
 
 
 def empty_frame(columns: Sequence[Column]) -> pd.DataFrame:
-    """Return the frame's metadata, as Dask wants it."""
+    """Return the empty frame that Dask uses as `meta`."""
     frame = to_pandas(empty_table(columns), columns)
     unknown = [c.name for c in columns if pa.types.is_dictionary(c.type)]
     return clear_known_categories(frame, cols=unknown, index=False) if unknown else frame
@@ -132,7 +132,11 @@ def _first_invalid_value(values: pa.ChunkedArray, column: Column, options: FileO
 
 
 class ArrowRows:
-    """Gives plain numbers with no copy, and any other column as the pandas frame would have it."""
+    """A partition kept as an Arrow table, for a read that goes straight into a training matrix.
+
+    Numeric columns are available without a copy. Any column is available as the pandas series
+    that the ordinary frame would have.
+    """
 
     def __init__(self, table: pa.Table, columns: Sequence[Column]) -> None:
         self._table = table
@@ -147,18 +151,18 @@ class ArrowRows:
     def __sizeof__(self) -> int:
         return int(self._table.nbytes)
 
-    def numbers(self, name: Hashable) -> "Chunks | None":
-        """Return a column of integers or floats, with NaN for what is missing."""
+    def numbers(self, name: Hashable) -> "ChunkedValues | None":
+        """Return an integer or float column, with NaN for missing values. Any other gives None."""
         values = self._table[name]
         if not (pa.types.is_integer(values.type) or pa.types.is_floating(values.type)):
             return None
-        return Chunks([chunk.to_numpy(zero_copy_only=False) for chunk in values.chunks])
+        return ChunkedValues([chunk.to_numpy(zero_copy_only=False) for chunk in values.chunks])
 
 
-class Chunks:
-    """Arrays that can be sliced as one.
+class ChunkedValues:
+    """A list of arrays that can be sliced like one array.
 
-    >>> Chunks([np.arange(3), np.arange(0), np.arange(3, 5)])[2:9]
+    >>> ChunkedValues([np.arange(3), np.arange(0), np.arange(3, 5)])[2:9]
     array([2, 3, 4])
     """
 

@@ -22,6 +22,14 @@ _COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
     ">": operator.gt,
     ">=": operator.ge,
 }
+_KERNELS = {
+    "==": "equal",
+    "!=": "not_equal",
+    "<": "less",
+    "<=": "less_equal",
+    ">": "greater",
+    ">=": "greater_equal",
+}
 _MEMBERSHIPS = ("in", "not in")
 _ALIASES = {"=": "==", "is": "==", "is not": "!="}
 
@@ -58,7 +66,7 @@ def filtered_columns(filters: Filters) -> list[str]:
 
 
 def may_match(filters: Filters, ranges: Mapping[str, tuple[Any, Any]]) -> bool:
-    """Say whether rows could pass, given the least and greatest value of some of their columns.
+    """Return whether any row could pass, given the minimum and maximum of some columns.
 
     >>> may_match(parse_filters([("x", ">", 5)]), {"x": (0, 5)})
     False
@@ -112,13 +120,3 @@ def _test(table: pa.Table, name: str, op: str, value: Any) -> pa.ChunkedArray:
             f"{column.type}. Give a value of that type, or declare another type in `dtypes`."
         ) from None
     return pc.and_(pc.fill_null(passed, False), present)
-
-
-_KERNELS = {
-    "==": "equal",
-    "!=": "not_equal",
-    "<": "less",
-    "<=": "less_equal",
-    ">": "greater",
-    ">=": "greater_equal",
-}

@@ -11,14 +11,14 @@ from prefect_hetero.errors import HeteroError
 
 
 def mix(values: Any) -> Any:
-    """Scramble 64-bit numbers, one to one."""
+    """Scramble 64-bit integers. Distinct inputs give distinct outputs."""
     for _ in range(2):
         values = (values ^ (values >> np.uint64(31))) * np.uint64(0x9E3779B97F4A7C15)
     return values ^ (values >> np.uint64(31))
 
 
 def hash_values(column: Any, name: Hashable, role: str) -> Any:
-    """Return 64 bits for each row, on the host. Equal values get equal bits, whatever the dtype."""
+    """Return a 64-bit hash of each row on the host. Equal values hash alike, whatever the dtype."""
     places, distinct = pd.factorize(column.to_pandas() if is_on_gpu(column) else column)
     if missing := int((places < 0).sum()):
         raise incomplete(name, role, missing, len(column))
@@ -32,6 +32,7 @@ def hash_values(column: Any, name: Hashable, role: str) -> Any:
 
 
 def incomplete(name: Hashable, role: str, missing: int, rows: int) -> HeteroError:
+    """Return the error for a column that must not have missing values."""
     return HeteroError(
         f"Every row needs a {role}, but {name!r} is missing in {missing} of the {rows} rows of "
         "one partition. Drop or fill those rows first."

@@ -1,4 +1,4 @@
-"""Partition keys in folder names, as in `year=2024/month=1/`. No I/O."""
+"""Hive partition keys in folder names, as in `year=2024/month=1/`. No I/O."""
 
 import re
 from collections.abc import Sequence
@@ -24,7 +24,7 @@ def is_key(folder: str) -> bool:
 
 
 def keys_of(root: str, relative: str) -> tuple[tuple[str, str | None], ...]:
-    """Return the keys below the folder that was asked for, and those that its own path ends with.
+    """Return the keys in the path below `root`, and those at the end of `root` itself.
 
     >>> keys_of("/runs/id=7/trips/year=2024", "city=S%C3%A3o/a=b.csv")
     (('year', '2024'), ('city', 'São'))
@@ -36,7 +36,7 @@ def keys_of(root: str, relative: str) -> tuple[tuple[str, str | None], ...]:
 
 
 def folder_for(name: str, value: object) -> str:
-    """Return a folder name that cannot lead elsewhere, whatever the value.
+    """Return a key's folder name, quoted so that no value can escape the output folder.
 
     >>> folder_for("city", "../a b")
     'city=..%2Fa%20b'
@@ -45,7 +45,7 @@ def folder_for(name: str, value: object) -> str:
 
 
 def key_stats(sources: Sequence[SourceFile]) -> dict[str, ColumnStats]:
-    """Give each key a type that fits all its values."""
+    """Infer each key's type from all its values."""
     values: dict[str, set[str | None]] = {}
     for source in sources:
         for name, value in source.keys:
@@ -53,7 +53,7 @@ def key_stats(sources: Sequence[SourceFile]) -> dict[str, ColumnStats]:
     stats = {}
     for name, seen in values.items():
         counts = CellCounts()
-        # 01 is a month, a day or an hour. Longer numbers with leading zeros are codes.
+        # 01 is a month, day or hour, and so a number. Longer values with leading zeros are codes.
         cells = [value and re.sub(r"^0(\d)$", r"\1", value) for value in seen]
         counts.add(pa.chunked_array([cells], TEXT), FileOptions())
         found = counts.stats(name)

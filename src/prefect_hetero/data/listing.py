@@ -1,4 +1,4 @@
-"""From a file, folder or pattern to the data files that it stands for."""
+"""Expands a file, folder or glob pattern into a list of data files."""
 
 import os
 import posixpath
@@ -21,7 +21,7 @@ from prefect_hetero.run_store.shared import Shared
 from prefect_hetero.storage.stores import Store, explained, is_local, redact
 from prefect_hetero.utils.urls import WEB, protocol_of
 
-# Lies in a folder while `write_data` replaces its files one by one.
+# A marker that is present in a folder while `write_data` replaces its files one by one.
 INCOMPLETE = "_INCOMPLETE"
 
 _MAGIC = re.compile(r"[*?\[]")
@@ -41,7 +41,7 @@ class Listing:
 
 
 def absolute(url: str, folder: str) -> str:
-    """Return a local path in full, and any other URL as it is.
+    """Make a local path absolute. Any other URL is returned unchanged.
 
     >>> absolute("file://a/../b.csv", "/flows"), absolute("s3://b/k", "/flows")
     ('/flows/b.csv', 's3://b/k')
@@ -53,7 +53,7 @@ def absolute(url: str, folder: str) -> str:
 
 
 def list_files(url: str, store: Store, options: FileOptions) -> Listing:
-    """List what an absolute path or a URL stands for, which may be nothing."""
+    """List the data files that an absolute path or a URL matches. There may be none."""
     fs, path = store.open(url)
     with explained(url):
         if protocol_of(url) in WEB:
@@ -68,7 +68,7 @@ def list_files(url: str, store: Store, options: FileOptions) -> Listing:
             keys = keys_of(posixpath.dirname(path), "")
             return Listing([] if pattern else [_source(url, info["size"], keys)])
         sizes = _list_folder(fs, root, pattern, url)
-    names, notes = _choose(list(sizes), pattern, options, redact(url))
+    names, notes = _select_data_files(list(sizes), pattern, options, redact(url))
     base = url.rsplit("/", len(pattern))[0].removesuffix("/")
     return Listing([_source(f"{base}/{n}", sizes[n], keys_of(root, n)) for n in names], notes)
 
@@ -81,7 +81,7 @@ def _source(
 
 
 def _list_web(fs: AbstractFileSystem, url: str, options: FileOptions) -> Listing:
-    """A web server lists a folder, if at all, as a page of links."""
+    """List files on a web server, where a folder is at best a page of links."""
     try:
         if "?" in url or not (url.endswith("/") or "*" in url):
             info = fs.info(url)
@@ -91,18 +91,18 @@ def _list_web(fs: AbstractFileSystem, url: str, options: FileOptions) -> Listing
         root, pattern = _split_pattern(None, url.rstrip("/"))
         links = fs.glob(url) if pattern else fs.find(url)
     except FileNotFoundError as error:
-        # fsspec reports every failure of a request in this way.
+        # fsspec reports every failed request as a missing file.
         if error.__cause__ and getattr(error.__cause__, "status", None) not in (404, 410):
             raise
         return Listing()
     found = [link.removeprefix(f"{root}/") for link in links if not link.endswith("/")]
     found = [name for name in found if not any(_is_hidden(p, pattern) for p in name.split("/"))]
-    names, notes = _choose(found, pattern, options, redact(url))
+    names, notes = _select_data_files(found, pattern, options, redact(url))
     return Listing([_source(f"{root}/{name}", 0, keys_of(root, name)) for name in names], notes)
 
 
 def _split_pattern(fs: AbstractFileSystem | None, path: str) -> tuple[str, list[str]]:
-    """Return the folder to search and the pattern's parts. A name that exists is no pattern."""
+    """Return the folder to search and the pattern's components. An existing name is literal."""
     parts = path.split("/")
     for at, part in enumerate(parts):
         if _MAGIC.search(part) and not (fs and fs.exists("/".join(parts[: at + 1]))):
@@ -111,12 +111,13 @@ def _split_pattern(fs: AbstractFileSystem | None, path: str) -> tuple[str, list[
 
 
 def _list_folder(fs: AbstractFileSystem, root: str, pattern: list[str], url: str) -> dict[str, int]:
-    """Return the size of each file that matches, or lies in a folder that does."""
+    """Return the size of each file that matches the pattern, or is in a folder that matches."""
     try:
         matches = re.compile(glob_translate("/".join(pattern) or "**")).match
     except ValueError as error:
         raise HeteroError(f"{redact(url)} is not a valid pattern: {error}.") from None
-    # An object store lists a whole tree at once. Others hide the folders that they cannot open.
+    # An object store lists a whole tree at once. On other file systems `find` silently skips the
+    # folders that it cannot open, so those are walked here.
     flat = type(fs).find is not AbstractFileSystem.find or fs.async_impl
     flat = flat and "hdfs" not in fs.protocol
     entries = fs.find(root, detail=True).values() if flat else _walk(fs, root, pattern, 0)
@@ -124,7 +125,7 @@ def _list_folder(fs: AbstractFileSystem, root: str, pattern: list[str], url: str
     for info in entries:
         name = info["name"].removeprefix(root).lstrip("/")
         parts = name.split("/")
-        folder_fits = _may_hold(parts[:-1], pattern)
+        folder_fits = _may_contain_matches(parts[:-1], pattern)
         if parts[-1] == INCOMPLETE and folder_fits:
             raise HeteroError(
                 f"{redact(url)} is being written, or its last write failed: it holds {name}. "
@@ -142,18 +143,18 @@ def _walk(
 ) -> Iterator[dict[str, Any]]:
     for info in fs.ls(folder, detail=True):
         if info.get("islink") and os.path.isdir(info["name"]):
-            # A link to a folder above would never end.
+            # A link to a parent folder would recurse for ever.
             inside = os.path.join(os.path.realpath(folder), "")
             if inside.startswith(os.path.join(os.path.realpath(info["name"]), "")):
                 continue
         elif info["type"] != "directory":
             yield info
             continue
-        if _may_hold(info["name"].rstrip("/").split("/")[-depth - 1 :], pattern):
+        if _may_contain_matches(info["name"].rstrip("/").split("/")[-depth - 1 :], pattern):
             yield from _walk(fs, info["name"], pattern, depth + 1)
 
 
-def _may_hold(folders: Sequence[str], pattern: Sequence[str]) -> bool:
+def _may_contain_matches(folders: Sequence[str], pattern: Sequence[str]) -> bool:
     fixed = pattern[: pattern.index("**")] if "**" in pattern else pattern
     return all(map(fnmatchcase, folders, fixed)) and not any(
         _is_hidden(folder, pattern) for folder in folders
@@ -166,10 +167,10 @@ def _is_hidden(name: str, pattern: Sequence[str], folder: bool = True) -> bool:
     return bool(_TEMPORARY_FILES.fullmatch(name)) and not (folder and is_key(name))
 
 
-def _choose(
+def _select_data_files(
     names: list[str], pattern: Sequence[str], options: FileOptions, shown: str
 ) -> tuple[list[str], list[str]]:
-    """Leave out the files that merely lie beside the data, and put the rest in order."""
+    """Return the data files in natural order, and a note about files skipped, such as a README."""
     formats = {name: FORMATS.get(split_extension(name)[1]) for name in names}
     if not pattern or not split_extension(pattern[-1])[1].isalnum():
         formats = {

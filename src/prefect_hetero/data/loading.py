@@ -1,4 +1,4 @@
-"""Reading one partition. This is what runs when the frame is computed."""
+"""The plan of a read, and the reading of one partition when the frame is computed."""
 
 import io
 import uuid
@@ -26,7 +26,7 @@ from prefect_hetero.storage.stores import Store
 
 @dataclass(frozen=True, slots=True)
 class FileSlice:
-    """The parts of one file that a partition holds."""
+    """The spans of one file that belong to one partition."""
 
     source: SourceFile
     format: str
@@ -39,13 +39,13 @@ Partition = tuple[FileSlice, ...]
 
 @dataclass(frozen=True)
 class ReadSpec:
-    """What all the partitions of a read have in common.
+    """The settings and columns that all partitions of a read share.
 
     Attributes:
         columns: The frame's columns.
         extra: Further columns that only the filters need.
-        filename: The column for each row's file.
-        on_card: Partitions are cuDF frames.
+        filename: The column that holds the name of each row's file.
+        on_gpu: Partitions are cuDF frames.
         as_arrow: Partitions are `ArrowRows`.
     """
 
@@ -77,11 +77,11 @@ class ReadSpec:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class ReadPlan:
-    """One call of `read_data`.
+    """Everything that is needed to compute the frame of one call of `read_data`.
 
     Attributes:
-        labels: Where each partition has to be read, if its files are node-local.
-        token: Unique, so that no read is given what another user or an earlier run computed.
+        annotations: The placement annotation of each partition, if the files are node-local.
+        token: Unique, so that Dask never reuses what another user or an earlier run computed.
     """
 
     spec: ReadSpec
@@ -130,7 +130,7 @@ def read_partition(spec: ReadSpec, partition: Partition) -> Any:
         return _read_on_gpu(spec, slices)
     tables = [table for file_slice in slices for table in _tables(spec, file_slice)]
     if not spec.columns:
-        # Arrow forgets the length of tables with no columns when it joins them.
+        # Arrow loses the row count when it concatenates tables that have no columns.
         return to_pandas(pa.table([pa.nulls(sum(map(len, tables)))], [""]), ())
     table = pa.concat_tables(tables) if tables else empty_table(spec.columns)
     return (ArrowRows if spec.as_arrow else to_pandas)(table, spec.columns)
@@ -169,23 +169,24 @@ def _changed(rows: int, expected: int) -> UnreadableFile:
 def _read_on_gpu(spec: ReadSpec, slices: Sequence[FileSlice]) -> Any:
     import cudf
 
-    parts = []
+    frames = []
     for file_slice in slices:
         if (decoded := _decode_on_gpu(spec, file_slice)) is not None:
-            parts.append(decoded)
+            frames.append(decoded)
         else:
-            parts.append(
+            frames.append(
                 cudf.from_pandas(read_partition(replace(spec, on_gpu=False), (file_slice,)))
             )
-    if not parts:
+    if not frames:
         return cudf.from_pandas(read_partition(replace(spec, on_gpu=False), ()))
-    return cudf.concat(parts, ignore_index=True)
+    return cudf.concat(frames, ignore_index=True)
 
 
 def _decode_on_gpu(spec: ReadSpec, file_slice: FileSlice) -> Any | None:
-    """Let cuDF decode the columns that a Parquet file has in the frame's types already.
+    """Decode with cuDF the Parquet columns that are already stored in the frame's types.
 
-    The others, such as the file's name and partition keys, are made on the host and copied over.
+    Other columns, such as the file name and partition keys, are built on the host and copied to
+    the GPU. Returns None if cuDF cannot decode any column of this slice.
     """
     import cudf
     import pyarrow.parquet as pq
@@ -209,7 +210,8 @@ def _decode_on_gpu(spec: ReadSpec, file_slice: FileSlice) -> Any | None:
             raise _changed(len(frame), expected)
     if others := [column.name for column in spec.columns if column.name not in names]:
         rest = read_partition(replace(spec.select(others), on_gpu=False), (file_slice,))
-        # cuDF numbers the rows of a file from pandas by their place in it, and joins on that.
+        # For a file that pandas wrote, cuDF indexes rows by position in the file, and `concat`
+        # would align on that index.
         frame = cudf.concat([frame.reset_index(drop=True), cudf.from_pandas(rest)], axis=1)
     return frame[[column.name for column in spec.columns]]
 

@@ -1,4 +1,4 @@
-"""What a look at one file tells us, whatever its format. No I/O."""
+"""File metadata and column statistics, in the same form for every format. No I/O."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -9,23 +9,24 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 TEXT = pa.large_string()
-# float64 holds every whole number up to this one.
-EXACT = 2**53
+# float64 represents every integer up to this one exactly.
+_MAX_EXACT_INTEGER = 2**53
 
 
 class UnreadableFile(Exception):
-    """A file is not what it should be. Whoever opened it adds its name."""
+    """A file's content is invalid. `open_source` adds the file's name to the message."""
 
 
 class ColumnStats(NamedTuple):
-    """What one file, or part of one, holds in one column.
+    """The type and statistics of one column in one file, or in a span of it.
 
     Attributes:
-        empty: It has no values, so its type says little.
+        empty: All values are missing, so the type is unreliable.
         nulls: Some values are missing.
-        wide: It may hold whole numbers that float64 would change.
-        digits: It is text only because of leading zeros or length, so it may meet whole numbers.
-        problem: Why it has no one type.
+        exceeds_float: It may hold integers that float64 cannot represent exactly.
+        digits: It is text only because of leading zeros or length, so it can be unified with
+            integers from other files.
+        problem: Why no single type fits its values.
         bookkeeping: It is a partition key, or the saved index of a pandas frame.
         optional: It has no name, and is dropped if no file has values in it.
     """
@@ -42,7 +43,10 @@ class ColumnStats(NamedTuple):
 
 
 class Span(NamedTuple):
-    """A part of a file that can be read alone. The format says what `start` and `stop` count."""
+    """A range of a file that can be read on its own.
+
+    `start` and `stop` count row groups in Parquet, and bytes in text formats.
+    """
 
     start: int
     stop: int
@@ -52,13 +56,13 @@ class Span(NamedTuple):
 
 @dataclass(frozen=True)
 class FileMetadata:
-    """One file's columns and parts.
+    """The columns and spans of one file.
 
     Attributes:
         layout: What the format's `read` needs to know of this file.
         notes: What was skipped or assumed, for the log.
         positional: The columns have no names, so files can be matched by position alone.
-        decimal_comma: The file should be surveyed again with `decimal=","`.
+        decimal_comma: The file should be scanned again with `decimal=","`.
     """
 
     columns: tuple[ColumnStats, ...]
@@ -70,7 +74,7 @@ class FileMetadata:
 
 
 def describe(name: str, values: pa.ChunkedArray) -> ColumnStats:
-    """Return the facts of a column that already has a type."""
+    """Return the statistics of a column that already has a type."""
     empty = values.null_count == len(values)
     exceeds_float = False
     if pa.types.is_integer(values.type) and not empty:
@@ -81,7 +85,7 @@ def describe(name: str, values: pa.ChunkedArray) -> ColumnStats:
 
 
 def exceeds_float64(low: int, high: int) -> bool:
-    return max(-low, high) > EXACT
+    return max(-low, high) > _MAX_EXACT_INTEGER
 
 
 def is_text(type: pa.DataType) -> bool:
@@ -98,7 +102,7 @@ def check_distinct(names: Iterable[str], remedy: str) -> None:
 
 
 def join_spans(spans: Iterable[Span]) -> tuple[Span, ...]:
-    """Merge the spans that touch.
+    """Merge adjacent spans.
 
     >>> join_spans([Span(0, 2, 10, 1), Span(2, 3, 5, 1)])
     (Span(start=0, stop=3, rows=15, size=2),)

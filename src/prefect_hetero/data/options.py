@@ -1,4 +1,4 @@
-"""What the user asked of a read, checked before any file is opened. No I/O."""
+"""The options of a read, validated before any file is opened. No I/O."""
 
 import codecs
 from collections.abc import Callable, Iterable, Mapping
@@ -17,7 +17,7 @@ _SEPARATOR_NAMES = {"\\t": "\t", "tab": "\t", "\\s+": " ", "space": " "}
 
 @dataclass(frozen=True)
 class FileOptions:
-    """The options of `read_data` that bear on a single file. None means "find out"."""
+    """The options of `read_data` that apply to each file. None means that it is detected."""
 
     format: str | None = None
     blocksize: int | None = None
@@ -32,9 +32,9 @@ class FileOptions:
     thousands: str | None = None
     na_values: tuple[str, ...] = ()
     skip_footer: int | None = None
-    # A JSON file is known to hold one record a line, even if it has but one.
+    # The file is known to be JSON Lines, even if it has only one line.
     lines: bool = False
-    # Set once any semicolon-separated file has shown them, for all such files.
+    # One semicolon-separated file has decimal commas, so all such files are read with them.
     decimal_comma_found: bool = False
 
     def __post_init__(self) -> None:
@@ -44,7 +44,7 @@ class FileOptions:
             raise invalid_option(
                 "header", "True, False or the number of lines above it", self.header
             )
-        if self.sep is not None and not _is_mark(self.sep):
+        if self.sep is not None and not _is_separator(self.sep):
             raise invalid_option("sep", "one ASCII character, such as ';'", self.sep)
         if self.decimal not in (None, ".", ","):
             raise invalid_option("decimal", "'.' or ','", self.decimal)
@@ -88,7 +88,7 @@ def parse_filename_column(value: bool | str) -> str | None:
 
 
 def parse_separator(sep: str | None) -> str | None:
-    """Accept the ways to name a tab or a run of spaces that survive a shell."""
+    """Accept names for a tab or a run of spaces, which are hard to pass through a shell."""
     return _SEPARATOR_NAMES.get(sep or "", sep)
 
 
@@ -119,5 +119,5 @@ def parse_dtypes(dtypes: Mapping[Any, Any] | None) -> dict[str, Any]:
     return parsed
 
 
-def _is_mark(sep: object) -> bool:
+def _is_separator(sep: object) -> bool:
     return isinstance(sep, str) and len(sep) == 1 and sep.isascii() and sep not in '"\r\n\0'

@@ -1,4 +1,4 @@
-"""From paths to the plan of a read: list, survey, unify, divide."""
+"""Plans a read: lists the files, scans their metadata, unifies their schemas, forms partitions."""
 
 import os
 from collections import Counter
@@ -25,10 +25,15 @@ from prefect_hetero.placement.context import current_context
 from prefect_hetero.storage.failures import on_this_worker
 from prefect_hetero.storage.stores import Store, is_local, redact
 
+_MAX_PARTITION_BYTES = 128 * 2**20
+_MAX_FILES_PER_PARTITION = 64
+# Two partitions per thread balance the load. More would only add tasks.
+_PARTITIONS_PER_THREAD = 2
+
 
 @dataclass(frozen=True)
 class ReadRequest:
-    """The arguments of `read_data` that bear on the files as a whole."""
+    """The arguments of `read_data` that apply to the set of files as a whole."""
 
     urls: Sequence[str]
     columns: Sequence[str] | None = None
@@ -49,7 +54,7 @@ def plan_read(
     else:
         listing = _list(request.urls, store, options, context.folder if context else os.getcwd())
     keys = hive.key_stats(listing.sources)
-    # If the filters rule out every file, one still has to show the columns.
+    # If the filters rule out every file, one is still needed for the schema.
     sources = hive.prune(listing.sources, keys, options) or listing.sources[:1]
     files = scan_files(sources, store, options, placements)
     warnings = list(listing.notes)
@@ -94,7 +99,7 @@ def _nothing_matches(url: str, folder: str) -> HeteroError:
 
 
 def _gather_notes(files: Sequence[ScannedFile], strict: bool) -> list[str]:
-    """Say each thing once, however many files it is true of."""
+    """Return the files' warnings, each once however many files it applies to."""
     empty = [file.source.name for file in files if not file.metadata.columns]
     if len(empty) == len(files) or (empty and strict):
         raise HeteroError(f"{empty[0]} is empty: it has no columns. Write it again, or remove it.")
@@ -138,7 +143,7 @@ def _check_related(files: Sequence[ScannedFile]) -> None:
 
 
 def _check_positions(files: Sequence[ScannedFile]) -> None:
-    """Columns with no names cannot be matched by name, so their files must all be alike."""
+    """Check that files without a header have the same columns, as only position can match them."""
     first = next((file for file in files if file.metadata.positional), None)
     for file in files if first else ():
         assert first
@@ -176,14 +181,14 @@ def _make_spec(
 
 
 def _check_columns(spec: ReadSpec, request: ReadRequest) -> list[str]:
-    """Raise for what is sure to fail, and warn of what may."""
+    """Raise for problems that are certain to fail the read, and return warnings for the rest."""
     used = spec.columns + spec.extra
     (spec if request.columns or request.strict else spec.select([])).check_conflicts()
     apply_filters(empty_table(used), spec.options.filters)
     gaps: dict[str, list[str]] = {}
     for column in used:
-        if column.gap:
-            gaps.setdefault(column.gap, []).append(column.name)
+        if column.missing_from:
+            gaps.setdefault(column.missing_from, []).append(column.name)
     found = [
         f"The column{'s' * (len(names) > 1)} {show_some(names, 30)} "
         f"{'are' if len(names) > 1 else 'is'} missing from {files}."
@@ -205,7 +210,10 @@ def _partition(
     options: FileOptions,
     placements: dict[SourceFile, PlacementAnnotation],
 ) -> tuple[list[Partition], list[PlacementAnnotation]]:
-    """Return the partitions, and for node-local files their labels. None spans two hosts."""
+    """Return the partitions, and their placement annotations if the files are node-local.
+
+    No partition has files from two hosts.
+    """
     context = current_context()
     partitions, annotations = [], []
     for _, grouped in groupby(files, lambda f: placements[f.source].pool if placements else None):
@@ -224,12 +232,6 @@ def _partition(
     return partitions, annotations
 
 
-_MAX_PARTITION_BYTES = 128 * 2**20
-_MAX_FILES_PER_PARTITION = 64
-# Two for each thread even out the load, and more would only add tasks.
-_PARTITIONS_PER_THREAD = 2
-
-
 def group_files(files: Sequence[ScannedFile], count: int) -> list[Partition]:
     """Put `count` whole files in each partition."""
     slices = [_file_slice(file, file.metadata.spans) for file in files]
@@ -239,20 +241,22 @@ def group_files(files: Sequence[ScannedFile], count: int) -> list[Partition]:
 def group_bytes(
     files: Sequence[ScannedFile], blocksize: int | None, threads: int
 ) -> list[Partition]:
-    """Fill partitions in order. With no size given, make enough to keep all threads busy."""
-    parts = [(i, span) for i, file in enumerate(files) for span in file.metadata.spans if span.rows]
-    total = sum(span.size for _, span in parts)
+    """Fill partitions up to `blocksize` in order. Without one, make enough for all threads."""
+    file_spans = [
+        (i, span) for i, file in enumerate(files) for span in file.metadata.spans if span.rows
+    ]
+    total = sum(span.size for _, span in file_spans)
     wanted = max(
         _PARTITIONS_PER_THREAD * threads,
         -(-total // _MAX_PARTITION_BYTES),
         -(-len(files) // _MAX_FILES_PER_PARTITION),
     )
-    # A whole number of rounds leaves no thread idle at the end.
+    # With a multiple of the thread count, no thread is idle at the end.
     share = total / (-(-wanted // threads) * threads)
     groups: list[list[tuple[int, Span]]] = []
     filled = before = 0
     last = -1.0
-    for i, span in parts:
+    for i, span in file_spans:
         if blocksize:
             is_full = filled + span.size > blocksize
         else:
@@ -266,7 +270,7 @@ def group_bytes(
     return [
         tuple(
             _file_slice(files[i], [span for _, span in spans])
-            for i, spans in groupby(group, key=lambda part: part[0])
+            for i, spans in groupby(group, key=lambda pair: pair[0])
         )
         for group in groups
     ]

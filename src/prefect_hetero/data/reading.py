@@ -64,24 +64,24 @@ def read_data(
             folder.
         storage: An `HDFS` Block, or a credentials Block of prefect-aws or prefect-gcp.
         storage_options: Options for fsspec.
-        format: Found from each file if not given. Pickles are read only with "pickle".
+        format: Detected from each file if not given. Pickles are read only with "pickle".
         columns: The columns to read, in this order.
         node_local: Each host lists and reads its own files. A relative path then means the
             worker's folder.
         filters: Conditions such as `[("fare", ">", 0)]`, or a list of such lists for "or".
         files_per_partition: How many whole files make a partition.
-        blocksize: The most uncompressed data in a partition, such as "128MB".
+        blocksize: The maximum uncompressed size of a partition, such as "128MB".
         add_filename: Add each row's file as the column "filename", or as the one named here.
         dtypes: pandas types by column.
         strict: Fail if a file lacks a column or is empty, instead of warning.
         reader: A function from an open binary file to a pandas frame, for other formats.
-        header: Whether delimited text has one, or how many lines lie above it. Found if not given.
+        header: Whether delimited text has one, or how many lines precede it. Detected by default.
         names: Names for all the columns of delimited text, in place of any header.
-        sep: The character between fields. Found if not given.
-        encoding: Of text that is not UTF-8 and has no byte-order mark.
+        sep: The character between fields. Detected if not given.
+        encoding: The encoding of text that is not UTF-8 and has no byte-order mark.
         decimal: "." or ",".
-        thousands: The mark between groups of digits.
-        na_values: Further cells that mean "missing".
+        thousands: The thousands separator.
+        na_values: Additional values that mean "missing".
         skip_footer: How many lines to drop from the end of each delimited file.
         backend: "cudf" reads on the GPU pool.
     """
@@ -122,7 +122,7 @@ def read_data(
         warn(warning)
     log_notice(_summary(plan))
 
-    # A shard is read where it lies, which may be a host with no card.
+    # A node-local file is read on its own host, which may have no GPU.
     plan = replace(plan, spec=replace(plan.spec, on_gpu=on_gpu and not plan.annotations))
     frame: dd.DataFrame = as_cudf(plan.to_frame()) if on_gpu else plan.to_frame()
     if backend == "cudf" and (context := current_context()):

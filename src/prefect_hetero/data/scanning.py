@@ -1,4 +1,4 @@
-"""Looking at many files at once, on the workers that can open them."""
+"""Reads the metadata of many files in parallel, on the workers that can open them."""
 
 import uuid
 from collections.abc import Callable, Sequence
@@ -26,7 +26,7 @@ READERS: dict[str, ModuleType] = {
     "pickle": frames,
     "reader": frames,
 }
-# Up to this much, asking other workers would take longer than doing it here.
+# Up to these limits, scanning on this worker is faster than submitting tasks to others.
 _FEW_FILES, _FEW_BYTES = 32, 8 * 2**20
 _REMOTE_THREADS = 8
 
@@ -44,7 +44,10 @@ def scan_files(
     options: FileOptions,
     placements: dict[SourceFile, PlacementAnnotation],
 ) -> list[ScannedFile]:
-    """Survey each file, in order. Those in `places` can be opened only under that label."""
+    """Return each file's metadata, in order.
+
+    A file in `placements` is node-local, and is opened under its placement annotation.
+    """
     context = current_context()
     small = len(sources) <= _FEW_FILES and sum(source.size for source in sources) <= _FEW_BYTES
     if context is None or (not placements and (small or len(sources) == 1)):
@@ -77,7 +80,7 @@ def run_on_workers(
     name: str,
     jobs: Sequence[tuple[PlacementAnnotation, Callable[[], T]]],
 ) -> list[T]:
-    """Run each function on a worker of its label's pool."""
+    """Run each function on a worker in its annotation's pool, and return the results."""
     futures = []
     try:
         for annotation, job in jobs:
@@ -100,7 +103,7 @@ def _scan_batch(
             format = format or detect(file, name)
             return ScannedFile(source, format, READERS[format].read_metadata(file, own))
 
-    # Only the task's own thread can fetch credentials, which the first file does for the rest.
+    # Only the task's own thread can fetch credentials, so it scans the first file and caches them.
     first, rest = one(sources[0]), sources[1:]
     if first.format != "parquet" or any(s.secret or is_local(s.url) for s in sources):
         return _deduplicate([first, *map(one, rest)])
@@ -108,12 +111,12 @@ def _scan_batch(
     try:
         return _deduplicate([first, *threads.map(one, rest)])
     finally:
-        # After an outage's first error, each file that was begun since would take as long again.
+        # Do not wait: in an outage, each scan that is still running would take a full timeout.
         threads.shutdown(wait=False, cancel_futures=True)
 
 
 def _deduplicate(files: list[ScannedFile]) -> list[ScannedFile]:
-    """Let files that are alike share one description, which is then pickled and unified once."""
+    """Make equal columns and layouts one object, so that they are pickled and unified only once."""
     by_value: dict[Any, Any] = {}
     by_id: dict[int, Any] = {}
 

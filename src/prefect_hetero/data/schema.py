@@ -1,4 +1,4 @@
-"""One schema for many files, matched by name. No I/O."""
+"""Unifies the schemas of many files, matching columns by name. No I/O."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -13,7 +13,7 @@ from prefect_hetero.data.metadata import TEXT, ColumnStats, is_bytes, is_text, s
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.utils.text import did_you_mean
 
-# float64 gives back every decimal of up to this many digits.
+# Every decimal of up to this many digits survives a round trip through float64.
 _FLOAT_DIGITS = 15
 
 
@@ -22,18 +22,18 @@ class Column:
     """A column of the frame.
 
     Attributes:
-        type: What every file's values are converted to.
+        type: The Arrow type that every file's values are converted to.
         dtype: The pandas type, where it is not the usual one for `type`.
         conflict: Why it cannot be read. This is raised only if the column is used.
-        gap: Which files lack it.
-        bookkeeping: It says where a row was stored, and so is no feature.
+        missing_from: The files that lack it, worded for a message.
+        bookkeeping: It records where a row was stored, and so is not a default feature.
     """
 
     name: str
     type: pa.DataType
     dtype: Any = None
     conflict: str = ""
-    gap: str = ""
+    missing_from: str = ""
     bookkeeping: bool = False
 
 
@@ -58,7 +58,7 @@ def unify(
         others = f" and {len(lacking) - 1} more" if len(lacking) > 1 else ""
         unified[name] = replace(
             column,
-            gap=f"{lacking[0]}{others}" if lacking else "",
+            missing_from=f"{lacking[0]}{others}" if lacking else "",
             bookkeeping=any(stats.bookkeeping for _, stats in found),
         )
     return unified
@@ -125,7 +125,7 @@ def _infer(found: Sequence[tuple[str, ColumnStats]], gaps: bool) -> Column:
 
 
 def _with_digits(found: Sequence[tuple[str, ColumnStats]]) -> list[tuple[str, pa.DataType]]:
-    """Codes such as 01234 make whole numbers text, unless fractions show them to be numbers."""
+    """Read integers as text if any file has codes such as 01234, or as floats if any has floats."""
     fractions = any(pa.types.is_floating(stats.type) for _, stats in found)
     target = pa.float64() if fractions else TEXT
     return [
@@ -135,7 +135,7 @@ def _with_digits(found: Sequence[tuple[str, ColumnStats]]) -> list[tuple[str, pa
 
 
 def _for_pandas(name: str, type: pa.DataType, nulls: bool, exceeds_float: bool) -> Column:
-    """Choose a type that is the same in every partition, with missing values or without."""
+    """Choose a pandas type that is the same in every partition, whether it has nulls or not."""
     if pa.types.is_integer(type) and nulls:
         nullable = str(type).replace("uint", "UInt").replace("int", "Int")
         dtype = pd.api.types.pandas_dtype(nullable)

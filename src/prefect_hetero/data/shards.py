@@ -1,8 +1,7 @@
-"""Node-local files: each host lists its own, and each file is given to one place that sees it."""
+"""Node-local files: each host lists its own, and each file is assigned to one site that has it."""
 
 import os
 import socket
-import time
 from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
@@ -22,6 +21,7 @@ from prefect_hetero.placement.annotation import PlacementAnnotation
 from prefect_hetero.placement.context import PlacementContext
 from prefect_hetero.placement.pools import CPU_POOL, GPU_POOL, WorkerInfo
 from prefect_hetero.storage.stores import Store
+from prefect_hetero.utils.waiting import wait_until
 
 _NETWORK_FILE_SYSTEMS = ("nfs", "nfs4", "lustre", "gpfs", "beegfs", "ceph", "cifs", "smb3")
 _START_SECONDS = 120
@@ -40,8 +40,8 @@ class Site:
 def find_shards(
     urls: Sequence[str], options: FileOptions, context: PlacementContext
 ) -> tuple[Listing, dict[SourceFile, PlacementAnnotation]]:
-    """Return every host's files, and the label under which each can be read."""
-    # CPU workers come last, so that they stand for a site that has any.
+    """Return the files of all hosts, and the placement annotation under which to read each."""
+    # One worker lists the files of each site. CPU workers sort last, so that they are preferred.
     workers = sorted(_started_workers(context), key=lambda worker: worker.pool == "cpu")
     representatives = list({tuple(w.site): w for w in workers}.values())
     representatives.sort(key=lambda worker: (_host(worker.address), tuple(worker.site)))
@@ -81,24 +81,24 @@ def find_shards(
 
 
 def _started_workers(context: PlacementContext) -> list[WorkerInfo]:
-    """Wait for workers that have only just joined, whose hosts would otherwise be passed over."""
-    deadline = time.monotonic() + _START_SECONDS
-    while True:
-        workers = context.workers()
-        if not (starting := [worker.name for worker in workers if not worker.site]):
-            return workers
-        if time.monotonic() > deadline:
-            raise PlacementError(
-                f"node_local=True needs every worker to list its shards, but {show_some(starting)} "
-                f"did not finish starting within {_START_SECONDS} s. See that worker's log, or "
-                "stop it."
-            )
-        context.cancelled.wait(0.1)
-        context.check_cancelled()
+    """List the workers once all have reported their site, so that no new host is left out."""
+    workers: list[WorkerInfo] = []
+
+    def all_started() -> bool:
+        workers[:] = context.workers()
+        return all(worker.site for worker in workers)
+
+    if not wait_until(all_started, _START_SECONDS, sleep=context.sleep):
+        starting = [worker.name for worker in workers if not worker.site]
+        raise PlacementError(
+            f"node_local=True needs every worker to list its shards, but {show_some(starting)} "
+            f"did not finish starting within {_START_SECONDS} s. See that worker's log, or stop it."
+        )
+    return workers
 
 
 def assign(sites: Sequence[Site]) -> list[tuple[Site, SourceFile]]:
-    """Give each file to a site that sees it: by choice one with CPU workers, then the idlest."""
+    """Assign each file to a site that sees it, preferring CPU workers and then the least load."""
     seen_by: dict[Hashable, list[int]] = {}
     for i, site in enumerate(sites):
         for identity in site.files:
@@ -115,7 +115,7 @@ def assign(sites: Sequence[Site]) -> list[tuple[Site, SourceFile]]:
 def annotation_for(
     annotation: PlacementAnnotation, shards: Sequence[SourceFile]
 ) -> PlacementAnnotation:
-    """Name the shards, for the error that tells of their host's loss."""
+    """Name the shards in the annotation, for the error that is raised if their host is lost."""
     more = f" and {len(shards) - 5} more" if len(shards) > 5 else ""
     names = ", ".join(repr(shard.url) for shard in shards[:5])
     return replace(annotation, what=f"The shard {names}{more} of host {shards[0].host}")
@@ -138,7 +138,7 @@ def _list_here(
         stat = os.stat(source.url)
         disk = mounts.get(stat.st_dev) or (machine, stat.st_dev)
         identity = disk, stat.st_ino, stat.st_size
-        # Two names for one file at one site are two shards, as they are in any other read.
+        # Two links to one file at one site count as two shards, as they do in any other read.
         links[identity] += 1
         files[identity, links[identity]] = source
     matched = {url for url, listing in listings.items() if listing.sources}
@@ -146,14 +146,14 @@ def _list_here(
 
 
 def _machine() -> str:
-    """Name the running kernel, within which a device and an inode are one file."""
+    """Identify the running kernel, within which a device and an inode identify a file."""
     with suppress(OSError):
         return Path("/proc/sys/kernel/random/boot_id").read_text()
     return f"{socket.gethostname()} {psutil.boot_time()}"
 
 
 def _network_mounts() -> dict[int, str]:
-    """Name the server of each network mount, whose files are the same on every host."""
+    """Return the server of each network mount by device. Its files are the same on every host."""
     mounts = {}
     for mount in psutil.disk_partitions(all=True):
         if mount.fstype in _NETWORK_FILE_SYSTEMS:

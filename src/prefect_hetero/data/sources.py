@@ -1,4 +1,4 @@
-"""A file to read, and how to open it so that every failure names it."""
+"""A file to read, and opening it so that every error names the file."""
 
 import io
 import lzma
@@ -23,10 +23,10 @@ _CORRUPTION_ERRORS = (pa.ArrowException, EOFError, lzma.LZMAError, zipfile.BadZi
 
 @dataclass(frozen=True, slots=True)
 class SourceFile:
-    """One file.
+    """One input file.
 
     Attributes:
-        url: Where it is, less any secret.
+        url: Its URL, with secrets redacted.
         keys: The hive partition keys in its path. None is a missing value.
         secret: The whole URL, if that holds a password or a signature.
         host: The host that holds it, if it is a node-local shard.
@@ -60,7 +60,7 @@ def open_source(source: SourceFile, store: Store) -> Iterator[Any]:
             f"{source.name} was listed, but is not there{on_this_worker()}. {remedy}"
         ) from None
     except (*_CORRUPTION_ERRORS, OSError) as error:
-        # Arrow reports bad data as a plain OSError with no number. A store's own errors pass.
+        # Arrow reports bad data as a plain OSError with no errno. Storage errors are re-raised.
         is_corrupt = isinstance(error, _CORRUPTION_ERRORS) or (
             type(error) is OSError and not error.errno
         )

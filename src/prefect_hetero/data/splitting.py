@@ -1,8 +1,8 @@
-"""Splits a frame's rows at random, in the same way on every cluster."""
+"""Splits a frame's rows at random, with the same result on every cluster."""
 
 import functools
 import hashlib
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from numbers import Integral, Real
 from typing import Any
 
@@ -12,6 +12,7 @@ import pandas as pd
 from prefect import task
 from prefect.cache_policies import NO_CACHE
 
+from prefect_hetero._compat.dataframes import meta_of
 from prefect_hetero.data.backends import as_dask_frame
 from prefect_hetero.data.columns import dtypes_of, find
 from prefect_hetero.data.devices import is_on_gpu, moved
@@ -22,6 +23,8 @@ from prefect_hetero.placement.builtin import builtin
 from prefect_hetero.placement.pinning import is_repeatable
 
 _FEISTEL_ROUNDS = 6
+# Takes a partition and its number, and returns a mask of the rows for the test frame.
+_RowChooser = Callable[[Any, int], Any]
 
 
 @task(cache_policy=NO_CACHE, persist_result=False)
@@ -52,27 +55,27 @@ def split_data(
             (group,) = find([group], dtypes_of(frame), "group")
             frames = _split(frame, functools.partial(_by_group, group, test, seed))
         else:
-            # Persisting a bare Parquet read merges its partitions, but leaves their old count.
+            # Persisting a bare Parquet read merges its partitions, but keeps the old `npartitions`.
             held = frame.map_partitions(
-                _identity, meta=frame._meta, enforce_metadata=False
+                _identity, meta=meta_of(frame), enforce_metadata=False
             ).persist()
             is_test_row = functools.partial(_by_content, test, seed)
             if is_repeatable(frame.expr):
                 sizes = held.map_partitions(len, meta=(None, "int64")).compute().tolist()
                 is_test_row = functools.partial(_by_position, np.cumsum([0, *sizes]), test, seed)
-            # At once, as a later selection of partitions would renumber them.
+            # Persist now, because a later selection of partitions would renumber them.
             frames = [part.persist() for part in _split(held, is_test_row)]
     train, held_out = map(given.result, frames)
     return train, held_out
 
 
 def shuffled(positions: Any, count: int, seed: int) -> Any:
-    """Return where these places go in a seeded shuffle of `count`, without making all of it.
+    """Map positions through a seeded permutation of `range(count)`, without building all of it.
 
     >>> sorted(shuffled(np.arange(5), 5, seed=1).tolist())
     [0, 1, 2, 3, 4]
     """
-    # A Feistel network permutes a power of four. Whatever lands beyond `count` goes round again.
+    # A Feistel network permutes a power of four. Results beyond `count` are permuted again.
     bits = np.uint64(max(2, ((count - 1).bit_length() + 1) // 2))
     mask = (np.uint64(1) << bits) - np.uint64(1)
     result, pending = positions.astype("uint64"), np.arange(len(positions))
@@ -85,8 +88,8 @@ def shuffled(positions: Any, count: int, seed: int) -> Any:
     return result
 
 
-def _split(frame: dd.DataFrame, is_test_row: Any) -> list[dd.DataFrame]:
-    options = {"meta": frame._meta, "enforce_metadata": False, "token": "split_data"}
+def _split(frame: dd.DataFrame, is_test_row: _RowChooser) -> list[dd.DataFrame]:
+    options = {"meta": meta_of(frame), "enforce_metadata": False, "token": "split_data"}
     return [
         frame.map_partitions(_SelectRows(is_test_row, is_test), **options)
         for is_test in (False, True)
@@ -98,7 +101,7 @@ def _identity(partition: Any) -> Any:
 
 
 class _SelectRows:
-    def __init__(self, is_test_row: Any, is_test: bool) -> None:
+    def __init__(self, is_test_row: _RowChooser, is_test: bool) -> None:
         self._is_test_row, self._is_test = is_test_row, is_test
 
     def __call__(self, partition: Any, partition_info: Any = None) -> Any:
@@ -113,7 +116,10 @@ def _by_position(starts: Any, test: float, seed: int, partition: Any, number: in
 
 
 def _by_content(test: float, seed: int, partition: Any, number: int) -> Any:
-    """After a shuffle, rows come in no fixed order. Equal ones are told apart by counting them."""
+    """Choose by a hash of each row, for frames whose row order varies, as it does after a shuffle.
+
+    Equal rows are numbered, so that each of them gets its own draw.
+    """
     rows = partition.to_pandas() if is_on_gpu(partition) else partition
     hashes = pd.util.hash_pandas_object(rows, index=False).to_numpy()
     repeats = pd.Series(hashes).groupby(hashes).cumcount().to_numpy("uint64")

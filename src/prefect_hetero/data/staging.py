@@ -1,8 +1,8 @@
-"""How finished output takes the place of earlier output.
+"""Stages a write, so that earlier output is replaced only by complete output.
 
-Files are first written to a hidden folder. Where a rename is atomic, that folder lies beside the
-target and is renamed to it. Elsewhere it lies inside the target, and a marker that `read_data`
-respects covers the time in which files are swapped one by one.
+Files are first written to a hidden staging folder. Where a rename is atomic, that folder is next
+to the target and is renamed to it. Elsewhere it is inside the target, and the files are replaced
+one by one while a marker file stops `read_data` from reading the folder.
 """
 
 import os
@@ -50,7 +50,7 @@ class StagingFolder:
 
 
 class StagedWrite:
-    """One write to a file or a folder. Leaving the context removes whatever was not published."""
+    """One write to a file or a folder. Leaving the context removes whatever was not committed."""
 
     def __init__(self, url: str, store: Store, *, is_file: bool, overwrite: bool) -> None:
         if protocol_of(url) in WEB:
@@ -63,8 +63,10 @@ class StagedWrite:
         with explained(self.url):
             self._check_target()
             self.by_rename = _has_folders(self.url) and (is_file or self._can_be_renamed())
-        home = posixpath.dirname(self.url) if self.by_rename or is_file else self.url
-        self.stage = StagingFolder(f"{home.rstrip('/')}/{_STAGING_PREFIX}{uuid.uuid4().hex}", store)
+        parent = posixpath.dirname(self.url) if self.by_rename or is_file else self.url
+        self.stage = StagingFolder(
+            f"{parent.rstrip('/')}/{_STAGING_PREFIX}{uuid.uuid4().hex}", store
+        )
         self.staged = store.open(self.stage.url)[1]
 
     def __enter__(self) -> "StagedWrite":
@@ -86,13 +88,13 @@ class StagedWrite:
             self._remove_stage()
 
     def _remove_stage(self) -> None:
-        # What cannot be removed is hidden, and must not mask the write's own outcome.
+        # Leftovers are hidden, and a failure to remove them must not mask the write's own outcome.
         with suppress(Exception):
             self.fs.invalidate_cache()
             self.fs.rm(self.staged, recursive=True)
 
     def commit(self, names: Collection[str]) -> None:
-        """Make these files of the stage the output."""
+        """Replace the target with these files from the staging folder."""
         with explained(self.url):
             self._check_target()
             staged = self._files(self.staged)
@@ -116,7 +118,7 @@ class StagedWrite:
 
     def _check_target(self) -> None:
         self.fs.invalidate_cache()
-        if not (self.fs.isfile(self.path) or self._earlier()):
+        if not (self.fs.isfile(self.path) or self._existing_files()):
             return
         if not self.overwrite:
             raise HeteroError(
@@ -124,7 +126,7 @@ class StagedWrite:
                 "choose another path."
             )
 
-    def _earlier(self) -> set[str]:
+    def _existing_files(self) -> set[str]:
         return {name for name in self._files(self.path) if not name.startswith(_STAGING_PREFIX)}
 
     def _files(self, folder: str) -> set[str]:
@@ -136,7 +138,7 @@ class StagedWrite:
         if not self.fs.isdir(self.path):
             return True
         if not is_local(self.url):
-            # A folder made for this user often lies in one that they may not write to.
+            # A user often may write to their own folder, but not to its parent.
             return self.fs.exists(f"{self.path}/{SUCCESS}") and self._can_write_beside()
         return not os.path.ismount(self.path) and os.access(os.path.dirname(self.path), os.W_OK)
 
@@ -155,32 +157,32 @@ class StagedWrite:
         elif self.by_rename:
             self._swap(staged)
         else:
-            earlier = self._earlier()
+            existing = self._existing_files()
             self.fs.cp_file(staged, self.path)
-            self._remove(self.path, earlier)
+            self._remove(self.path, existing)
 
     def _swap(self, staged: str) -> None:
         if not self.fs.exists(self.path):
             self._rename(staged, self.path)
             return
-        aside = f"{self.staged}-replaced"
-        self._rename(self.path, aside)
+        backup = f"{self.staged}-replaced"
+        self._rename(self.path, backup)
         try:
             self._rename(staged, self.path)
         except BaseException:
-            self._rename(aside, self.path)
+            self._rename(backup, self.path)
             raise
         with suppress(OSError):
-            self.fs.rm(aside, recursive=True)
+            self.fs.rm(backup, recursive=True)
 
     def _swap_files(self, names: Collection[str]) -> None:
-        earlier = self._earlier() - {INCOMPLETE}
+        existing = self._existing_files() - {INCOMPLETE}
         if self.fs.isfile(self.path):
             self.fs.rm_file(self.path)
         self.fs.pipe_file(f"{self.path}/{INCOMPLETE}", b"")
-        self._remove(self.path, earlier & {SUCCESS})
-        # The old go first, so that no reader of any kind ever sees a row twice.
-        self._remove(self.path, earlier - {SUCCESS})
+        self._remove(self.path, existing & {SUCCESS})
+        # The old files are removed first, so that no reader, ours or not, sees a row twice.
+        self._remove(self.path, existing - {SUCCESS})
         old, new = ([f"{top}/{name}" for name in names] for top in (self.staged, self.path))
         if _has_folders(self.url):
             for source, target in zip(old, new, strict=True):

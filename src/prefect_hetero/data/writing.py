@@ -15,6 +15,7 @@ import pyarrow as pa
 from prefect import task
 from prefect.cache_policies import NO_CACHE
 
+from prefect_hetero._compat.dataframes import meta_of
 from prefect_hetero.data import hive
 from prefect_hetero.data.backends import as_dask_frame
 from prefect_hetero.data.formats.detection import FORMATS, split_extension
@@ -63,8 +64,8 @@ def write_data(
         path: A folder, or one file if it ends in `.parquet`, `.csv`, `.jsonl.gz` or the like.
         storage: An `HDFS` Block, or a credentials Block of prefect-aws or prefect-gcp.
         storage_options: Options for fsspec.
-        format: Taken from the path's ending if not given, and else Parquet.
-        overwrite: Replace what is at the path, once the new output is whole.
+        format: Taken from the path's extension if not given, and otherwise Parquet.
+        overwrite: Replace what is at the path, once the new output is complete.
         compression: "gzip" for text. Parquet takes its own codecs, and defaults to "snappy".
         partition_on: Columns whose values name folders, as in `year=2024/`.
         by_filename: Write one file for each input file, as named in the column "filename" or
@@ -76,7 +77,7 @@ def write_data(
         raise invalid_option("path", "a folder, a file or a URL", path)
     given, frame = os.fspath(path), as_dask_frame(frame, "write_data", allow_series=True)
     frame = frame.to_frame() if frame.ndim == 1 else frame
-    empty = to_table(frame._meta)
+    empty = to_table(meta_of(frame))
     keys = parse_names("partition_on", partition_on) if partition_on else ()
     filename = parse_filename_column(by_filename)
     _check_columns(empty.column_names, keys, filename, keep_filename)
@@ -111,7 +112,7 @@ def write_data(
 
 
 class _PartFile(NamedTuple):
-    """The rows that one partition has for one folder and one input file."""
+    """A file with one partition's rows for one output folder and one input file."""
 
     name: str
     folder: str
@@ -122,6 +123,8 @@ class _PartFile(NamedTuple):
 
 @dataclass(frozen=True)
 class _Writer:
+    """The tasks of one call of `write_data`, with the settings that they share."""
+
     stage: StagingFolder
     output_format: OutputFormat
     keys: tuple[str, ...]
@@ -139,7 +142,7 @@ class _Writer:
         return [*keys, *([self.filename] if self.filename and not self.keep_filename else [])]
 
     def save(self, partition: Any, number: int) -> list[_PartFile]:
-        """Write one partition. Names depend on its number alone, so a second run replaces them."""
+        """Write one partition. File names depend only on its number, so a retry overwrites them."""
         parts = []
         digits = max(5, len(str(self.partitions)))
         for i, (values, table) in enumerate(self._split(to_table(partition))):
@@ -215,7 +218,7 @@ def _target(path: str) -> str:
 
 
 def _name_outputs(parts: Sequence[_PartFile], suffix: str) -> dict[str, list[_PartFile]]:
-    """Name each file after its input, with as much of the input's path as tells it from others."""
+    """Name each output file after its input, keeping as much of the path as makes it unique."""
     paths = {part.origin: _path_components(part.origin) for part in parts}
     levels = zip(*(components[:-1] for components in paths.values()), strict=False)
     shared = len(list(takewhile(lambda level: len(set(level)) == 1, levels)))
@@ -231,7 +234,7 @@ def _name_outputs(parts: Sequence[_PartFile], suffix: str) -> dict[str, list[_Pa
 
 
 def _path_components(origin: str) -> list[str]:
-    """Return a path's parts, changed so that none leads out of the output or hides a file."""
+    """Split a path, and change any component that would escape the output or hide a file."""
     names = origin.removesuffix("?***").replace(":", "/").split("/")
     components = [name for name in names if name.strip(".")] or ["part"]
     return [

@@ -1,1 +1,1 @@
-"""Where data lives: HDFS, object stores, the web and local disks, and the keys to them."""
+"""Access to HDFS, object stores, web servers and local disks, and the credentials for them."""

@@ -1,4 +1,4 @@
-"""Credential Blocks, as the options of the file systems that they open."""
+"""Converts credentials Blocks to the options of fsspec file systems."""
 
 import hashlib
 import json
@@ -10,16 +10,18 @@ from typing import Any
 
 from prefect_hetero.errors import HeteroError
 
+_EXAMPLE = "hetero-hdfs/lake"
+
 _assumed: dict[str, tuple[float, dict[str, str]]] = {}
 _lock = threading.Lock()
 
 
 @dataclass(frozen=True)
 class Credentials:
-    """What a Block says, as plain values: a worker needs neither the Block nor its package.
+    """A Block's credentials as plain values, so that a worker need not install its package.
 
     Attributes:
-        role: The arguments of AWS's AssumeRole, if the keys only serve to take on a role.
+        role: The arguments of AWS's AssumeRole, if the keys are used only to assume a role.
     """
 
     kind: str
@@ -27,54 +29,36 @@ class Credentials:
     role: dict[str, Any] | None = field(default=None, repr=False)
 
 
-def credentials_of(storage: Any) -> Credentials:
+def credentials_of(storage: object) -> Credentials:
     """Return the credentials of a Block, or of the Block saved under a "type-slug/name"."""
-    block = _load(storage) if isinstance(storage, str) else _undumped(storage)
-    # By name, as neither prefect-aws nor prefect-gcp need be installed.
+    # These import Prefect, which a store without credentials does not need.
+    from prefect_hetero._compat.dumped_blocks import as_block, reason_of
+    from prefect_hetero.storage.hdfs import HDFS, options_of
+    from prefect_hetero.utils.blocks import load_block
+
+    if isinstance(storage, str):
+        if storage.count("/") != 1:
+            raise HeteroError(
+                f"`storage` must name a Block by its type and name, such as {_EXAMPLE!r}. "
+                "`prefect block ls` lists them."
+            )
+        block = load_block(storage, _EXAMPLE)
+    else:
+        try:
+            # `run_deployment` passes a Block to an untyped flow parameter as a dict.
+            block = as_block(storage)
+        except ValueError as error:
+            raise HeteroError(f"`storage` cannot be used. {reason_of(error)}") from None
+    if isinstance(block, HDFS):
+        return Credentials("hdfs", options_of(block))
+    # Matched by class name, because prefect-aws and prefect-gcp are optional.
     for cls in type(block).__mro__:
         if convert := _CONVERTERS.get(cls.__name__):
             return convert(block)
     raise HeteroError(
-        f"`storage` must be a Block of type {', '.join(_CONVERTERS)}, or the name of a saved one, "
-        f"but is a {type(block).__name__}. Plain options go in `storage_options`."
+        f"`storage` must be a Block of type HDFS, {', '.join(_CONVERTERS)}, or the name of a saved "
+        f"one, but is a {type(block).__name__}. Plain options go in `storage_options`."
     )
-
-
-def _undumped(storage: Any) -> Any:
-    """A flow parameter with no type gets a Block from `run_deployment` as a dict."""
-    from prefect_hetero._compat.dumped_blocks import as_block, reason_of
-
-    try:
-        return as_block(storage)
-    except ValueError as error:
-        raise HeteroError(f"`storage` cannot be used. {reason_of(error)}") from None
-
-
-def _load(name: str) -> Any:
-    from prefect.blocks.core import Block
-
-    import prefect_hetero.storage.hdfs  # noqa: F401  (registers the Block's type)
-
-    if name.count("/") != 1:
-        raise HeteroError(
-            "`storage` must name a Block by its type and name, such as 'hetero-hdfs/lake'. "
-            "`prefect block ls` lists them."
-        )
-    try:
-        return Block.load(name, _sync=True)  # type: ignore[call-arg]
-    except KeyError:
-        raise HeteroError(
-            f"The Block {name!r} is of a type that is not installed here. "
-            "Install its package, such as prefect-aws or prefect-gcp."
-        ) from None
-    except ValueError as error:
-        raise HeteroError(
-            f"The Block {name!r} cannot be loaded: {error} `prefect block ls` lists the saved ones."
-        ) from None
-
-
-def _hdfs(block: Any) -> Credentials:
-    return Credentials("hdfs", block._options())
 
 
 def _aws(block: Any) -> Credentials:
@@ -104,11 +88,11 @@ def _s3_options(block: Any, **keys: str | None) -> dict[str, Any]:
         "api_version": given.api_version,
         "verify": verify if verify is None or isinstance(verify, bool) else str(verify),
     }
-    return _present(
+    return _without_none(
         **keys,
         endpoint_url=given.endpoint_url,
         use_ssl=given.use_ssl,
-        client_kwargs=_present(**client),
+        client_kwargs=_without_none(**client),
         config_kwargs=given.config,
     )
 
@@ -118,25 +102,25 @@ def _gcp(block: Any) -> Credentials:
     if block.service_account_info:
         token = block.service_account_info.get_secret_value()
     elif block.service_account_file:
-        # Read where the Block was checked: gcsfs would take a missing file's path for a token.
+        # Read here, where the Block was validated. If the file is missing on a worker, gcsfs would
+        # use its path as a token.
         token = json.loads(Path(block.service_account_file).read_text())
-    return Credentials("gcs", _present(token=token, project=block.project))
+    return Credentials("gcs", _without_none(token=token, project=block.project))
 
 
 _CONVERTERS = {
-    "HDFS": _hdfs,
     "AwsCredentials": _aws,
     "MinIOCredentials": _minio,
     "GcpCredentials": _gcp,
 }
 
 
-def _present(**values: Any) -> dict[str, Any]:
+def _without_none(**values: Any) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value is not None}
 
 
 def assume_role(options: dict[str, Any], role: dict[str, Any]) -> dict[str, Any]:
-    """Return s3fs options with the role's keys, which are replaced well before they expire."""
+    """Return s3fs options with the role's keys, which are renewed halfway to their expiry."""
     from botocore.session import Session
 
     identity = hashlib.sha256(repr((options, role)).encode()).hexdigest()

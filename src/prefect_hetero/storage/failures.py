@@ -1,4 +1,4 @@
-"""Clear errors for stores that refuse us or cannot be reached."""
+"""Clear error messages for storage that denies access or cannot be reached."""
 
 import re
 import sys
@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.utils.urls import is_local, redact
 
-# By class name, as the libraries that define these are optional.
+# Matched by class name, because the libraries that define these errors are optional.
 _NO_CREDENTIALS = {
     "NoCredentialsError",
     "PartialCredentialsError",
@@ -41,8 +41,10 @@ def on_this_worker() -> str:
     try:
         worker = distributed.get_worker()
     except ValueError:
-        # The threads of PyArrow and fsspec run no task, but their process has its one worker.
-        running = [w for w in distributed.Worker._instances if w.status.name == "running"]
+        from prefect_hetero._compat.worker_instances import running_workers
+
+        # The threads of PyArrow and fsspec run no task, so look for the process's only worker.
+        running = running_workers()
         if len(running) != 1 or threading.current_thread() is threading.main_thread():
             return ""
         [worker] = running
@@ -51,13 +53,13 @@ def on_this_worker() -> str:
 
 
 def cannot_use(url: str, reason: str) -> HeteroError:
-    """Return the error that says why a place is out of this process's reach."""
+    """Return the error for a URL that this process cannot use, with secrets redacted."""
     return HeteroError(f"Cannot use {redact(url)}{on_this_worker()}. {redact(reason)}")
 
 
 @contextmanager
 def explained(url: str) -> Iterator[None]:
-    """Turn a store's failure to let us in into a HeteroError. A missing file stays as it is."""
+    """Turn access and connection errors into a HeteroError. FileNotFoundError is left as it is."""
     try:
         yield
     except HeteroError:
@@ -70,13 +72,13 @@ def explained(url: str) -> Iterator[None]:
 
 
 def tidy_after_failure(url: str, remove: Callable[[], object]) -> None:
-    """Remove leftovers, without holding up the error for a store that has stopped answering."""
+    """Remove leftover files, but wait only briefly for remote storage, which may be down."""
 
     def attempt() -> None:
         with suppress(Exception):
             remove()
 
-    thread = threading.Thread(target=attempt, name="tidy", daemon=True)
+    thread = threading.Thread(target=attempt, name="storage-cleanup", daemon=True)
     thread.start()
     thread.join(None if is_local(url) else _CLEANUP_SECONDS)
 
@@ -125,7 +127,7 @@ def _status_and_code(error: BaseException) -> tuple[int | None, str | None]:
     if _is_from(error, "aiohttp", "gcsfs"):
         status = getattr(error, "status", None) or getattr(error, "code", None)
         return (status if isinstance(status, int) else None), None
-    # gcsfs has no class for a refusal.
+    # gcsfs has no exception class for HTTP 403.
     return (403 if type(error) is OSError and str(error).startswith("Forbidden") else None), None
 
 

@@ -96,7 +96,7 @@ class HDFS(StrictBlock):
 
     @model_validator(mode="after")
     def _settings_agree(self) -> Self:
-        options = self._options()
+        options = options_of(self)
         # Prefect also makes Blocks from documents whose secrets it has masked.
         if set(options["keytab_content"] or "") == {"*"}:
             del options["keytab_content"]
@@ -106,16 +106,18 @@ class HDFS(StrictBlock):
             raise ValueError(str(error)) from None
         return self
 
-    def _options(self) -> dict[str, Any]:
-        options = {name: getattr(self, name) for name in HDFS.model_fields}
-        if self.keytab_content is not None:
-            options["keytab_content"] = self.keytab_content.get_secret_value()
-        return options
-
     def filesystem(self) -> "AbstractFileSystem":
         """Return an fsspec file system. It can be pickled, and connects wherever it is used."""
         from prefect_hetero.run_store.shared import Shared
         from prefect_hetero.storage.hadoop.filesystem import HDFSFileSystem
 
-        settings = from_options(self._options())
+        settings = from_options(options_of(self))
         return HDFSFileSystem(Shared(settings) if settings.keytab_content else settings)
+
+
+def options_of(block: HDFS) -> dict[str, Any]:
+    """Return a Block's fields as plain values, including the secret keytab."""
+    options = {name: getattr(block, name) for name in HDFS.model_fields}
+    if block.keytab_content is not None:
+        options["keytab_content"] = block.keytab_content.get_secret_value()
+    return options

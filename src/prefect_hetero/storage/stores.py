@@ -1,4 +1,4 @@
-"""One way to open a URL, whichever store it is in."""
+"""Opens a URL on any kind of storage."""
 
 import os
 from collections.abc import Mapping
@@ -8,6 +8,7 @@ import fsspec
 from fsspec import AbstractFileSystem
 from fsspec.implementations.local import LocalFileSystem
 
+from prefect_hetero._compat.filesystems import strip_protocol
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.storage.credentials import Credentials, assume_role, credentials_of
 from prefect_hetero.storage.failures import cannot_use, explained
@@ -28,7 +29,7 @@ class Store:
     Args:
         storage: An `HDFS` Block, a credentials Block of prefect-aws or prefect-gcp, or the
             "type-slug/name" of a saved one.
-        storage_options: Options for fsspec, which win over the Block's. Local paths need neither.
+        storage_options: Options for fsspec, which override the Block's. Local paths need neither.
     """
 
     def __init__(
@@ -51,7 +52,7 @@ class Store:
         url = os.fspath(url)
         if is_local(url):
             local = LocalFileSystem()
-            return local, local._strip_protocol(url)
+            return local, strip_protocol(local, url)
         protocol = protocol_of(url)
         url = protocol + url[len(protocol) :]
         credentials, options = self._access.get() if self._access else (None, {})
@@ -87,7 +88,7 @@ def _open_hdfs(url: str, *layers: Mapping[str, Any]) -> tuple[AbstractFileSystem
         port = "0"
     settings = from_options(*layers, {"user": user, "host": host, "port": port})
     filesystem = HDFSFileSystem(settings, protocol_of(url))
-    return filesystem, filesystem._strip_protocol(path)
+    return filesystem, strip_protocol(filesystem, path)
 
 
 def _require_library(url: str, protocol: str) -> None:
@@ -115,11 +116,11 @@ def _open_other(
 
         return WebFileSystem(**options), url
     if protocol in KINDS:
-        # Workers outlive runs, and a remembered listing would hide the files written since.
+        # Workers outlive runs, and a cached listing would hide the files written since.
         options = {"use_listings_cache": False, **options}
         # Not `url_to_fs`, which would take a `::` in a name for a chain of URLs.
         filesystem = fsspec.filesystem(protocol, **options)
-        return filesystem, filesystem._strip_protocol(url)
+        return filesystem, strip_protocol(filesystem, url)
     filesystem, path = fsspec.url_to_fs(url, **options)
     return filesystem, path
 

@@ -14,28 +14,29 @@ import yarl
 from fsspec.asyn import sync, sync_wrapper
 from fsspec.implementations.http import HTTPFileSystem
 
+from prefect_hetero._compat.filesystems import CustomStatusCheck
 from prefect_hetero.storage.failures import cannot_use, explained
 from prefect_hetero.utils.urls import redact
 
-# On silence alone: aiohttp's default would end any download after five minutes.
+# Time out only on inactivity. aiohttp's default would end any download after five minutes.
 _TIMEOUT = aiohttp.ClientTimeout(total=None, sock_connect=10, sock_read=30)
 _ALREADY_QUOTED = re.compile(r"[!#-;=?-\[\]_a-z~]+")
 _CHUNK_BYTES = 2**20
 _READ_ONLY = "Web addresses can only be read. Write to another store."
 
 
-class WebFileSystem(HTTPFileSystem):
+class WebFileSystem(CustomStatusCheck, HTTPFileSystem):
     def __init__(self, client_kwargs: dict[str, Any] | None = None, **options: Any) -> None:
         super().__init__(client_kwargs={"timeout": _TIMEOUT, **(client_kwargs or {})}, **options)
 
     def encode_url(self, url: str) -> yarl.URL:
-        # Quoting a signed URL afresh could spoil its signature.
+        # Quoting a signed URL again could invalidate its signature.
         signed = "?" in url and bool(_ALREADY_QUOTED.fullmatch(url))
         return yarl.URL(url, encoded=self.encoded or signed)
 
-    def _raise_not_found_for_status(self, response: aiohttp.ClientResponse, url: str) -> None:
+    def check_status(self, response: aiohttp.ClientResponse, url: str) -> None:
         with explained(url):
-            super()._raise_not_found_for_status(response, redact(url))
+            super().check_status(response, redact(url))
 
     async def _info(self, url: str, **kwargs: Any) -> dict[str, Any]:
         try:
@@ -55,7 +56,7 @@ class WebFileSystem(HTTPFileSystem):
     ls = sync_wrapper(_ls)
 
     async def _isdir(self, path: str) -> bool:
-        # Otherwise a CSV file that mentions URLs could pass for a page of links.
+        # Otherwise a CSV file that mentions URLs could be mistaken for a page of links.
         try:
             page = (await self._info(path)).get("mimetype") == "text/html"
         except FileNotFoundError:
@@ -96,7 +97,7 @@ class WebFileSystem(HTTPFileSystem):
 
 
 class _Download(io.RawIOBase):
-    """A stream made seekable by keeping what has come so far in a temporary file."""
+    """A stream made seekable by keeping the bytes received so far in a temporary file."""
 
     def __init__(self, stream: Any, size: int | None) -> None:
         self._stream, self._size = stream, size

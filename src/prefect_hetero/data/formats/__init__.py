@@ -1,1 +1,1 @@
-"""The file formats. Each module has `survey`, which looks at a file, and `read`."""
+"""The file formats. Each reader module has the functions `read_metadata` and `read`."""

@@ -1,6 +1,6 @@
 """CSV, TSV and the like.
 
-Every cell is read as text, and a survey reads the whole file, so that a column's type never
+Every cell is read as text, and `read_metadata` scans the whole file, so that a column's type never
 depends on which rows were sampled.
 """
 
@@ -44,7 +44,9 @@ def read_metadata(file: BinaryIO, options: FileOptions) -> FileMetadata:
     spans, repeats = [], 0
     last_rows = None
     size = min(options.blocksize or BLOCK, BLOCK)
-    for block, is_last in text.blocks(start, None, size, lambda data: _cut(data, dialect.sep)):
+    for block, is_last in text.blocks(
+        start, None, size, lambda data: _last_record_end(data, dialect.sep)
+    ):
         if is_last and options.skip_footer:
             block = _without_footer(block, options.skip_footer)
         table, repeated = _drop_headers(_parse(block, dialect, line), dialect)
@@ -86,7 +88,9 @@ def read(
     file: BinaryIO, span: Span, dialect: Dialect, names: Sequence[str], options: FileOptions
 ) -> Iterator[pa.Table]:
     text = TextStream(file, options.encoding)
-    for block, _ in text.blocks(span.start, span.stop, BLOCK, lambda data: _cut(data, dialect.sep)):
+    for block, _ in text.blocks(
+        span.start, span.stop, BLOCK, lambda data: _last_record_end(data, dialect.sep)
+    ):
         table, _ = _drop_headers(_parse(block, dialect, 0), dialect)
         table = table.select([name for name in names if name in dialect.names])
         for i, name in enumerate(table.column_names if options.na_values else ()):
@@ -110,7 +114,8 @@ def _whole_records(sep: str) -> re.Pattern[bytes]:
     """Match records up to the first that is unfinished or wrongly quoted.
 
     A quote counts only at the start of a field, so that 5" is plain text. Text may follow the
-    closing quote only if the quotes hid nothing, as two stray quotes would swallow all between.
+    closing quote only if the quotes enclose no separator or line break. Otherwise two stray quotes
+    would turn all the rows between them into one field.
     """
     s = re.escape(sep)
     pad = "" if sep == " " else " *+"
@@ -120,7 +125,7 @@ def _whole_records(sep: str) -> re.Pattern[bytes]:
     return re.compile(rf'(?:(?>[^"\r\n]*+(?=[\r\n])|{field}(?:{s}{field})*+)[\r\n])*+'.encode())
 
 
-def _cut(data: bytes, sep: str) -> int:
+def _last_record_end(data: bytes, sep: str) -> int:
     end = end_of_last_line(data)
     return _end_of_records(data[:end], sep)
 
@@ -138,7 +143,7 @@ def _parse(block: bytes, dialect: Dialect, lines_before: int) -> pa.Table:
             f"A quote on line {lines_before + count_lines(block[:end]) + 1} is not closed where "
             'its field ends. The file may be cut short. Inside quotes, write a quote as "".'
         )
-    table = _parse_quickly(block, dialect) or _parse_slowly(block, dialect, lines_before)
+    table = _parse_with_arrow(block, dialect) or _parse_with_python(block, dialect, lines_before)
     columns = [blank_out(pc.utf8_trim_whitespace(cells), ("",)) for cells in table.columns]
     table = pa.table(columns, dialect.names)
     if len(columns) > 1 and all(cells.null_count for cells in columns):
@@ -146,7 +151,7 @@ def _parse(block: bytes, dialect: Dialect, lines_before: int) -> pa.Table:
     return table
 
 
-def _parse_quickly(block: bytes, dialect: Dialect) -> pa.Table | None:
+def _parse_with_arrow(block: bytes, dialect: Dialect) -> pa.Table | None:
     # Arrow cannot skip spaces before a quote.
     if dialect.sep == " " or (b' "' in block and re.search(_padded_quote(dialect.sep), block)):
         return None
@@ -167,8 +172,8 @@ def _padded_quote(sep: str) -> bytes:
     return rf'(?:^|[\r\n{re.escape(sep)}]) +"'.encode()
 
 
-def _parse_slowly(block: bytes, dialect: Dialect, lines_before: int) -> pa.Table:
-    """Read what Arrow cannot, or else name the line that is wrong."""
+def _parse_with_python(block: bytes, dialect: Dialect, lines_before: int) -> pa.Table:
+    """Parse a block that Arrow cannot, or raise an error that names the faulty line."""
     width, rows = len(dialect.names), []
     header = list(dialect.header[: width - dialect.spare])
     for row in parse_rows(block.decode(), dialect.sep):
@@ -189,7 +194,7 @@ def _parse_slowly(block: bytes, dialect: Dialect, lines_before: int) -> pa.Table
 
 
 def _drop_headers(table: pa.Table, dialect: Dialect) -> tuple[pa.Table, int]:
-    """Drop the copies of the header that joining files leaves behind."""
+    """Drop repeated header rows, as left by concatenating files. Also return their number."""
     named = [(table[i], name) for i, name in enumerate(dialect.header) if name]
     if len(named) < 2 or not pc.any(pc.equal(*named[-1])).as_py():
         return table, 0

@@ -1,4 +1,4 @@
-"""Which format a file is in."""
+"""Detects the format of a file."""
 
 import codecs
 import posixpath
@@ -8,7 +8,7 @@ from prefect_hetero.data.formats.streams import decompressed
 from prefect_hetero.data.metadata import UnreadableFile
 from prefect_hetero.errors import HeteroError
 
-# Each name that a format goes by, as an extension or in `format`.
+# The names of each format, as a file extension or as the `format` argument.
 FORMATS = {
     **dict.fromkeys(["parquet", "parq", "pq"], "parquet"),
     **dict.fromkeys(["csv", "tsv"], "csv"),
@@ -58,7 +58,7 @@ def is_json_lines(name: str) -> bool:
 
 
 def detect(file: BinaryIO, name: str) -> str:
-    """Go by the content, and by the name where the content could be either."""
+    """Detect the format from the content, and from the file name where the content is ambiguous."""
     named = FORMATS.get(split_extension(name)[1])
     if named == "parquet":
         return named

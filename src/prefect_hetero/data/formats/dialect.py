@@ -1,4 +1,4 @@
-"""How a delimited file is laid out, judged from its first lines. No I/O."""
+"""Detects the separator, header and title of a delimited file from its first lines. No I/O."""
 
 import csv
 import io
@@ -62,7 +62,7 @@ def parse_rows(text: str, sep: str) -> Iterator[Row]:
 def sniff(head: str, whole: bool, options: FileOptions) -> tuple[Dialect, int, list[str]]:
     """Return the dialect, how many lines come before the data, and notes for the log."""
     above = 0 if isinstance(options.header, bool) else options.header or 0
-    # Excel's way to name the separator.
+    # Excel names the separator in a first line such as `sep=;`.
     hint = re.match(r'"?sep=(.)"?[,;\t]*[\r\n]', head)
     above = max(above, bool(hint))
 
@@ -130,7 +130,7 @@ def _choose_separator(samples: dict[str, list[Row]]) -> str:
 
 
 def _count_title_rows(rows: Sequence[Row], header: bool | int | None) -> int:
-    """Count the sparse rows above a clear header. If in doubt there are none."""
+    """Count the sparse rows above an unambiguous header. If in doubt, return 0."""
     if header is False:
         return 0
     for at, row in enumerate(rows[:_LONGEST_TITLE]):
@@ -143,10 +143,10 @@ def _count_title_rows(rows: Sequence[Row], header: bool | int | None) -> int:
         used = sum(any(column) for column in _columns(row, below))
         if row.filled < used - 1:
             continue
-        wordy = not any(map(_is_value, row.cells))
+        all_text = not any(map(_is_value, row.cells))
         comments = all(one.cells[0].startswith("#") for one in title)
         apart = title[-1].last_line + 1 < row.line or (comments and title[-1].filled == 1)
-        if wordy and (apart or _names_over_values(row, below)):
+        if all_text and (apart or _names_over_values(row, below)):
             return at
         if apart and len(row.cells) > 2 and not _is_value(title[0].cells[0]) and header is None:
             return at
@@ -154,6 +154,7 @@ def _count_title_rows(rows: Sequence[Row], header: bool | int | None) -> int:
 
 
 def _is_value(cell: str) -> bool:
+    """Return whether a cell is a number, a date or a boolean, and so unlikely to be a name."""
     return looks_numeric(cell) or bool(_DATE_OR_BOOLEAN.fullmatch(cell))
 
 
@@ -164,13 +165,14 @@ def _columns(top: Row, below: Sequence[Row]) -> list[list[str]]:
     ]
 
 
-def _holds_values(column: Sequence[str]) -> bool:
+def _is_mostly_values(column: Sequence[str]) -> bool:
     return sum(map(_is_value, column[:50])) * 2 > len(column[:50])
 
 
 def _names_over_values(top: Row, below: Sequence[Row]) -> int:
+    """Count the cells of `top` that are text although the column below mostly holds values."""
     return sum(
-        cell not in MISSING and not _is_value(cell) and _holds_values(column)
+        cell not in MISSING and not _is_value(cell) and _is_mostly_values(column)
         for cell, column in zip(top.cells, _columns(top, below), strict=True)
     )
 
@@ -217,7 +219,7 @@ def _check_single_header(rows: Sequence[Row], options: FileOptions) -> None:
     if type(options.header) is int or len(rows) < 3 or len(rows[0].cells) < 2:
         return
     top, *below = rows
-    typed = sum(map(_holds_values, _columns(top, below)))
+    typed = sum(map(_is_mostly_values, _columns(top, below)))
     if typed > 1 and not any(map(_is_value, top.cells)) and _names_over_values(top, below):
         raise UnreadableFile(
             f"Line {top.line} looks like units or a second header: {shorten(top.cells)}. Remove "

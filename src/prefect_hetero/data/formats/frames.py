@@ -35,7 +35,7 @@ def read(
 
 def _load(file: BinaryIO, options: FileOptions) -> tuple[pa.Table, list[str]]:
     """Return the file's table, and which of its columns were the frame's index."""
-    # Read first, so that a failure of the store is not blamed on the function.
+    # Read first, so that a storage error is not reported as an error in the function.
     content = io.BytesIO((file if options.reader else decompressed(file)).read())
     what = "`reader`" if options.reader else "Unpickling"
     try:

@@ -27,7 +27,7 @@ from prefect_hetero.data.metadata import (
 from prefect_hetero.data.options import FileOptions
 from prefect_hetero.data.schema import common_type
 
-# Keys of the one list in a document that merely wraps its records.
+# Usual keys for the list of records in a document that holds nothing else.
 _WRAPPERS = ("data", "records", "rows", "items", "results")
 Notes = dict[str, dict[str, Any]]
 
@@ -77,7 +77,7 @@ def _blocks(
 
 
 def _is_lines(text: TextStream, expected: bool) -> bool:
-    """Say whether the first line is a whole object, with more to follow."""
+    """Detect JSON Lines: the first line is a complete object, and more lines follow."""
     head, _ = text.head(2**16)
     first, _, rest = head.lstrip().replace("\r", "\n").partition("\n")
     try:
@@ -99,17 +99,17 @@ def _merge(parts: Sequence[ColumnStats], gaps: bool) -> ColumnStats:
 
 
 def _parse(block: bytes, lines: bool, lines_before: int) -> tuple[pa.Table, Notes]:
-    """Return a block's table, and the facts about its columns that their types do not show."""
+    """Return a block's table, and the column statistics that its Arrow types do not show."""
     if not lines:
         return _tabulate(_records_of(_load(block, 0)))
-    if table := _parse_quickly(block):
+    if table := _parse_with_arrow(block):
         return table, {}
     numbered = enumerate(block.splitlines(), lines_before)
     return _tabulate([_load(line, before) for before, line in numbered if line.strip()])
 
 
-def _parse_quickly(block: bytes) -> pa.Table | None:
-    """Let Arrow read a block, unless it would change a value."""
+def _parse_with_arrow(block: bytes) -> pa.Table | None:
+    """Parse a block with Arrow. Return None if Arrow fails, or would change a value."""
     if not block.startswith(b"{"):
         return None
     reading = pyarrow.json.ReadOptions(use_threads=False, block_size=len(block) + 1)

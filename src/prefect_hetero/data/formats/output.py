@@ -1,4 +1,4 @@
-"""Tables as the bytes of a Parquet, CSV or JSON Lines file. No I/O of its own."""
+"""Encodes tables as Parquet, CSV or JSON Lines. Opens no files itself."""
 
 import base64
 import csv
@@ -46,14 +46,14 @@ class OutputFormat:
 
 
 def names_a_file(path: str) -> bool:
-    """Say whether a path ends like a data file, and not like a folder."""
+    """Return whether a path has a data file's extension, and so does not name a folder."""
     return split_extension(path)[1] in _FORMATS
 
 
 def choose_output_format(
     path: str, format: str | None, compression: str | None, escape_formulas: bool
 ) -> OutputFormat:
-    """Go by the arguments, then by the path's ending.
+    """Choose the format and compression from the arguments, or else from the path's extension.
 
     >>> choose_encoding("out.jsonl.gz", None, None, False).suffix
     '.jsonl.gz'
@@ -88,7 +88,7 @@ def to_table(frame: Any) -> pa.Table:
             f"Cannot write this frame. {error.args[-1]}. Give each column a name of its own and "
             "values of one type."
         ) from None
-    # pandas sizes a category's codes by its count, which differs among partitions.
+    # pandas sizes categorical codes by the number of categories, which differs among partitions.
     fields = [
         field.with_type(pa.dictionary(pa.int32(), field.type.value_type, field.type.ordered))
         if pa.types.is_dictionary(field.type)
@@ -119,7 +119,7 @@ def join_files(
     schemas: Sequence[pa.Schema],
     output_format: OutputFormat,
 ) -> None:
-    """Make one file of pieces that were written with no header."""
+    """Concatenate part files, which were written without a header, into one file."""
     if output_format.format != "parquet":
         _write_text(file, _header(schemas[0].names, output_format), output_format)
         for part in parts:
@@ -138,7 +138,7 @@ def join_files(
 
 
 def _write_text(file: BinaryIO, text: bytes, output_format: OutputFormat) -> None:
-    # A series of gzip members is one gzip file, so pieces can be joined as they are.
+    # A series of gzip members is one gzip file, so compressed files can simply be concatenated.
     file.write(gzip.compress(text, 6, mtime=0) if output_format.compression == "gzip" else text)
 
 
@@ -147,7 +147,7 @@ def _header(names: list[str], output_format: OutputFormat) -> bytes:
         return b""
     if output_format.escape_formulas:
         names = _escape(pa.array(names, TEXT)).to_pylist()
-    # Quotes are what tells names such as 0 and 1 from a row of data.
+    # Only quotes distinguish names such as 0 and 1 from a row of data.
     quoting: Any = csv.QUOTE_ALL if any(map(looks_numeric, names)) else csv.QUOTE_MINIMAL
     line = io.StringIO()
     csv.writer(line, delimiter=_separator(output_format), quoting=quoting).writerow(names)

@@ -1,4 +1,4 @@
-"""Parquet. A survey reads the footer alone."""
+"""Parquet. The metadata comes from the footer alone."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -56,7 +56,7 @@ def read(
 ) -> Iterator[pa.Table]:
     parquet = _open(file)
     groups = range(span.start, min(span.stop, parquet.num_row_groups))
-    # Dask runs one task per core already. Arrow passes over the names that the file lacks.
+    # Dask runs one task per core already. Arrow ignores names that the file lacks.
     table = parquet.read_row_groups(groups, list(names), use_threads=False)
     yield _undo_overflow(table, parquet) if _MICROSECONDS in table.schema.types else table
 
@@ -89,7 +89,7 @@ def _open(file: BinaryIO) -> pq.ParquetFile:
 
 @lru_cache(maxsize=64)
 def _fields(serialized: bytes) -> tuple[tuple[ColumnStats, int | None, bool], ...]:
-    """Return each column, where its statistics are, and whether a null would change its type."""
+    """Return each column, its index in the statistics, and whether a null changes its type."""
     schema = pa.ipc.read_schema(pa.py_buffer(serialized))
     check_distinct(schema.names, "Write the file with distinct names.")
     pandas = json.loads((schema.metadata or {}).get(b"pandas", "{}"))
@@ -122,7 +122,7 @@ def _with_statistics(
     for group in groups:
         statistics = group.column(leaf).statistics
         if statistics is None or not statistics.has_null_count:
-            # With nothing to go by, the nullable type is the one that can lose nothing.
+            # Without statistics, only the nullable type is sure to keep every value.
             return stats._replace(nulls=True, exceeds_float=True)
         missing = statistics.null_count
         nulls |= missing > 0
@@ -137,7 +137,7 @@ def _with_statistics(
 
 
 def _find_text(parquet: pq.ParquetFile, columns: list[ColumnStats]) -> list[ColumnStats]:
-    """Impala and Hive store text as bare bytes. Take those for text that begin as UTF-8."""
+    """Treat binary columns whose first rows are UTF-8 as text, as Impala and Hive store it so."""
     bare = [stats.name for stats in columns if stats.type == pa.binary()]
     batch = (
         next(parquet.iter_batches(1024, columns=bare, use_threads=False), None) if bare else None

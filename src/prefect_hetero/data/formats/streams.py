@@ -1,4 +1,4 @@
-"""A text file as UTF-8 bytes, whatever its compression and encoding."""
+"""Reads a text file as UTF-8 bytes, whatever its compression and encoding."""
 
 import codecs
 import io
@@ -12,7 +12,7 @@ import pyarrow as pa
 from prefect_hetero.data.metadata import UnreadableFile
 
 BLOCK = 16 * 2**20
-# A record that outgrows this is taken for a quote that was never closed.
+# A longer record is assumed to come from a quote that was never closed.
 _LONGEST_RECORD = 256 * 2**20
 _HEAD_LINES = 40
 _BUFFER = 4 * 2**20
@@ -49,7 +49,7 @@ class _NonClosingReader(io.RawIOBase):
 
 
 def decompressed(file: BinaryIO) -> Any:
-    """Return a file's content from its start. A file that is not compressed is itself returned."""
+    """Return a stream of a file's content from its start, or the file itself if uncompressed."""
     file.seek(0)
     magic = file.read(8)
     file.seek(0)
@@ -103,7 +103,7 @@ class TextStream:
             position += len(data)
 
     def head(self, size: int) -> tuple[str, bool]:
-        """Return the first text, and whether that is all of it."""
+        """Return the start of the text, and whether that is all of it."""
         chunks = self.chunks(self.first, None, size)
         data = next(chunks, b"") + next(chunks, b"")
         while count_lines(data) < _HEAD_LINES and len(data) < BLOCK and (more := next(chunks, b"")):

@@ -1,4 +1,4 @@
-"""The hdfs-native clients of this process, one for each HDFS, identity and purpose."""
+"""The hdfs-native clients of this process, cached by `ClientSpec`."""
 
 import ctypes
 import os
@@ -11,7 +11,7 @@ from hdfs_native import Client
 from prefect_hetero.storage.hadoop.logins import Login
 from prefect_hetero.storage.hadoop.routes import AUTHENTICATION, Route
 
-# Each client has threads of its own, and a long-lived worker may meet many identities.
+# Each client has threads of its own, and a long-lived worker may see many identities.
 _MAX_CLIENTS = 16
 # hdfs-native keeps idle DataNode sockets for 3 s, in one pool for the whole process.
 _POOL_SECONDS = 3.2
@@ -19,13 +19,13 @@ _POOL_SECONDS = 3.2
 
 @dataclass(frozen=True)
 class ClientSpec:
-    """All that sets one client apart from another.
+    """The settings of an hdfs-native client, and its key in the cache.
 
     Attributes:
-        login: None on an HDFS without Kerberos, where `user` says who we are.
+        login: None on an HDFS without Kerberos, where `user` is the identity.
         first: Which of a name service's NameNodes to try first.
-        patient: Whether the library itself sits out an outage. Only it can repeat a change
-            safely, but it is slow to report anything.
+        native_retries: Whether hdfs-native itself retries during an outage. Only it can retry a
+            mutation safely, but it is then slow to report any error.
     """
 
     route: Route
@@ -41,10 +41,10 @@ def client_conf(spec: ClientSpec) -> dict[str, str]:
     namenodes = max(len(spec.route.namenodes), 2)
     pause_ms = 500 if spec.native_retries else 20
     attempts = namenodes + (int(spec.timeout * 1000 / pause_ms) if spec.native_retries else 0)
-    # Short enough to leave time for another replica when a DataNode is silent.
+    # Short enough to leave time for another replica when a DataNode does not answer.
     conf = {"dfs.client.socket-timeout": str(max(int(spec.timeout * 1000 / 3), 1000))}
     if spec.login:
-        # Secure DataNodes insist on SASL, except on privileged ports, where this is ignored.
+        # Secure DataNodes require SASL, except on privileged ports, where this is ignored.
         conf["dfs.data.transfer.protection"] = "authentication"
     return {
         **conf,
@@ -62,7 +62,7 @@ def new_client(spec: ClientSpec) -> Client:
     return Client(
         spec.route.url,
         client_conf(spec),
-        # The route already holds what the files say.
+        # The route already holds the settings from Hadoop's configuration files.
         config_dir=os.devnull,
         kerberos_principal=login.principal if login.keytab or login.cache else None,
         kerberos_keytab=login.keytab,
@@ -90,12 +90,15 @@ def drop_client(spec: ClientSpec) -> None:
 
 
 def never_free(inherited: object) -> None:
-    """Never free a native object that came over a fork: that would wait for absent threads."""
+    """Leak a native object from before a fork. Freeing it would wait for the parent's threads."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(inherited))
 
 
 def wait_for_inherited_sockets() -> None:
-    """Wait, just after a fork: on a shared socket, each process could get the other's data."""
+    """After a fork, wait until the pooled sockets expire.
+
+    On a socket that both processes use, each could receive the other's data.
+    """
     if (left := _inherited_until - time.monotonic()) > 0:
         time.sleep(left)
 

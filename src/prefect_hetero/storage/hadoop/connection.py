@@ -24,6 +24,7 @@ from prefect_hetero.storage.hadoop.kerberos import KerberosError, try_keytab
 from prefect_hetero.storage.hadoop.logins import Login, kerberos_login, user_lock
 from prefect_hetero.storage.hadoop.routes import Route, find_route
 from prefect_hetero.storage.hadoop.settings import Settings
+from prefect_hetero.utils.waiting import wait_until
 
 T = TypeVar("T")
 
@@ -36,7 +37,7 @@ _kerberized: set[Route] = set()
 
 @dataclass(frozen=True)
 class Connection:
-    """The way to one HDFS as one user. It holds no socket: clients belong to the process."""
+    """Access to one HDFS as one user. It holds no socket, as clients are cached per process."""
 
     settings: Settings
     protocol: str
@@ -48,11 +49,11 @@ class Connection:
             raise cannot_use(f"{self.protocol}://{path}", str(error)) from None
 
     def query(self, path: str, call: Callable[[Client], T]) -> T:
-        """Make a call that changes nothing, as often as it takes."""
+        """Make a read-only call, and retry it on transient errors until the timeout."""
         return self.query_stream(path, lambda client: [call(client)])[0]
 
     def query_stream(self, path: str, produce: Callable[[Client], Iterable[T]]) -> list[T]:
-        """Like `ask`, for a call whose answer comes in pieces."""
+        """Like `query`, for a call that yields its result in chunks."""
         wait_for_inherited_sockets()
         limit = self.settings.timeout_seconds
         deadline = None
@@ -60,7 +61,7 @@ class Connection:
         while True:
             started = time.monotonic()
             spec = self._client_spec(path, native_retries=False)
-            # A frozen NameNode must leave time to try the others.
+            # An unresponsive NameNode must leave time to try the others.
             attempt_timeout = limit / max(len(spec.route.namenodes), 1)
             if deadline:
                 attempt_timeout = min(attempt_timeout, max(deadline - started, 1))
@@ -86,11 +87,11 @@ class Connection:
             pause = min(pause * 2, 1)
 
     def mutate(self, path: str, action: Callable[[Client], T], *, writing: bool = False) -> T:
-        """Make a call that must not be made twice. `writing` says that it opens a file."""
-        # An outage is sat out first, so that a call we gave up on is not left to take effect.
+        """Make a call that is not safe to repeat. `writing` means that it opens a file."""
+        # Wait for an outage to end first, or a call that timed out could still take effect later.
         self.query(path, _ping)
         spec = self._client_spec(path, native_retries=True)
-        # An open file renews its lease out of turn, and so could connect as the wrong user.
+        # An open file renews its lease outside `user_lock`, and so could connect as the wrong user.
         source = new_client if writing and not spec.login else shared_client
         try:
             return _retry_until_ready(
@@ -112,7 +113,11 @@ class Connection:
     def _client_spec(self, path: str, native_retries: bool) -> ClientSpec:
         settings, route = self.settings, self.route(path)
         login = None
-        if settings.names_a_login or route.authentication == "kerberos" or route in _kerberized:
+        if (
+            settings.has_kerberos_login
+            or route.authentication == "kerberos"
+            or route in _kerberized
+        ):
             try:
                 login = kerberos_login(settings)
             except HeteroError as error:
@@ -133,7 +138,7 @@ class Connection:
             return collect_with_timeout(lambda: produce(source(spec)), seconds)
 
     def _check_address(self, spec: ClientSpec, path: str) -> None:
-        """Raise if waiting cannot help. Take note if the NameNode asks for Kerberos."""
+        """Raise if retrying cannot help. Remember if the NameNode requires Kerberos."""
         route = spec.route
         found = _probe_namenodes(route)
         if NameNodeState.KERBEROS in found.values() and not spec.login:
@@ -165,18 +170,21 @@ class Connection:
 
 
 def _retry_until_ready(call: Callable[[], T], seconds: float) -> T:
-    """Repeat a call while the NameNode says that it is not ready, and so has done nothing."""
-    deadline = time.monotonic() + seconds
-    while True:
+    """Repeat a call while the NameNode reports that it is not ready, and so has done nothing."""
+    not_ready: list[Exception] = []
+
+    def attempt() -> list[T]:
         try:
-            return call()
+            return [call()]
         except Exception as error:
-            if (
-                diagnosis.classify(error) is not FailureKind.NOT_READY
-                or time.monotonic() >= deadline
-            ):
+            if diagnosis.classify(error) is not FailureKind.NOT_READY:
                 raise
-        time.sleep(0.25)
+            not_ready.append(error)
+            return []
+
+    if results := wait_until(attempt, seconds, interval=0.25):
+        return results[0]
+    raise not_ready[-1]
 
 
 def _ping(client: Client) -> None:

@@ -1,4 +1,4 @@
-"""A time limit for native calls that have none."""
+"""Timeouts for native calls that have none."""
 
 import queue
 import threading
@@ -16,9 +16,9 @@ class Stalled(Exception):
 
 
 def collect_with_timeout(produce: Callable[[], Iterable[T]], seconds: float) -> list[T]:
-    """Return all that is produced, unless nothing comes for `seconds`.
+    """Return all the items produced, or raise `Stalled` if none arrives for `seconds`.
 
-    The limit is on silence, so a long listing or a large read may take any time.
+    The timeout is on inactivity, so a long listing or a large read may take any time.
     """
     items: list[T] = []
     outcome: queue.SimpleQueue[Exception | None] = queue.SimpleQueue()
@@ -34,7 +34,7 @@ def collect_with_timeout(produce: Callable[[], Iterable[T]], seconds: float) -> 
         except Exception as error:
             outcome.put(error)
         except BaseException as panic:
-            # A Rust panic is no Exception, and would pass every handler on a worker.
+            # A Rust panic is not an Exception, and would bypass every handler on a worker.
             outcome.put(RuntimeError(f"hdfs-native failed: {panic}"))
 
     threading.Thread(target=run, name="hdfs-call", daemon=True).start()
@@ -55,5 +55,5 @@ def collect_with_timeout(produce: Callable[[], Iterable[T]], seconds: float) -> 
 
 
 def call_with_timeout(seconds: float, function: Callable[[*Args], T], *args: *Args) -> T:
-    """Return the function's result, unless it takes longer than `seconds`."""
+    """Return the function's result, or raise `Stalled` if it takes longer than `seconds`."""
     return collect_with_timeout(lambda: [function(*args)], seconds)[0]

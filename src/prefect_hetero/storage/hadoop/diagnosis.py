@@ -1,4 +1,8 @@
-"""What a failure of hdfs-native means, and what to tell the user."""
+"""Classifies hdfs-native's errors, and words them for the user.
+
+hdfs-native reports a wrong port, a restart and a demand for Kerberos all as a lost connection, so
+after a failed call `probe` finds out what is at the NameNode's address.
+"""
 
 import errno
 import re
@@ -28,7 +32,7 @@ class NameNodeState(Enum):
 
 
 def probe(address: str, seconds: float) -> NameNodeState:
-    """Greet "host:port" as a Hadoop client would."""
+    """Send the Hadoop RPC handshake to "host:port", and classify the reply."""
     host, _, port = address.rpartition(":")
     try:
         connection = socket.create_connection((host.strip("[]"), int(port)), timeout=seconds)
@@ -80,7 +84,7 @@ _PATTERNS = (
 
 
 def summary(error: BaseException) -> str:
-    r"""Return the error's words without Rust's wrapping or Java's stack trace.
+    r"""Return the error's message without Rust's wrapping or Java's stack trace.
 
     >>> summary(RuntimeError('RPCError("a.b.SomeException", "No \\"x\\".\\n\\tat a.b.C")'))
     'SomeException: No "x"'
@@ -95,7 +99,7 @@ def classify(error: Exception) -> FailureKind:
         return FailureKind.PATH
     if isinstance(error, Stalled | OSError):
         return FailureKind.CONNECTION
-    # Without paths, since a file may bear any name.
+    # Remove paths, since a file's name could match any of the patterns.
     message = re.sub(r"/\S*", "", summary(error))
     return next(
         (kind for kind, pattern in _PATTERNS if re.search(pattern, message)), FailureKind.OTHER
@@ -103,7 +107,7 @@ def classify(error: Exception) -> FailureKind:
 
 
 def path_error(error: Exception, path: str) -> OSError:
-    """Return what a local disk would raise."""
+    """Return the OSError that a local file system would raise."""
     message = summary(error)
     if "is not empty" in message:
         return OSError(errno.ENOTEMPTY, "Directory not empty", path)
@@ -117,7 +121,7 @@ def path_error(error: Exception, path: str) -> OSError:
 
 
 def advice(kind: FailureKind, error: Exception, waited: float) -> str:
-    """Word a failure that the NameNodes' addresses do not account for."""
+    """Return the message for a failure that probing the NameNodes did not explain."""
     message = "no answer" if isinstance(error, Stalled) else summary(error)
     if kind is FailureKind.REFUSED:
         message = message.removeprefix("AccessControlException: ")
@@ -138,7 +142,7 @@ def advice(kind: FailureKind, error: Exception, waited: float) -> str:
 
 
 def advice_on_namenodes(found: Mapping[str, NameNodeState], waited: float) -> str:
-    """Word the state of NameNodes of which none answers."""
+    """Return the message for NameNodes of which none answers."""
     states = set(found.values())
     if states <= {NameNodeState.NOT_HADOOP_RPC, NameNodeState.HANGS_UP}:
         remedy = "Check the port: it must be the RPC port (often 8020 or 9000), not the web port."

@@ -1,4 +1,4 @@
-"""Open HDFS files."""
+"""File objects for reading and writing HDFS files."""
 
 import os
 import posixpath
@@ -6,28 +6,27 @@ import secrets
 import weakref
 from collections.abc import Iterator
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from fsspec import AbstractFileSystem
 from fsspec.spec import AbstractBufferedFile
 from hdfs_native import Client, FileReader, FileWriter, WriteOptions
 
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.storage.failures import cannot_use
 from prefect_hetero.storage.hadoop.clients import never_free
+from prefect_hetero.storage.hadoop.connection import Connection
 
-if TYPE_CHECKING:
-    from prefect_hetero.storage.hadoop.filesystem import HDFSFileSystem
-
-# The most that one native call moves, so that a slow link is not taken for a silent one.
+# The most bytes in one native call, so that a slow link does not look like a stalled one.
 _CHUNK_BYTES = 8 * 2**20
-# Small, as Parquet reads skip the columns that nobody asked for.
+# Small, because Parquet reads skip the unused columns.
 _READ_AHEAD = 2**20
 
 _handles: "weakref.WeakSet[_Handle]" = weakref.WeakSet()
 
 
 class _Handle:
-    """Holds a native file, and loses it in a forked child, where using it would hang."""
+    """Holds a native file, and drops it in a forked child, where using it would hang."""
 
     def __init__(self) -> None:
         self.file: Any = None
@@ -47,13 +46,18 @@ class Reader(AbstractBufferedFile):
     """A seekable file whose reads survive an outage."""
 
     def __init__(
-        self, fs: "HDFSFileSystem", path: str, block_size: int | None = None, **options: Any
+        self,
+        fs: AbstractFileSystem,
+        connection: Connection,
+        path: str,
+        block_size: int | None = None,
+        **options: Any,
     ) -> None:
         self._handle = _Handle()
         self._version: tuple[int, int] | None = None
-        self.fs, self.path = fs, path
-        size = len(fs.connection.query(path, self._native))
-        ahead = block_size or fs.settings.buffer_size or _READ_AHEAD
+        self.fs, self.path, self._connection = fs, path, connection
+        size = len(connection.query(path, self._native))
+        ahead = block_size or connection.settings.buffer_size or _READ_AHEAD
         super().__init__(fs, path, "rb", ahead, size=size, **options)
 
     def _native(self, client: Client) -> FileReader:
@@ -74,13 +78,13 @@ class Reader(AbstractBufferedFile):
 
         def chunks(client: Client) -> Iterator[bytes]:
             file = self._native(client)
-            # Should this fail or stall, the next attempt asks anew where the blocks are.
+            # If this fails or stalls, the next attempt reopens the file to locate its blocks again.
             self._handle.file = None
             for offset in range(start, end, _CHUNK_BYTES):
                 yield file.read_range(offset, min(_CHUNK_BYTES, end - offset))
             self._handle.file = file
 
-        return b"".join(self.fs.connection.query_stream(self.path, chunks)) if start < end else b""
+        return b"".join(self._connection.query_stream(self.path, chunks)) if start < end else b""
 
     def close(self) -> None:
         self._handle.file = None
@@ -88,11 +92,12 @@ class Reader(AbstractBufferedFile):
 
 
 class Writer(AbstractBufferedFile):
-    """A file that is whole on HDFS once `close` has returned."""
+    """A file that is complete on HDFS once `close` has returned."""
 
     def __init__(
         self,
-        fs: "HDFSFileSystem",
+        fs: AbstractFileSystem,
+        connection: Connection,
         path: str,
         mode: str,
         block_size: int | None = None,
@@ -100,23 +105,24 @@ class Writer(AbstractBufferedFile):
         replication: int | None = None,
     ) -> None:
         self._handle = _Handle()
+        self._connection = connection
         if mode != "wb" and not autocommit:
             raise ValueError(f"Mode {mode!r} cannot be part of a transaction.")
         self._target = path if autocommit else hidden_beside(path)
         options = WriteOptions(
-            block_size=fs.settings.default_block_size,
-            replication=replication or fs.settings.replication,
+            block_size=connection.settings.default_block_size,
+            replication=replication or connection.settings.replication,
             overwrite=mode == "wb",
             create_parent=True,
         )
         appending = mode == "ab" and fs.exists(path)
-        self._kept = fs.size(path) if appending else 0
+        self._existing_size = fs.size(path) if appending else 0
 
         def begin(client: Client) -> FileWriter:
             return client.append(path) if appending else client.create(self._target, options)
 
-        self._handle.file = fs.connection.mutate(path, begin, writing=True)
-        buffer = block_size or fs.settings.buffer_size or _CHUNK_BYTES
+        self._handle.file = connection.mutate(path, begin, writing=True)
+        buffer = block_size or connection.settings.buffer_size or _CHUNK_BYTES
         super().__init__(fs, path, mode, buffer, autocommit)
 
     def _upload_chunk(self, final: bool = False) -> bool:
@@ -125,7 +131,7 @@ class Writer(AbstractBufferedFile):
             raise HeteroError(
                 f"{self.path} was opened before a fork. Only the parent may write it."
             )
-        connection, data = self.fs.connection, self.buffer.getvalue()
+        connection, data = self._connection, self.buffer.getvalue()
         try:
             for offset in range(0, len(data), _CHUNK_BYTES):
                 connection.call_on_open_file(
@@ -133,9 +139,9 @@ class Writer(AbstractBufferedFile):
                 )
             if final:
                 connection.call_on_open_file(self.path, file.close)
-                self._check_length(self._kept + self.loc)
+                self._check_length(self._existing_size + self.loc)
         except BaseException:
-            # Nothing may be added to a file of which a piece was lost.
+            # Once a chunk is lost, nothing more may be appended.
             self.closed = True
             raise
         return True
@@ -161,5 +167,5 @@ class Writer(AbstractBufferedFile):
 
 
 def hidden_beside(path: str) -> str:
-    """Return a new name in the same folder, of the kind that readers skip."""
+    """Return a new hidden name in the same folder, which readers of the folder will skip."""
     return posixpath.join(posixpath.dirname(path), f".{secrets.token_hex(8)}.tmp")

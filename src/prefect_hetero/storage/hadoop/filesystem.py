@@ -15,6 +15,7 @@ from fsspec import AbstractFileSystem
 from fsspec.utils import stringify_path
 from hdfs_native import FileStatus
 
+from prefect_hetero._compat.filesystems import CustomIdentity
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.storage.failures import cannot_use
 from prefect_hetero.storage.hadoop.connection import Connection
@@ -27,22 +28,22 @@ if TYPE_CHECKING:
     from prefect_hetero.run_store.shared import Shared
 
 
-class HDFSFileSystem(AbstractFileSystem):
+class HDFSFileSystem(CustomIdentity, AbstractFileSystem):
     """One HDFS, as one user sees it.
 
-    A failure to get in is a `HeteroError` and never an `OSError`, which fsspec's `find`, `glob`
-    and `isdir` would take for an empty folder.
+    A login or connection failure is a `HeteroError` and never an `OSError`, which fsspec's `find`,
+    `glob` and `isdir` would treat as an empty folder.
     """
 
     protocol = ("hdfs", "viewfs")
     root_marker = "/"
-    # Instances hold no connection, and fsspec's cache could not tell two keytabs apart.
+    # Instances hold no connection, and fsspec's cache could not distinguish two keytabs.
     cachable = False
 
     def __init__(
         self, settings: "Settings | Shared[Settings]", scheme: str = "hdfs", **configured: Any
     ) -> None:
-        # `configured` is what the user has told fsspec about another library's `hdfs://`.
+        # `configured` holds the user's fsspec settings for `hdfs://`, meant for another library.
         super().__init__()
         self._settings, self._scheme = settings, scheme
 
@@ -54,8 +55,7 @@ class HDFSFileSystem(AbstractFileSystem):
     def connection(self) -> Connection:
         return Connection(self.settings, self._scheme)
 
-    @property
-    def _fs_token(self) -> str:
+    def identity(self) -> str:
         given = self._settings
         identity = astuple(given) if isinstance(given, Settings) else given.__dask_tokenize__()
         return hashlib.sha256(repr((self._scheme, identity)).encode()).hexdigest()
@@ -131,10 +131,15 @@ class HDFSFileSystem(AbstractFileSystem):
     ) -> Reader | Writer:
         if mode == "rb":
             return Reader(
-                self, path, block_size, cache_type=cache_type, cache_options=cache_options
+                self,
+                self.connection,
+                path,
+                block_size,
+                cache_type=cache_type,
+                cache_options=cache_options,
             )
         if mode in ("wb", "xb", "ab"):
-            return Writer(self, path, mode, block_size, autocommit, replication)
+            return Writer(self, self.connection, path, mode, block_size, autocommit, replication)
         raise ValueError(f"HDFS files open in mode r, w, x or a, not {mode!r}.")
 
     def cat_file(
@@ -201,22 +206,22 @@ class HDFSFileSystem(AbstractFileSystem):
             self.makedirs(path2, exist_ok=True)
             return
         target = self._strip_protocol(path2)
-        partial = hidden_beside(target)
+        temporary = hidden_beside(target)
         with self.open(path1, "rb") as source:
             try:
-                with self.open(partial, "wb") as copy:
+                with self.open(temporary, "wb") as copy:
                     shutil.copyfileobj(source, copy, copy.blocksize)
-                self._rename(partial, target)
+                self._rename(temporary, target)
             except BaseException:
                 with suppress(OSError, HeteroError):
-                    self.rm_file(partial)
+                    self.rm_file(temporary)
                 raise
 
     def rm(self, path: Any, recursive: bool = False, maxdepth: int | None = None) -> None:
         if maxdepth is not None:
             super().rm(path, recursive, maxdepth)
             return
-        # In reverse, a folder comes after what it holds.
+        # In reverse order, a folder is deleted after its contents.
         for each in sorted(set(self._expand(path)), reverse=True):
             self._delete(each, recursive)
 
@@ -234,7 +239,7 @@ class HDFSFileSystem(AbstractFileSystem):
             raise cannot_use(self.unstrip_protocol(path), "HDFS refused to delete it.")
 
     def _expand(self, paths: Any) -> list[str]:
-        """Expand patterns. A name that exists is never one: `a[1]` must not delete `a1`."""
+        """Expand glob patterns. An existing name is literal: `a[1]` must not delete `a1`."""
         found: list[str] = []
         for path in self._strip_protocol(paths if isinstance(paths, list) else [paths]):
             matches = self.glob(path) if has_magic(path) and not self.exists(path) else [path]

@@ -1,7 +1,8 @@
-"""Questions to the system's Kerberos library, the one that hdfs-native logs in with.
+"""Inspects Kerberos keytabs and ticket caches.
 
-hdfs-native needs the principal of a ticket cache, and cannot say why a keytab failed. The Python
-bindings of this library have no Linux wheels, hence ctypes.
+hdfs-native needs the principal of a ticket cache, and cannot report why a keytab failed. Both come
+from the system's Kerberos library, which hdfs-native logs in with. Its Python bindings have no
+Linux wheels, so it is called through ctypes.
 """
 
 import ctypes
@@ -17,15 +18,16 @@ from typing import NamedTuple
 
 from prefect_hetero.errors import HeteroError
 
+_KEYTAB_MAGIC = b"\x05\x02"
 _INITIATE = 1
 _MECHANISM_CODE = 2
 _CREDENTIALS_EXPIRED = 11 << 16
-# More than any build's `krb5_creds`, whose fields we never read.
+# Larger than any build's `krb5_creds`, whose fields we never read.
 _CREDS_SIZE = 1024
 
 
 class KerberosError(Exception):
-    """The library's own words for a failure."""
+    """A failure in the Kerberos library, with its own message."""
 
 
 class Ticket(NamedTuple):
@@ -60,7 +62,7 @@ def _library() -> ctypes.CDLL:
 
 
 def ticket_in(cache: str | None) -> Ticket:
-    """Return whose ticket a cache holds. None means the process's default cache."""
+    """Return the ticket in a cache. None means the process's default cache."""
     gss = _library()
     minor, lifetime, credential, name = c_uint32(), c_uint32(), c_void_p(), c_void_p()
     store = None
@@ -85,7 +87,7 @@ def ticket_in(cache: str | None) -> Ticket:
     with ExitStack() as cleanup:
         cleanup.callback(gss.gss_release_cred, byref(c_uint32()), byref(credential))
         cleanup.callback(gss.gss_release_name, byref(c_uint32()), byref(name))
-        # With every mechanism allowed, SPNEGO's vague complaint would replace Kerberos's own.
+        # With every mechanism allowed, SPNEGO's vague error would replace that of Kerberos.
         kerberos = c_void_p.in_dll(gss, "gss_mech_set_krb5")
         wanted = (None, 0, kerberos, _INITIATE, store)
         check(gss.gss_acquire_cred_from(byref(minor), *wanted, byref(credential), None, None))
@@ -104,7 +106,7 @@ def _take_text(buffer: _Buffer) -> str:
 
 
 def try_keytab(keytab: str, principal: str) -> None:
-    """Ask the KDC for a ticket, and throw it away."""
+    """Check a keytab by requesting a ticket from the KDC, which is then discarded."""
     krb5 = _library()
     context, table, client = c_void_p(), c_void_p(), c_void_p()
     creds = ctypes.create_string_buffer(_CREDS_SIZE)
@@ -127,18 +129,15 @@ def try_keytab(keytab: str, principal: str) -> None:
         krb5.krb5_free_cred_contents(context, creds)
 
 
-_MAGIC = b"\x05\x02"
-
-
 def principals_in(keytab: bytes) -> list[str]:
     """List the principals of a keytab in MIT's format. Anything else is a ValueError."""
     stream = io.BytesIO(keytab)
-    if stream.read(2) != _MAGIC:
+    if stream.read(2) != _KEYTAB_MAGIC:
         raise ValueError("it is not a keytab")
     names = []
     try:
         while (header := stream.read(4)) and (size := struct.unpack(">i", header)[0]):
-            entry = _exactly(stream, abs(size))
+            entry = _read_exactly(stream, abs(size))
             # A negative size marks the hole that a deleted entry left.
             if size > 0:
                 names.append(_principal(io.BytesIO(entry)))
@@ -150,22 +149,24 @@ def principals_in(keytab: bytes) -> list[str]:
 
 
 def _principal(entry: io.BytesIO) -> str:
-    realm, *parts = (_exactly(entry, _count(entry)).decode() for _ in range(_count(entry) + 1))
+    realm, *parts = (
+        _read_exactly(entry, _read_count(entry)).decode() for _ in range(_read_count(entry) + 1)
+    )
     return f"{'/'.join(parts)}@{realm}"
 
 
-def _count(stream: io.BytesIO) -> int:
+def _read_count(stream: io.BytesIO) -> int:
     return int(struct.unpack(">H", stream.read(2))[0])
 
 
-def _exactly(stream: io.BytesIO, size: int) -> bytes:
+def _read_exactly(stream: io.BytesIO, size: int) -> bytes:
     return bytes(struct.unpack(f"{size}s", stream.read(size))[0])
 
 
 def choose_principal(
     held: Sequence[str], principal: str | None, user: str | None, source: str
 ) -> str:
-    """Return the one principal of `held` that fits what was asked for.
+    """Return the only principal in `held` that matches `principal` and `user`.
 
     >>> choose_principal(["ada@LAKE", "etl/node1@LAKE"], None, "etl", "The keytab")
     'etl/node1@LAKE'

@@ -1,4 +1,4 @@
-"""Who this process is to HDFS."""
+"""The identity under which this process connects to HDFS."""
 
 import os
 import socket
@@ -34,8 +34,8 @@ class Login:
 def kerberos_login(settings: Settings) -> Login:
     """Check the credentials as they are now, without asking the KDC.
 
-    An open connection outlives its ticket, so without this a run would fail, or change hands,
-    only when the NameNode happened to hang up.
+    An open connection outlives its ticket, so without this a run would fail, or switch to another
+    user, only when the NameNode happened to close the connection.
     """
     principal = settings.principal
     if principal and "/_HOST" in principal:
@@ -47,7 +47,7 @@ def kerberos_login(settings: Settings) -> Login:
         path = os.path.expanduser(settings.keytab.removeprefix("FILE:"))
         source = f"The keytab {path}"
         return Login(choose_principal(_read(path), principal, settings.user, source), keytab=path)
-    if not settings.names_a_login and os.environ.get("HADOOP_TOKEN_FILE_LOCATION"):
+    if not settings.has_kerberos_login and os.environ.get("HADOOP_TOKEN_FILE_LOCATION"):
         return Login()
     cache = settings.kerb_ticket and os.path.expanduser(settings.kerb_ticket)
     source = f"ticket cache {cache}" if cache else "default ticket cache"

@@ -1,4 +1,4 @@
-"""Which NameNodes a host name stands for, by Hadoop's own settings."""
+"""Resolves a host name or name service to its NameNodes, using Hadoop's configuration."""
 
 import functools
 import os
@@ -18,7 +18,7 @@ AUTHENTICATION = "hadoop.security.authentication"
 
 @dataclass(frozen=True)
 class Route:
-    """The way to one HDFS.
+    """The addresses and configuration of one HDFS.
 
     Attributes:
         namenodes: Their addresses, as "host:port". A viewfs has none of its own.
@@ -34,7 +34,7 @@ class Route:
         return dict(self.conf).get(AUTHENTICATION, "").lower() or None
 
     def starting_at(self, first: int) -> dict[str, str]:
-        """Return the settings, with a name service's NameNodes tried from that one on."""
+        """Return the configuration, with a name service's NameNodes rotated to start at `first`."""
         conf = dict(self.conf)
         key = f"dfs.ha.namenodes.{split(self.url).host}"
         if names := _names(conf.get(key, "")):
@@ -76,7 +76,7 @@ def _names(text: str) -> list[str]:
 
 
 def find_route(settings: Settings, protocol: str) -> Route:
-    """Return the route by this machine's Hadoop settings as they are now."""
+    """Return the route according to this machine's current Hadoop configuration."""
     files = tuple((path, path.stat().st_mtime_ns) for path in _site_files(settings))
     return _route(protocol, settings.host, settings.port, files, settings.extra_conf)
 

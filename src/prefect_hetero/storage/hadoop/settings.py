@@ -1,4 +1,4 @@
-"""How to reach one HDFS as one user, and the option names that say so."""
+"""The settings for reaching one HDFS as one user, parsed from storage options."""
 
 import base64
 import binascii
@@ -14,7 +14,7 @@ from prefect_hetero.utils.text import did_you_mean
 
 DEFAULT_TIMEOUT = 20.0
 
-# The names that hdfs3 and hdfs-native have for our options, which bear PyArrow's names.
+# Our options use PyArrow's names. These are their names in hdfs3 and hdfs-native.
 _ALIASES = {
     "ticket_cache": "kerb_ticket",
     "pars": "extra_conf",
@@ -22,7 +22,7 @@ _ALIASES = {
     "kerberos_keytab": "keytab",
     "kerberos_principal": "principal",
 }
-# These chose a library, or the moment of connecting. Neither changes what is read, or as whom.
+# Elsewhere these choose a library or when to connect, which affects neither data nor identity.
 _WITHOUT_EFFECT = ("driver", "connect")
 _UNSUPPORTED = {
     "token": "Point HADOOP_TOKEN_FILE_LOCATION at a token file on the workers, or use a keytab.",
@@ -63,12 +63,12 @@ class Settings:
             )
 
     @property
-    def names_a_login(self) -> bool:
+    def has_kerberos_login(self) -> bool:
         return bool(self.kerb_ticket or self.principal or self.keytab or self.keytab_content)
 
 
 def from_options(*layers: Mapping[str, Any]) -> Settings:
-    """Merge sets of options, of which the later win. Values may be text, as a command gives them.
+    """Merge sets of options, with later ones taking precedence. Any value may be given as text.
 
     >>> settings = from_options({"host": "default", "port": "8020"}, {"ticket_cache": "/tmp/t"})
     >>> settings.host, settings.port, settings.kerb_ticket
