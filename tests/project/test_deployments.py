@@ -6,6 +6,7 @@ import shlex
 import subprocess
 import sys
 from datetime import UTC, datetime, timedelta
+from http import HTTPStatus
 
 import pandas as pd
 import pytest
@@ -125,6 +126,24 @@ def test_saving_the_presets_again_keeps_edits(served):
     assert [block.require_gpu for block in (laptop, box, prod)] == [False, True, True]
 
 
+def submit(page, button, url):
+    """Click a form's button, and return what the server created.
+
+    Prefect's server reads and then writes in one deferred SQLite transaction, so it answers 503 if
+    anything else, such as the worker's poll, writes in between. Nothing is stored then. Prefect's
+    Python client repeats such a request but its UI does not, so this clicks again on 503 alone.
+    """
+
+    def response_unless_busy():
+        with page.expect_response(url) as response:
+            page.get_by_role("button", name=button).click()
+        return response.value.status != HTTPStatus.SERVICE_UNAVAILABLE and response.value
+
+    response = wait_until(response_unless_busy, "an answer other than 503")
+    assert response.ok, response.text()
+    return response.json()
+
+
 def start_from_the_form(page, served, deployment):
     """Fill in and submit the form for a custom run, and return the new run's id."""
     page.goto(f"{served.url}/v2/deployments/deployment/{deployment.id}/run")
@@ -143,10 +162,7 @@ def start_from_the_form(page, served, deployment):
     chosen.get_by_text("elsewhere").first.wait_for()
     # The list closes with an animation and then moves the focus.
     option.wait_for(state="detached")
-    with page.expect_response("**/create_flow_run") as created:
-        page.get_by_role("button", name="Submit").click()
-    assert created.value.ok, created.value.text()
-    return created.value.json()["id"]
+    return submit(page, "Submit", "**/create_flow_run")["id"]
 
 
 def test_a_block_a_run_and_its_artifacts_in_the_browser(served, cluster):
@@ -157,8 +173,7 @@ def test_a_block_a_run_and_its_artifacts_in_the_browser(served, cluster):
         page.get_by_role("tab", name="Size").first.click()
         page.get_by_role("tabpanel", name="Size").get_by_role("textbox").fill("2GB")
         page.get_by_role("switch", name="Managed Memory").click()
-        with page.expect_response("**/block_documents/"):
-            page.get_by_role("button", name="Save").click()
+        submit(page, "Save", "**/block_documents/")
         page.wait_for_url(lambda url: not url.endswith("/create"))
 
         run = served.completed(start_from_the_form(page, served, deployment))
