@@ -15,7 +15,7 @@ from prefect import flow, get_client, task, unmapped
 from prefect.runtime import flow_run
 from prefect_dask import DaskTaskRunner
 
-from benchmarks.measuring import Targets, hardware, interleave
+from benchmarks.measuring import Samples, Targets, hardware, interleave
 from benchmarks.services import prefect_server, warm_cluster
 from prefect_hetero import HeteroTaskRunner, LocalMixedCluster
 
@@ -35,11 +35,15 @@ def run_tasks(runner: Any, count: int, parameter: Any = None, argument: Any = No
             raise RuntimeError("The tasks gave wrong results.")
         return flow_run.id
 
-    runs[run := many(parameter)] = count
+    start = time.perf_counter()
+    runs[run := many(parameter)] = count, start
     return run
 
 
-runs: dict[UUID, int] = {}
+# The task count and the start of each run whose states the server may still lack.
+runs: dict[UUID, tuple[int, float]] = {}
+# The seconds from each run's start until the server had all of its states.
+recorded_after: dict[UUID, float] = {}
 
 
 def wait_until_recorded() -> None:
@@ -47,10 +51,11 @@ def wait_until_recorded() -> None:
     deadline = time.monotonic() + _RECORDING_SECONDS
     with get_client(sync_client=True) as client:
         while runs:
-            run, count = next(iter(runs.items()))
+            run, (count, start) = next(iter(runs.items()))
             completed = {"state": {"type": {"any_": ["COMPLETED"]}}}
             query = {"flow_runs": {"id": {"any_": [str(run)]}}, "task_runs": completed}
             if client.request("POST", "/task_runs/count", json=query).json() == count:
+                recorded_after[run] = time.perf_counter() - start
                 del runs[run]
             elif time.monotonic() > deadline:
                 raise RuntimeError(f"The server lacks some of the {count} task states of {run}.")
@@ -66,10 +71,15 @@ def main() -> int:
     print(hardware(), flush=True)
     targets = Targets()
 
-    def compare(contenders: dict[str, Any]) -> list[float]:
+    def compare(contenders: dict[str, Any], until_recorded: bool = False) -> list[float]:
         found = interleave(contenders, given.repeats, wait_until_recorded)
         wait_until_recorded()
         print(*(f"{name:<44}{samples}" for name, samples in found.items()), sep="\n")
+        if until_recorded:
+            whole = [Samples([recorded_after[run] for run in s.results]) for s in found.values()]
+            for name, samples in zip(found, whole, strict=True):
+                print(f"{name + ', until recorded':<44}{samples}")
+            print(f"Times the stock rate, until recorded: {whole[1].median / whole[0].median:.1f}")
         return [samples.median for samples in found.values()]
 
     with prefect_server():
@@ -82,7 +92,8 @@ def main() -> int:
                 {
                     f"{count} empty tasks": partial(ours, count),
                     "the same, stock runner": partial(stock, count),
-                }
+                },
+                until_recorded=True,
             )
             targets.at_least("Times the stock runner's rate", theirs / mine, 10)
 
