@@ -10,10 +10,13 @@ from prefect.blocks.system import Secret
 from pydantic import BeforeValidator, Field, InstanceOf, WithJsonSchema
 from pydantic.json_schema import SkipJsonSchema
 
-from prefect_hetero._blocks import EC2Cluster, ExistingCluster, KubernetesCluster, LocalMixedCluster
 from prefect_hetero._compat.dumped_blocks import as_block
 from prefect_hetero.clusters.base import ClusterBlock
 from prefect_hetero.clusters.choice import cluster_in_text, not_a_cluster
+from prefect_hetero.clusters.ec2.block import EC2Cluster
+from prefect_hetero.clusters.existing import ExistingCluster
+from prefect_hetero.clusters.kubernetes.block import KubernetesCluster
+from prefect_hetero.clusters.local import LocalMixedCluster
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.runner import HeteroTaskRunner
 from prefect_hetero.storage.hdfs import HDFS
