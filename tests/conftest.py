@@ -26,6 +26,7 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 # Every fixture that starts a cluster, a server, HDFS or a browser is, or depends on, one of these.
+# Mark a test `slow` if it starts one in another way, or `quick` to run it in spite of its fixtures.
 _SLOW_FIXTURES = {"prefect_api", "hadoop_home", "s3", "served"}
 
 

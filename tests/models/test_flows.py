@@ -26,6 +26,7 @@ def workers_of(steps, word):
     return {worker for name, worker in steps if word in name}
 
 
+@pytest.mark.quick
 def test_the_headline_flow_reads_on_cpu_workers_and_trains_on_gpu_workers(cluster, tmp_path):
     generate(tmp_path / "train", files=200, rows=50, features=5)
     generate(tmp_path / "valid", files=2, rows=500, features=5, seed=1)
@@ -94,6 +95,7 @@ def test_a_users_own_gpu_task_trains_on_gpu_workers_alone(cluster, tmp_path):
     check_training_by_hand(cluster, tmp_path)
 
 
+@pytest.mark.quick
 def test_split_train_predict_and_evaluate_each_in_its_pool(cluster, tmp_path):
     TRAIN.reset_index().to_parquet(tmp_path / "rows.parquet", row_group_size=500)
     other = xgboost.train({}, xgboost.DMatrix(VALID[["b", "a"]], VALID["value"]), 3)

@@ -127,6 +127,7 @@ def test_a_block_document_loads_with_its_values(stored, prefect_api, block):
         assert dumps[0][field] == dumps[1][field]
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(400)
 def test_a_project_that_init_wrote_deploys(stored):
     shipped = yaml.safe_load((stored / "project/deployments/prefect.yaml").read_text())

@@ -15,6 +15,9 @@ from tests.storage.servers import Quiet, closed_port, web_server
 
 ROWS = {"n": list(range(40)), "kind": ["a [1]"] * 20 + ["b"] * 20}
 
+# The `store` fixture asks for its servers only when it runs.
+pytestmark = pytest.mark.slow
+
 
 def frame():
     return dd.from_pandas(pd.DataFrame(ROWS), npartitions=3)
