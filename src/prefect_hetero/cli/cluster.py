@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 from distributed import LocalCluster, Scheduler
 from distributed.core import Status
@@ -59,7 +59,7 @@ def run(arguments: argparse.Namespace) -> None:
         hosting.print_status(
             *(f"Warning: {warning}" for warning in target.warnings),
             f"The cluster is up, with {hosting.show_counts(target.expect)}. Ctrl-C stops it.",
-            f"Its dashboard is at http://127.0.0.1:{scheduler.http_server.port}",
+            f"Its dashboard is at http://127.0.0.1:{cast(Any, scheduler.http_server).port}",
         )
         print(cluster.scheduler_address, flush=True)
         while not stop.wait(_POLL_SECONDS) and scheduler.status == Status.running:
