@@ -3,7 +3,7 @@
 import sys
 
 # Given by name, so that a process that only starts workers does not have to import them.
-_TASK_ENTRY_POINT = "prefect_hetero.execution.remote"
+_TASK_ENTRY_POINT = "prefect_hetero.execution.worker"
 _TASK_PACKAGES = tuple(
     f"prefect_hetero.{layer}." for layer in ("data", "models", "dataset", "training", "inference")
 )
