@@ -8,6 +8,12 @@ from typing import Any
 
 from dask_cloudprovider.generic.vmcluster import VMCluster
 
+from prefect_hetero._compat.verify import require
+
+require(
+    "dask_cloudprovider.generic.vmcluster:VMCluster._log",
+)
+
 
 class InstanceOwner:
     """The part of a `VMCluster` that an `EC2Instance` uses."""

@@ -1,17 +1,18 @@
-"""Repairs on a worker and on the scheduler that Dask has no public call for."""
+"""What we need of workers and of the scheduler that Dask has no public call for."""
 
 import time
 from collections.abc import Callable
 from dataclasses import replace
 
 from dask.typing import Key
-from distributed import Scheduler, Worker
+from distributed import Client, Scheduler, Worker
 from distributed.worker_state_machine import TaskErredMsg, TaskState
 
 from prefect_hetero._compat.verify import require
 
 require(
     "distributed:Scheduler._broker",
+    "distributed:Worker._instances",
     "distributed.broker:Broker._topics",
     "distributed.core:ConnectionPool.available",
     "distributed.worker_state_machine:TaskErredMsg.from_task",
@@ -43,3 +44,19 @@ def fail_dependents(worker: Worker, key: Key, is_ours: Callable[[TaskState], obj
 def drop_events(scheduler: Scheduler, topic: str) -> None:
     """Forget a client's log of events, which Dask would keep for another hour."""
     scheduler._broker._topics.pop(topic, None)
+
+
+def running_workers() -> list[Worker]:
+    """List this process's workers. `get_worker` works only in a thread that runs a task."""
+    return [worker for worker in Worker._instances if worker.status.name == "running"]
+
+
+def worker_plugin_names(client: Client) -> dict[str, list[str]]:
+    """Return the names of the plugins in each worker's process, by the worker's address.
+
+    `doctor` must work where prefect-hetero is missing or Python differs, so this sends an
+    expression and no function.
+    """
+    code = "[name for w in __import__('distributed').Worker._instances for name in w.plugins]"
+    names: dict[str, list[str]] = client.run(eval, code, {})
+    return names

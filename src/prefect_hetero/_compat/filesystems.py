@@ -8,6 +8,13 @@ from typing import Any
 
 from fsspec import AbstractFileSystem
 
+from prefect_hetero._compat.verify import require
+
+require(
+    "fsspec:AbstractFileSystem._fs_token",
+    "fsspec:AbstractFileSystem._strip_protocol",
+)
+
 
 def strip_protocol(filesystem: AbstractFileSystem, url: str) -> str:
     """Return a URL's path on this file system.

@@ -7,7 +7,11 @@ API's HTTP session belongs to kr8s's own loop, which only `kr8s._async_utils` ca
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
-from kr8s._async_utils import as_sync_func
+from prefect_hetero._compat.verify import private_imports
+
+with private_imports():
+    from kr8s._async_utils import as_sync_func
+
 
 T = TypeVar("T")
 

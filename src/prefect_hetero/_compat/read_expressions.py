@@ -10,18 +10,29 @@ from functools import cached_property
 from typing import Any, Protocol
 
 import dask.dataframe as dd
-from dask.dataframe.dask_expr import new_collection
-from dask.dataframe.dask_expr._expr import (
-    Expr,
-    PartitionsFiltered,
-    Projection,
-    plain_column_projection,
-)
-from dask.dataframe.dask_expr.io import IO, BlockwiseIO
 from dask.task_spec import Task
 from dask.typing import Key
 
 from prefect_hetero._compat.handover import handover
+from prefect_hetero._compat.verify import private_imports, require
+
+with private_imports():
+    from dask.dataframe.dask_expr import new_collection
+    from dask.dataframe.dask_expr._expr import (
+        Expr,
+        PartitionsFiltered,
+        Projection,
+        plain_column_projection,
+    )
+    from dask.dataframe.dask_expr.io import IO, BlockwiseIO
+
+require(
+    "dask.dataframe.dask_expr.io:BlockwiseIO._absorb_projections",
+    "dask.dataframe.dask_expr._expr:Expr._defaults",
+    "dask.dataframe.dask_expr._expr:PartitionsFiltered._filtered_task",
+    "dask.dataframe.dask_expr._expr:PartitionsFiltered._partitions",
+    "dask.task_spec:Task._data_producer",
+)
 
 
 class Spec(Protocol):

@@ -6,7 +6,7 @@ from typing import Any, cast
 from dask.utils import format_bytes
 from distributed import Client
 
-from prefect_hetero._compat.worker_plugins import worker_plugin_names
+from prefect_hetero._compat.dask_cluster import worker_plugin_names
 from prefect_hetero.cli.common import cluster_of, print_notices
 from prefect_hetero.clusters.base import ClusterBlock, ClusterSettings, Target, load_cluster
 from prefect_hetero.clusters.existing import ExistingCluster

@@ -17,6 +17,7 @@ from prefect_hetero.clusters.base import Target, quiet_dask
 from prefect_hetero.clusters.pooled import EphemeralCluster, max_workers
 from prefect_hetero.clusters.rmm import starvation_warning
 from prefect_hetero.clusters.rpc import SchedulerRPC
+from prefect_hetero.clusters.versions import check_scheduler
 from prefect_hetero.diagnostics.progress import run_logger
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.utils.waiting import wait_until
@@ -118,6 +119,7 @@ def start_ephemeral_cluster(
         provider.start_scheduler()
         # Workers come second, so that none is paid for before the idle timeout can stop it.
         scheduler = _wait_for_scheduler(provider, identity.security, block.wait_seconds, stack)
+        check_scheduler(scheduler)
         limits = {pool: _limits(block, pool, provider) for pool in ("cpu", "gpu")}
         controller = AdaptiveController(
             scheduler, provider, limits, block.scale_down_seconds, block.wait_seconds

@@ -1,5 +1,6 @@
 """Calls to a scheduler from a process that runs no Dask work, and so needs no client."""
 
+import pickle
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Self
@@ -8,6 +9,7 @@ from distributed import Security
 from distributed.core import rpc
 from distributed.utils import LoopRunner
 
+from prefect_hetero.errors import HeteroError
 from prefect_hetero.placement.calls import call_async
 
 _CONNECT_SECONDS = 5
@@ -42,6 +44,13 @@ class SchedulerRPC:
         return self._runner.run_sync(
             call_async, self._rpc, method, *args, callback_timeout=_REPLY_SECONDS
         )
+
+    def run(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Run a function on the scheduler, as `Client.run_on_scheduler` does."""
+        reply = self.call("run_function", function=pickle.dumps(function), args=pickle.dumps(args))
+        if reply["status"] == "error":
+            raise HeteroError(f"The scheduler at {self.address} failed: {reply['exception_text']}")
+        return reply["result"]
 
     def connection_error(self) -> str:
         """Return why the scheduler does not answer, or "" if it does."""

@@ -11,6 +11,7 @@ from typing import Any
 from distributed import Client
 
 from prefect_hetero.clusters import probe
+from prefect_hetero.clusters.rpc import SchedulerRPC
 from prefect_hetero.errors import HeteroError
 
 Versions = Mapping[str, str | None]
@@ -72,6 +73,12 @@ def check_cluster(client: Client) -> None:
             who = f"The worker {known.get(at, {}).get('name', '')} ({at})"
             problems += mismatches(who, found, here, True)
     _raise_if_fatal(problems)
+
+
+def check_scheduler(scheduler: SchedulerRPC) -> None:
+    """Refuse a scheduler whose versions differ, before any worker is started for it."""
+    found = scheduler.run(eval, _call_of("versions", _NEEDED), {})
+    _refuse(mismatches("The scheduler", found, own_versions(), False))
 
 
 def check_this_worker(name: object, flow: Versions) -> None:

@@ -38,6 +38,8 @@ async def call_async(
     """Call a method of a served plugin, named by its class: `RunStore.get_note`."""
     plugin, name = method.__qualname__.split(".")
     reply = await getattr(scheduler, _handler(plugin))(call=pickle.dumps((name, args, kwargs)))
+    if reply is None:
+        raise ConnectionError(f"it does not have our {plugin} yet")
     result, error = pickle.loads(reply)
     if error:
         raise error

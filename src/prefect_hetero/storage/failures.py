@@ -41,7 +41,7 @@ def on_this_worker() -> str:
     try:
         worker = distributed.get_worker()
     except ValueError:
-        from prefect_hetero._compat.worker_instances import running_workers
+        from prefect_hetero._compat.dask_cluster import running_workers
 
         # The threads of PyArrow and fsspec run no task, so look for the process's only worker.
         running = running_workers()

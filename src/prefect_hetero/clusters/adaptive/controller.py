@@ -190,9 +190,6 @@ class AdaptiveController:
                 return self._recommend()
             except OSError as error:
                 reason = str(error)
-            except TypeError:
-                # Until the plugin is installed, Dask replies None, which cannot be unpickled.
-                reason = "it listens, but has not finished starting"
             return None
 
         if reply := wait_until(attempt, timeout, interval=_STEP_SECONDS):
