@@ -77,8 +77,8 @@ def check_cluster(client: Client) -> None:
 
 def check_scheduler(scheduler: SchedulerRPC) -> None:
     """Refuse a scheduler whose versions differ, before any worker is started for it."""
-    found = scheduler.run(eval, _call_of("versions", _NEEDED), {})
-    _refuse(mismatches("The scheduler", found, own_versions(), False))
+    found = scheduler.run(eval, _probe_expression("versions", _NEEDED), {})
+    _raise_if_fatal(mismatches("The scheduler", found, own_versions(), False))
 
 
 def check_this_worker(name: object, flow: Versions) -> None:
