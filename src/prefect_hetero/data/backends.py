@@ -26,7 +26,7 @@ from prefect_hetero.storage.failures import on_this_worker
 @builtin
 def to_gpu(frame: dd.DataFrame) -> dd.DataFrame:
     """Return a lazy cuDF-backed frame on the GPU pool. Without a GPU, it stays pandas."""
-    moved = as_dask_frame(frame, "to_gpu", allow_series=True)
+    moved: dd.DataFrame = as_dask_frame(frame, "to_gpu", allow_series=True)
     if gpu_pool_has_cudf("to_gpu"):
         moved = as_cudf(moved)
     elif unpin(moved)[1] is not None:
@@ -39,7 +39,7 @@ def to_gpu(frame: dd.DataFrame) -> dd.DataFrame:
 @builtin
 def to_cpu(frame: dd.DataFrame) -> dd.DataFrame:
     """Return a pandas-backed frame on the CPU pool. A cuDF frame is computed now."""
-    moved = as_dask_frame(frame, "to_cpu", allow_series=True)
+    moved: dd.DataFrame = as_dask_frame(frame, "to_cpu", allow_series=True)
     context = current_context()
     if is_cudf(meta_of(moved)):
         moved = new_collection(ToPandas(moved.expr))

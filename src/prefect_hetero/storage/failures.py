@@ -78,7 +78,7 @@ def tidy_after_failure(url: str, remove: Callable[[], object]) -> None:
         with suppress(Exception):
             remove()
 
-    thread = threading.Thread(target=attempt, name="storage-cleanup", daemon=True)
+    thread = threading.Thread(target=attempt, name="tidy", daemon=True)
     thread.start()
     thread.join(None if is_local(url) else _CLEANUP_SECONDS)
 
