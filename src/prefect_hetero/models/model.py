@@ -124,10 +124,10 @@ class Model:
 
     @classmethod
     def _load_folder(cls, source: Folder) -> Self:
-        manifest = _parse_manifest(source.read(MANIFEST_FILE), str(source))
+        manifest = _parse(source.read(MANIFEST_FILE), str(source))
         file = _engine_class(manifest["kind"], str(source)).file
         try:
-            return cls._deserialize(source.read(file), manifest, str(source))
+            return cls._restore(source.read(file), manifest, str(source))
         except _NOT_FOUND:
             raise HeteroError(
                 f"The model at {source} has its {MANIFEST_FILE}, but no {file}. Copy both files."
@@ -147,7 +147,7 @@ class Model:
         return raw, json.dumps(manifest, indent=1, default=json_default).encode()
 
     @classmethod
-    def _deserialize(cls, raw: bytes, manifest: dict[str, Any], where: str) -> Self:
+    def _restore(cls, raw: bytes, manifest: dict[str, Any], where: str) -> Self:
         kind = _engine_class(manifest["kind"], where)
         try:
             if manifest["sha256"] != hashlib.sha256(raw).hexdigest():
@@ -172,8 +172,9 @@ class Model:
 
     @classmethod
     def _unpickle(cls, raw: bytes, stored: bytes) -> Self:
-        # Results that Prefect has persisted refer to this method by its path.
-        return cls._deserialize(raw, _parse_manifest(stored, "a pickle"), "a pickle")
+        # Results that Prefect has persisted refer to this method, or hold a copy of its code, so
+        # the names and signatures of `_restore` and `_parse` must not change either.
+        return cls._restore(raw, _parse(stored, "a pickle"), "a pickle")
 
     def __hetero_internals__(self) -> ModelInternals:
         # A protocol method, like Dask's `__dask_graph__`: it stays out of the public API.
@@ -226,7 +227,7 @@ def _engine_class(kind: str, where: str) -> type[Engine]:
     return _ENGINES[kind]
 
 
-def _parse_manifest(stored: bytes, where: str) -> dict[str, Any]:
+def _parse(stored: bytes, where: str) -> dict[str, Any]:
     try:
         manifest = dict(json.loads(stored))
         if (version := manifest["format_version"]) > FORMAT_VERSION:
