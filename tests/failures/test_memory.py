@@ -35,7 +35,7 @@ def test_too_large_a_matrix_is_refused_before_the_transfer_or_goes_to_disk(start
     message = r"gpu-0 needs about 343\.\d+ MiB .* limit of 667\.57 MiB .* Add GPU workers"
     with steps_run(cluster) as steps, pytest.raises(HeteroError, match=message):
         run(False)
-    assert (pools_of(steps, "pack"), pools_of(steps, "land")) == ({"cpu"}, set())
+    assert (pools_of(steps, "pack"), pools_of(steps, "scatter")) == ({"cpu"}, set())
 
     model, run_id = run(None)
     assert model.history["train"]["logloss"][-1] < 0.05

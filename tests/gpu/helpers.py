@@ -24,8 +24,8 @@ def layout(cluster, matrix):
         return [(dask_worker.name, type(each).__module__, len(each)) for each in arrays]
 
     rows, places = Counter(), {"cupy": "gpu", "numpy": "host", "prefect_hetero": "disk"}
-    for address, parts in matrix.worker_map.items():
-        found = cluster.client.run(look, [part.key for part in parts], workers=[address])
+    for address, futures in matrix.worker_map.items():
+        found = cluster.client.run(look, [future.key for future in futures], workers=[address])
         for worker, module, count in found[address]:
             rows[worker, places[module.partition(".")[0]]] += count
     return dict(rows)

@@ -21,14 +21,14 @@ from tests.worked.test_estimators import ASKED, FEATURES, PLACES
 pytestmark = [pytest.mark.gpu, pytest.mark.real_gpu, pytest.mark.usefixtures("prefect_api")]
 
 
-def one_card(**settings):
+def one_gpu(**settings):
     return LocalMixedCluster(cpu_workers=1, gpu_workers=1, require_gpu=True, **settings)
 
 
 def test_nvforest_and_treelite_agree_on_a_forest_from_cuml():
     pytest.importorskip("cuml")
 
-    @flow(task_runner=HeteroTaskRunner(one_card()))
+    @flow(task_runner=HeteroTaskRunner(one_gpu()))
     def on_gpu():
         for label, metric, good in [("value", "rmse", (0, 1)), ("band", "accuracy", (0.7, 1))]:
             model = train_forest.submit(spread(TRAIN), label=label, features=FEATURES).result()
@@ -44,7 +44,7 @@ def test_nvforest_and_treelite_agree_on_a_forest_from_cuml():
 
 
 @task(tags=["gpu"])
-def use_the_card():
+def use_the_gpu():
     import cupy
     import rmm.statistics
     import torch
@@ -66,10 +66,10 @@ def test_pytorch_and_cupy_are_seeded_and_allocate_from_the_pool(start_cluster):
     @flow(task_runner=HeteroTaskRunner())
     def own_model(cluster):
         seed_workers(3)
-        draws = use_the_card.submit().result()
+        draws = use_the_gpu.submit().result()
         (memory,) = gpu_memory().values()
         assert 10**9 <= memory["used"] < memory["total"]
         return draws
 
     existing = start_cluster(cpu=1, gpu=1, on_gpus=True).block(rmm=rmm)
-    assert own_model(one_card(rmm=rmm)) == own_model(existing)
+    assert own_model(one_gpu(rmm=rmm)) == own_model(existing)

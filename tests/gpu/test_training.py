@@ -147,10 +147,10 @@ def test_a_training_on_the_cpu_of_a_gpu_worker_uses_its_cores(gpus):
     )
 
 
-def test_nccl_is_told_the_interface_of_its_worker(gpus):
+def test_nccl_is_given_the_interface_of_its_worker(gpus):
     run(gpus, lambda: submit_training(rounds=1).result())
-    told = gpus.client.run(os.getenv, "NCCL_SOCKET_IFNAME", workers=[*gpu_workers(gpus).values()])
-    assert set(told.values()) == {"=lo"}
+    found = gpus.client.run(os.getenv, "NCCL_SOCKET_IFNAME", workers=[*gpu_workers(gpus).values()])
+    assert set(found.values()) == {"=lo"}
 
 
 def test_a_users_own_task_trains_on_dask_cudf(gpus, tmp_path):

@@ -58,7 +58,7 @@ def mean_miss(scores, matrix):
 
 @dataclass(frozen=True)
 class Case:
-    """`params` is what plain XGBoost needs, and `given` what we are told, if that is less."""
+    """`params` is what plain XGBoost needs, and `given` what we are given, if that is less."""
 
     label: str
     metric: str

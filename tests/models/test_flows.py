@@ -36,11 +36,11 @@ def test_the_headline_flow_reads_on_cpu_workers_and_trains_on_gpu_workers(cluste
 
     assert internals_of(model).metadata.rows == pd.read_parquet(tmp_path / "train")["ok"].sum()
     assert model.history["valid"]["auc"][-1] > 0.9
-    on_gpu_pool = ("make_dmatrix", "land-", "facts_of", "train_xgboost")
+    on_gpu_pool = ("make_dmatrix", "scatter-", "statistics_of", "train_xgboost")
     assert pools_of(steps, *on_gpu_pool) == {"gpu"}
     others = [step for step in steps if not any(word in step[0] for word in on_gpu_pool)]
     assert pools_of(others, "") == {"cpu"}
-    for word in ("read", "prepare", "pack", "cut"):
+    for word in ("read", "prepare", "pack", "slice"):
         assert pools_of(others, word) == {"cpu"}, word
     assert workers_of(steps, "train_xgboost_rank") == {"gpu-0", "gpu-1"}
 

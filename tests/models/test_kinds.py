@@ -72,7 +72,7 @@ def test_a_custom_metric_is_averaged_by_rows(models):
     assert models["custom"].history["valid"]["miss"][-1] == pytest.approx(mae, 1e-5)
 
 
-def test_inferred_objectives_are_told(models):
+def test_inferred_objectives_are_logged(models):
     assert "Using multi:softprob, as the label has the classes 'high', 'low'" in models.log()
     assert "Using binary:logistic, as the label holds only 0 and 1" in models.log()
     assert "Using rank:ndcg" in models.log()

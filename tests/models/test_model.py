@@ -9,9 +9,9 @@ import pytest
 import xgboost
 
 from prefect_hetero import HeteroError, Model, evaluate, predict
-from prefect_hetero.dataset.partitions import Facts
+from prefect_hetero.dataset.partitions import Statistics
 from prefect_hetero.models.metadata import ModelMetadata
-from prefect_hetero.training.xgboost.hooks import Hooks
+from prefect_hetero.training.xgboost.config import Hooks
 from prefect_hetero.training.xgboost.parameters import check_fit, check_parameters, with_objective
 from tests.models.cases import TRAIN, VALID, spread
 
@@ -128,7 +128,7 @@ def test_raw_logits_become_probabilities_and_classes():
 def facts(*labels):
     whole = all(label == int(label) for label in labels)
     seen = frozenset(labels) if whole and min(labels) >= 0 else None
-    return Facts(len(labels), seen, min(labels), max(labels), whole)
+    return Statistics(len(labels), seen, min(labels), max(labels), whole)
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Packing, coding, dealing, splitting and measuring rows, with no cluster."""
+"""Packing, encoding, scattering, splitting and measuring rows, with no cluster."""
 
 import dask
 import dask.dataframe as dd
@@ -14,7 +14,7 @@ from prefect_hetero import HeteroError, split_data
 from prefect_hetero.data.columns import dtypes_of
 from prefect_hetero.data.hashing import hash_values
 from prefect_hetero.data.splitting import shuffled
-from prefect_hetero.dataset import packing
+from prefect_hetero.dataset import packing, partitions
 from prefect_hetero.inference import evaluation
 from prefect_hetero.inference.metrics import Curve
 from prefect_hetero.models import categories
@@ -43,11 +43,11 @@ def packed(frame, **options):
     ],
 )
 def test_every_type_becomes_float32(column, expected):
-    part = packed(pd.DataFrame({"x": column, "y": 0}))
-    np.testing.assert_array_equal(part["data"], np.array([expected], "float32").T, strict=True)
+    result = packed(pd.DataFrame({"x": column, "y": 0}))
+    np.testing.assert_array_equal(result["data"], np.array([expected], "float32").T, strict=True)
 
 
-def test_a_long_partition_is_packed_block_by_block():
+def test_a_long_partition_is_packed_chunk_by_chunk():
     values = np.random.default_rng(0).standard_normal((5000, 200))
     frame = pd.DataFrame(values).assign(y=0)
     np.testing.assert_array_equal(packed(frame)["data"], values.astype("float32"))
@@ -57,11 +57,11 @@ def test_a_long_partition_is_packed_block_by_block():
 
 
 @pytest.mark.parametrize(
-    ("values", "is_blurred"),
+    ("values", "is_imprecise"),
     [([2**24 + 1, 0], True), ([2**24, 2**30], False), ([2**24 + 1, 0.5], False)],
 )
-def test_only_whole_numbers_that_change_count_as_blurred(values, is_blurred):
-    assert bool(packed(pd.DataFrame({"x": values, "y": 0}))["facts"].blurred) == is_blurred
+def test_only_whole_numbers_that_change_count_as_imprecise(values, is_imprecise):
+    assert bool(packed(pd.DataFrame({"x": values, "y": 0}))["statistics"].imprecise) == is_imprecise
 
 
 @pytest.mark.parametrize(
@@ -109,30 +109,34 @@ def test_a_group_has_one_hash_whatever_its_dtype():
     st.integers(1, 4),
     st.booleans(),
 )
-def test_dealing_keeps_every_row_and_gives_all_one_encoding(partitions, shares, grouped):
-    texts = pd.array([text for partition in partitions for text in partition], "string")
+def test_scattering_keeps_every_row_and_gives_all_one_encoding(chunks, workers, grouped):
+    texts = pd.array([text for chunk in chunks for text in chunk], "string")
     frame = pd.DataFrame({"x": texts, "y": np.arange(len(texts)), "q": np.arange(len(texts)) % 3})
     options = {"features": ["x"], "group": "q" if grouped else None}
-    stops = np.cumsum([len(partition) for partition in partitions])
-    each = [
-        packed(frame[e - len(p) : e], **options) for p, e in zip(partitions, stops, strict=True)
-    ]
-    dealt = [
+    stops = np.cumsum([len(chunk) for chunk in chunks])
+    each = [packed(frame[e - len(p) : e], **options) for p, e in zip(chunks, stops, strict=True)]
+    scattered = [
         partitions.join(
-            [partitions.cut(part, at, share, shares) for at, part in enumerate(each)], False
+            [
+                partitions.slice_for_worker(result, at, worker, workers)
+                for at, result in enumerate(each)
+            ],
+            False,
         )
-        for share in range(shares)
+        for worker in range(workers)
     ]
     whole = packed(frame, **options)
-    levels = partitions.Facts.of_all([part["facts"] for part in dealt]).levels
-    dealt = [partitions.conform(part, [0], levels) for part in dealt]
-    labels, codes = (np.concatenate([part[name] for part in dealt]) for name in ("label", "data"))
+    levels = partitions.Statistics.combine([result["statistics"] for result in scattered]).levels
+    scattered = [partitions.reencode(result, [0], levels) for result in scattered]
+    labels, codes = (
+        np.concatenate([result[name] for result in scattered]) for name in ("label", "data")
+    )
     np.testing.assert_array_equal(codes[np.argsort(labels)], whole["data"])
-    assert sum(map(partitions.fingerprint, dealt)) % 2**64 == partitions.fingerprint(whole)
+    assert sum(map(partitions.fingerprint, scattered)) % 2**64 == partitions.fingerprint(whole)
     if grouped:
-        seen = [set(zip(part["qid"], part["label"] % 3, strict=True)) for part in dealt]
+        seen = [set(zip(result["qid"], result["label"] % 3, strict=True)) for result in scattered]
         assert sum(map(len, seen)) == frame["q"].nunique()
-        assert all((np.diff(part["qid"]) >= 0).all() for part in dealt)
+        assert all((np.diff(result["qid"]) >= 0).all() for result in scattered)
 
 
 @given(st.integers(1, 300), st.integers(-5, 2**70))

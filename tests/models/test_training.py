@@ -39,8 +39,8 @@ def with_empty_partitions(**options):
 
 
 def by_worker(rows, name):
-    parts = {at: get_client().gather(futures) for at, futures in rows.worker_map.items()}
-    return [np.concatenate([part[name] for part in each]) for each in parts.values()]
+    by_worker = {at: get_client().gather(futures) for at, futures in rows.worker_map.items()}
+    return [np.concatenate([partition[name] for partition in each]) for each in by_worker.values()]
 
 
 def with_stock_xgboost(params, **columns):
@@ -140,7 +140,7 @@ def test_empty_partitions_and_a_worker_with_no_validation_rows(results, name):
         assert values[-1] == pytest.approx(miss, rel=1e-4)
 
 
-def test_one_partition_is_spread_over_the_workers_and_the_counts_are_told(results):
+def test_one_partition_is_spread_over_the_workers_and_the_counts_are_logged(results):
     assert [len(labels) for labels in results["one-partition"]] == [1001, 1000]
     assert re.search("1,001 on gpu-0, 1,000 on gpu-1", results.log())
 
@@ -156,7 +156,7 @@ def test_a_query_never_splits_across_workers(results):
 
 
 @pytest.mark.parametrize("name", ["one-query", "ranking-alone"])
-def test_ranking_with_uneven_shares(results, name):
+def test_ranking_with_uneven_workers(results, name):
     [scores] = results[name].history["valid"].values()
     assert 0.7 < scores[-1] <= 1
 

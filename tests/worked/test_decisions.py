@@ -19,22 +19,24 @@ from prefect_hetero.clusters.gpus import GPUInfo
 from prefect_hetero.clusters.local.plan import plan_workers
 from prefect_hetero.clusters.rmm import dask_cuda_options
 from prefect_hetero.clusters.rmm_setup import reason_to_skip
-from prefect_hetero.dataset.partitions import Facts
+from prefect_hetero.dataset.partitions import Statistics, even_sizes, repartition_spans
 from prefect_hetero.flows import sweep_results
 from prefect_hetero.flows.sweep_results import Interval, Sample, appended, paths_for
 from prefect_hetero.models.metadata import ModelMetadata
 from prefect_hetero.training.cuml import settings
-from prefect_hetero.training.cuml.points import even, recut
 
 SAMPLE = replace(Sample(*(field.type(1) for field in fields(Sample))), estimator="forest")
 
 
 @given(st.lists(st.integers(0, 6), min_size=1, max_size=8), st.integers(1, 9))
 def test_repartitioning_keeps_the_order_of_the_rows(sizes, count):
-    rows, equal = np.arange(sum(sizes)), even(sum(sizes), count)
+    rows, equal = np.arange(sum(sizes)), even_sizes(sum(sizes), count)
     for old, new in [(sizes, equal), (equal, sizes)]:
         blocks = np.split(rows, np.cumsum(old)[:-1])
-        made = [[x for at, a, b in spans for x in blocks[at][a:b]] for spans in recut(old, new)]
+        made = [
+            [x for at, a, b in spans for x in blocks[at][a:b]]
+            for spans in repartition_spans(old, new)
+        ]
         assert made == [list(block) for block in np.split(rows, np.cumsum(new)[:-1])]
 
 
@@ -45,7 +47,7 @@ def test_repartitioning_keeps_the_order_of_the_rows(sizes, count):
         ({"eta": 0.1}, "It has n_estimators, max_depth"),
         ({"n_estimators": True}, "at least 1, not True"),
         ({"max_depth": 0}, "at least 1, or None, not 0"),
-        ({"max_features": 1.5}, "a share"),
+        ({"max_features": 1.5}, "a fraction"),
         ({"bootstrap": 0}, "True or False"),
         ({"bootstrap": False, "max_samples": 0.5}, "needs bootstrap"),
         ([1], "must be a dict"),
@@ -78,7 +80,7 @@ def test_numpy_parameters_become_python_numbers():
     ],
 )
 def test_the_kind_of_forest_is_inferred_and_checked(kind, params, labels, classes, expected):
-    arguments = (kind, params, ModelMetadata(["x"], classes=classes), Facts(9, labels, 0, 7))
+    arguments = (kind, params, ModelMetadata(["x"], classes=classes), Statistics(9, labels, 0, 7))
     if isinstance(expected, str):
         with pytest.raises(HeteroError, match=expected):
             settings.forest_kind(*arguments)

@@ -223,9 +223,9 @@ def test_unfit_data_is_refused(results, name, message):
         results[name]
 
 
-def test_the_stand_in_is_loud(results):
+def test_the_cpu_fallback_warns_once(results):
     for name in ("train_forest", "train_kmeans", "find_neighbors"):
-        assert results.log().count(f"scikit-learn stands in for cuML in {name}") == 1
+        assert results.log().count(f"{name} falls back from cuML to scikit-learn") == 1
 
 
 def test_as_tasks_they_pack_on_cpu_workers_and_compute_on_gpu_workers(cluster):
@@ -241,7 +241,7 @@ def test_as_tasks_they_pack_on_cpu_workers_and_compute_on_gpu_workers(cluster):
         metrics, centres = estimators()
     assert metrics["accuracy"] > 0.95
     assert centres.estimator.shape == (2, 3)
-    assert pools_of(steps, "outline") == {"cpu"}
+    assert pools_of(steps, "frame_statistics") == {"cpu"}
     for step in ("grow-", "search-"):
         assert {worker for name, worker in steps if step in name} == {"gpu-0", "gpu-1"}
     assert pools_of(steps, "cluster-") == {"gpu"}

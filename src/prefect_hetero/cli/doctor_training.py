@@ -1,4 +1,4 @@
-"""`prefect-hetero doctor --train`: a small run that proves each GPU worker, and all together."""
+"""`prefect-hetero doctor --train`: checks each GPU worker's libraries, then trains on all."""
 
 import asyncio
 from importlib import import_module
@@ -14,15 +14,15 @@ from prefect_hetero.models.model import internals_of
 from prefect_hetero.placement.builtin import builtin
 from prefect_hetero.placement.context import require_context
 from prefect_hetero.runner import HeteroTaskRunner
-from prefect_hetero.training.worker_group import muster, wait_for_pool
+from prefect_hetero.training.worker_group import WorkerGroup
+from prefect_hetero.training.xgboost.failures import first_line
 from prefect_hetero.training.xgboost.matrix import make_dmatrix
-from prefect_hetero.training.xgboost.parameters import first_line
 from prefect_hetero.training.xgboost.train import train_xgboost
 
-_SECONDS = 60
+_TIMEOUT_SECONDS = 60
 _ROWS, _ROUNDS = 20_000, 10
-# The label follows from one feature, so a sound training gets far below a guess's 0.69.
-_WORST_LOSS = 0.1
+# The label follows from one feature, so a working training gets far below random's 0.69.
+_MAX_LOSS = 0.1
 
 
 def check_training(runner: HeteroTaskRunner) -> list[str]:
@@ -35,12 +35,12 @@ def check_training(runner: HeteroTaskRunner) -> list[str]:
             print(f"The libraries work on {name}.")
         if problems := [text for failed in failures.values() for text in failed]:
             return problems
-        rows = dd.from_map(_made_up, range(4), meta=_made_up(0).head(0))
-        matrix = make_dmatrix.with_options(timeout_seconds=_SECONDS).submit(rows, label="y")
-        limited = train_xgboost.with_options(timeout_seconds=_SECONDS)
+        rows = dd.from_map(_sample_rows, range(4), meta=_sample_rows(0).head(0))
+        matrix = make_dmatrix.with_options(timeout_seconds=_TIMEOUT_SECONDS).submit(rows, label="y")
+        limited = train_xgboost.with_options(timeout_seconds=_TIMEOUT_SECONDS)
         model = limited.submit(matrix.result(), rounds=_ROUNDS, min_workers=len(failures)).result()
-        if (loss := model.history["train"]["logloss"][-1]) > _WORST_LOSS:
-            return [f"The model has a log loss of {loss:.2f}, and a sound one under {_WORST_LOSS}."]
+        if (loss := model.history["train"]["logloss"][-1]) > _MAX_LOSS:
+            return [f"The model's log loss is {loss:.2f}, but should be under {_MAX_LOSS}."]
         device = "GPU" if internals_of(model).metadata.device == "cuda" else "CPU"
         print(f"Trained {_ROUNDS} rounds on the {device} of {', '.join(failures)}.")
         return []
@@ -49,8 +49,9 @@ def check_training(runner: HeteroTaskRunner) -> list[str]:
         return doctor()
     except TimeoutError:
         return [
-            f"A small training did not end in {_SECONDS} s. Unless other work is holding the GPUs, "
-            "check that the workers can reach each other on any port, by the interfaces above."
+            f"A small training did not end in {_TIMEOUT_SECONDS} s. Unless other work is holding "
+            "the GPUs, check that the workers can reach each other on any port, by the "
+            "interfaces above."
         ]
     except HeteroError as error:
         return [f"A small training failed. {error}"]
@@ -61,15 +62,15 @@ def check_training(runner: HeteroTaskRunner) -> list[str]:
 def check_gpu_workers() -> dict[str, list[str]]:
     """Return what does not work on each GPU worker, by its name."""
     context = require_context("doctor")
-    workers, failures = muster(context, wait_for_pool(context, "doctor")), {}
+    group, failures = WorkerGroup.discover(context, "doctor"), {}
     answers = context.client.run(
         asyncio.to_thread,
         _try_libraries,
-        workers=list(workers),
+        workers=group.addresses,
         on_error="return",
-        callback_timeout=_SECONDS,
+        callback_timeout=_TIMEOUT_SECONDS,
     )
-    for address, (worker, _) in workers.items():
+    for address, worker in group.workers.items():
         found = answers[address]
         found = [f"It did not answer: {found}"] if isinstance(found, Exception) else found
         failures[worker.name] = [f"The worker {worker.name} fails. {text}" for text in found]
@@ -77,14 +78,14 @@ def check_gpu_workers() -> dict[str, list[str]]:
 
 
 def _try_libraries() -> list[str]:
-    trials = {"xgboost": _try_xgboost}
+    checks = {"xgboost": _try_xgboost}
     if current_gpu():
-        trials |= {"cupy": _try_cupy, "cudf": _try_cudf, "dask_cudf": lambda: None}
+        checks |= {"cupy": _try_cupy, "cudf": _try_cudf, "dask_cudf": lambda: None}
     failures = []
-    for name, trial in trials.items():
+    for name, check in checks.items():
         try:
             import_module(name)
-            trial()
+            check()
         except Exception as error:
             failures.append(f"{name} gives {type(error).__name__}: {first_line(error)}")
     return failures
@@ -101,9 +102,9 @@ def _try_cupy() -> None:
 
 
 def _try_cudf() -> None:
-    import_module("cudf").from_pandas(_made_up(0).head()).sum().to_pandas()
+    import_module("cudf").from_pandas(_sample_rows(0).head()).sum().to_pandas()
 
 
-def _made_up(seed: int) -> pd.DataFrame:
+def _sample_rows(seed: int) -> pd.DataFrame:
     values = np.random.default_rng(seed).standard_normal((_ROWS // 4, 4))
     return pd.DataFrame(values).add_prefix("x").assign(y=values[:, 0] > 0)

@@ -1,4 +1,4 @@
-"""Rows that wait in a worker's own folder, and not in its memory."""
+"""Keeps the features of a partition in a worker's local directory instead of its memory."""
 
 import mmap
 import shutil
@@ -12,13 +12,14 @@ import numpy as np
 from dask.utils import format_bytes
 from distributed import get_worker
 
+from prefect_hetero.dataset.partitions import Partition
 from prefect_hetero.errors import HeteroError
 
-_SMALLEST_MAPPED = 2**22
+_MIN_MAPPED_BYTES = 2**22
 
 
 class DiskArray:
-    """A float32 table in a file with no name, which is gone once this object or its process is."""
+    """A float32 table in an unnamed file, which is deleted when this object or its process ends."""
 
     def __init__(self, array: Any) -> None:
         self.shape: tuple[int, ...] = array.shape
@@ -54,35 +55,37 @@ class DiskArray:
         return DiskArray, (self.load(),)
 
 
-def stored(part: dict[str, Any]) -> dict[str, Any]:
-    """Return a part whose features are on disk. Its labels and weights are small, and stay."""
-    return part | {"data": DiskArray(part["data"])}
+def store(partition: Partition) -> Partition:
+    """Move the features to disk. Labels and weights are small, and stay in memory."""
+    return partition | {"data": DiskArray(partition["data"])}
 
 
-def is_stored(part: dict[str, Any]) -> bool:
-    return isinstance(part["data"], DiskArray)
+def is_stored(partition: Partition) -> bool:
+    return isinstance(partition["data"], DiskArray)
 
 
-def loaded(part: dict[str, Any]) -> dict[str, Any]:
-    return part | {"data": part["data"].load()} if is_stored(part) else part
+def load(partition: Partition) -> Partition:
+    return partition | {"data": partition["data"].load()} if is_stored(partition) else partition
 
 
-def mapped(part: dict[str, Any]) -> dict[str, Any]:
-    """Return a part whose features, if on the host, are a plain array over a file with no name.
+def memory_map(partition: Partition) -> Partition:
+    """Replace large features in host memory with a plain array that maps an unnamed file.
 
-    Training reads them only to bin them, and the system can then put their memory to better use.
+    Training reads them only to bin them, and the operating system can then reclaim their pages.
     """
-    rows = part["data"]
-    if isinstance(rows, np.ndarray) and rows.nbytes >= _SMALLEST_MAPPED:
+    rows = partition["data"]
+    if isinstance(rows, np.ndarray) and rows.nbytes >= _MIN_MAPPED_BYTES:
         # With no room on the disk they stay in memory, where they are known to fit.
         with suppress(OSError), tempfile.TemporaryFile(dir=get_worker().local_directory) as file:
             file.write(np.ascontiguousarray(rows).data)
             file.flush()
-            return part | {"data": np.ndarray(rows.shape, "float32", mmap.mmap(file.fileno(), 0))}
-    return part
+            return partition | {
+                "data": np.ndarray(rows.shape, "float32", mmap.mmap(file.fileno(), 0))
+            }
+    return partition
 
 
-def put_down(part: dict[str, Any]) -> None:
-    """Take a mapped part's pages out of this process. They return when it is read again."""
-    if isinstance(memory := getattr(part["data"], "base", None), mmap.mmap):
+def release_pages(partition: Partition) -> None:
+    """Drop a memory-mapped partition's pages from this process, until it is read again."""
+    if isinstance(memory := getattr(partition["data"], "base", None), mmap.mmap):
         memory.madvise(mmap.MADV_DONTNEED)

@@ -1,4 +1,4 @@
-"""Turns a dataframe partition into float32, with no value spoiled unseen. No I/O."""
+"""Converts a dataframe partition to float32, and notices values that do not survive it. No I/O."""
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
@@ -7,38 +7,54 @@ from typing import Any
 import numpy as np
 
 from prefect_hetero.data.conversion import ArrowRows
-from prefect_hetero.data.devices import arrays_for, column_values, is_on_gpu, is_plain
+from prefect_hetero.data.devices import arrays_for, column_values, is_on_gpu, is_plain, moved
 from prefect_hetero.data.hashing import hash_values, incomplete
-from prefect_hetero.dataset.partitions import LABEL, Facts, Part
+from prefect_hetero.dataset.partitions import LABEL, Partition, Statistics
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.models import categories
 from prefect_hetero.models.columns import Columns
 
-MOST_CLASSES = 1024
+MAX_CLASSES = 1024
 # Up to here, float32 holds every whole number.
-_EXACT = 2**24
+_MAX_EXACT = 2**24
 _CACHE_BYTES = 2**20
-_FEWEST_ROWS = 2**11
+_MIN_CHUNK_ROWS = 2**11
 
 
-def pack(partition: Any, columns: Columns) -> Part:
-    """Pack a partition. Its codes are its own, until `parts` aligns them with the others'."""
-    blurred: set[str] = set()
+def pack(partition: Any, columns: Columns) -> Partition:
+    """Pack a partition. Its category codes are its own, until `partitions.join` aligns them."""
+    imprecise: set[str] = set()
     codes, levels = {}, {}
-    for at, name in [*enumerate(columns.features), (LABEL, columns.label)]:
+    for index, name in [*enumerate(columns.features), (LABEL, columns.label)]:
         if name in columns.coded:
-            codes[name], levels[at] = categories.learn(partition[name], name)
-    part = {"data": pack_table(partition, columns.features, "feature", codes, blurred)}
-    label = pack_table(partition, [columns.label], "label", codes, blurred)
-    part["label"] = complete(label, [columns.label], "label")[:, 0]
+            codes[name], levels[index] = categories.learn(partition[name], name)
+    packed = {"data": pack_table(partition, columns.features, "feature", codes, imprecise)}
+    label = pack_table(partition, [columns.label], "label", codes, imprecise)
+    packed["label"] = complete(label, [columns.label], "label")[:, 0]
     if columns.weight is not None:
-        part["weight"] = pack_weights(partition, columns.weight)
+        packed["weight"] = pack_weights(partition, columns.weight)
     if columns.base_margin:
-        part["base_margin"] = pack_margins(partition, columns.base_margin)
+        packed["base_margin"] = pack_margins(partition, columns.base_margin)
     if columns.group is not None:
-        part["query"] = hash_values(partition[columns.group], columns.group, "group")
-    facts = _label_facts(part["label"])
-    return part | {"facts": replace(facts, blurred=frozenset(blurred), levels=levels)}
+        packed["query"] = hash_values(partition[columns.group], columns.group, "group")
+    statistics = _label_statistics(packed["label"])
+    return packed | {
+        "statistics": replace(statistics, imprecise=frozenset(imprecise), levels=levels)
+    }
+
+
+def pack_unlabelled(partition: Any, features: list[Hashable], keep: list[Hashable]) -> Partition:
+    """Pack numeric features with no missing values, and keep some columns beside them."""
+    imprecise: set[str] = set()
+    table = pack_table(partition, features, "feature", imprecise=imprecise)
+    complete(table, features, "value for each feature")
+    sums = tuple(moved(table.sum(axis=0, dtype=np.float64), False).tolist())
+    statistics = Statistics(len(table), imprecise=frozenset(imprecise), feature_sums=sums)
+    return {"data": table, "kept": as_pandas(partition[keep]), "statistics": statistics}
+
+
+def as_pandas(frame: Any) -> Any:
+    return frame.to_pandas() if is_on_gpu(frame) else frame
 
 
 def pack_table(
@@ -46,29 +62,38 @@ def pack_table(
     names: Sequence[Hashable],
     role: str,
     codes: Mapping[Hashable, Any] | None = None,
-    blurred: set[str] | None = None,
+    imprecise: set[str] | None = None,
 ) -> Any:
-    """Return columns as float32 rows. Those in `codes` are taken from there."""
+    """Return columns as float32 rows.
+
+    Args:
+        role: What the columns are for, as error messages call it.
+        codes: The category codes to use in place of some columns.
+        imprecise: Receives the names of integer columns in which float32 changed a value.
+    """
     on_gpu, rows, codes = is_on_gpu(partition), len(partition), codes or {}
     xp = arrays_for(on_gpu)
     table = xp.empty((rows, len(names)), "float32")
     if not rows:
         return table
     sources = [codes[name] if name in codes else _numbers(partition, name, role) for name in names]
-    # A block that fits the cache is filled by column, checked, and only then laid out by row.
-    step = rows if on_gpu else max(_FEWEST_ROWS, _CACHE_BYTES // (4 * len(names)))
+    # A chunk that fits the CPU cache is filled by column, checked, and then copied by row.
+    step = rows if on_gpu else max(_MIN_CHUNK_ROWS, _CACHE_BYTES // (4 * len(names)))
     buffer = xp.empty((len(names), min(step, rows)), "float32")
     is_large = xp.zeros(len(names), bool)
     with np.errstate(over="ignore"):
         for start in range(0, rows, step):
-            block = buffer[:, : min(step, rows - start)]
-            for target, source in zip(block, sources, strict=True):
+            chunk = buffer[:, : min(step, rows - start)]
+            for target, source in zip(chunk, sources, strict=True):
                 target[:] = source[start : start + step]
-            table[start : start + step] = block.T
-            is_large |= (xp.abs(block, out=block) >= _EXACT).any(axis=1)
-    for at in xp.flatnonzero(is_large).tolist():
-        if _is_blurred(partition[names[at]], table[:, at], names[at], role) and blurred is not None:
-            blurred.add(str(names[at]))
+            table[start : start + step] = chunk.T
+            is_large |= (xp.abs(chunk, out=chunk) >= _MAX_EXACT).any(axis=1)
+    for index in xp.flatnonzero(is_large).tolist():
+        if (
+            _lost_precision(partition[names[index]], table[:, index], names[index], role)
+            and imprecise is not None
+        ):
+            imprecise.add(str(names[index]))
     return table
 
 
@@ -88,7 +113,7 @@ def pack_margins(partition: Any, names: Sequence[Hashable]) -> Any:
 
 
 def complete(table: Any, names: Sequence[Hashable], role: str) -> Any:
-    """Return the table, if no value is missing in it."""
+    """Return the table, or raise if a value is missing in it."""
     for name, missing in zip(names, (table != table).sum(axis=0).tolist(), strict=True):
         if missing:
             raise incomplete(name, role, missing, len(table))
@@ -107,8 +132,8 @@ def _numbers(partition: Any, name: Hashable, role: str) -> Any:
         ) from None
 
 
-def _is_blurred(column: Any, packed: Any, name: Hashable, role: str) -> bool:
-    """Look closer at a column with large values. Raise if one is, or has become, infinite."""
+def _lost_precision(column: Any, packed: Any, name: Hashable, role: str) -> bool:
+    """Return whether float32 changed a large integer. Raise if a value is or became infinite."""
     exact = column_values(column, "float64")
     if (infinite := abs(packed) == np.inf).any():
         value = float(exact[infinite][0])
@@ -117,17 +142,17 @@ def _is_blurred(column: Any, packed: Any, name: Hashable, role: str) -> bool:
             "Make those values missing, or clip them" if role == "feature" else "Drop those rows"
         )
         raise HeteroError(f"The {role} {name!r} must be finite, but holds {found}. {remedy} first.")
-    large = abs(packed) >= _EXACT
+    large = abs(packed) >= _MAX_EXACT
     return bool((exact[large] != packed[large]).any() and not (exact % 1 > 0).any())
 
 
-def _label_facts(labels: Any) -> Facts:
+def _label_statistics(labels: Any) -> Statistics:
     if not len(labels):
-        return Facts()
+        return Statistics()
     xp = arrays_for(is_on_gpu(labels))
-    least, most = float(labels.min()), float(labels.max())
-    whole = bool((xp.floor(labels) == labels).all())
+    low, high = float(labels.min()), float(labels.max())
+    integers = bool((xp.floor(labels) == labels).all())
     seen = None
-    if whole and least >= 0 and most < MOST_CLASSES:
+    if integers and low >= 0 and high < MAX_CLASSES:
         seen = frozenset(xp.flatnonzero(xp.bincount(labels.astype("int32"))).tolist())
-    return Facts(len(labels), seen, least, most, whole)
+    return Statistics(len(labels), seen, low, high, integers)

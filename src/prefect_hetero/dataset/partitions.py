@@ -1,15 +1,18 @@
-"""Blocks of float32 rows, and how they are cut, joined and recoded. No I/O.
+"""Partitions of float32 rows, and how they are sliced, joined and re-encoded. No I/O.
 
-A part is a dict of arrays under the names that `xgboost.dask` expects, and its `facts`. For
-ranking it also has `query`, a hash of each row's group, which always stays on the host.
+A partition is a dict of arrays, under the names that `xgboost.dask` expects, and its `statistics`.
+For ranking it also has `query`, a hash of each row's group, which always stays in host memory.
 """
 
+import bisect
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from prefect_hetero.data.devices import arrays_for, is_on_gpu, moved, put
 from prefect_hetero.data.hashing import mix
@@ -17,163 +20,195 @@ from prefect_hetero.errors import HeteroError
 from prefect_hetero.models import categories
 from prefect_hetero.models.categories import Levels
 
-Part = dict[str, Any]
+Partition = dict[str, Any]
 
-FLOATS = ("data", "label", "weight", "base_margin")
-# The label's place among the levels, where each feature has its position.
+FLOAT_ARRAYS = ("data", "label", "weight", "base_margin")
+# The label's key in `Statistics.levels`. A feature's key is its position.
 LABEL = -1
 _FINGERPRINT_ROWS = 2**16
 
 
 @dataclass(frozen=True)
-class Facts:
-    """What was seen while packing some rows.
+class Statistics:
+    """What was measured while some rows were packed.
 
     Attributes:
-        labels: The label's values, or None if they are too many, or not fit, to be classes.
-        least: The least label.
-        most: The greatest label.
-        whole: Whether all labels are whole numbers.
-        blurred: The whole-number columns in which float32 has changed a value.
-        levels: What the codes in each text or categorical column stand for.
+        labels: The label's distinct values, or None if they cannot serve as class numbers.
+        integer_labels: Whether all labels are whole numbers.
+        imprecise: The integer columns in which conversion to float32 has changed a value.
+        levels: The values that the codes of each text or categorical column stand for.
+        feature_sums: The sum of each feature. Only rows with no label have it.
     """
 
     rows: int = 0
     labels: frozenset[int] | None = frozenset()
-    least: float = math.inf
-    most: float = -math.inf
-    whole: bool = True
-    blurred: frozenset[str] = frozenset()
+    min_label: float = math.inf
+    max_label: float = -math.inf
+    integer_labels: bool = True
+    imprecise: frozenset[str] = frozenset()
     levels: Mapping[int, Levels] = field(default_factory=dict)
+    feature_sums: tuple[float, ...] = ()
 
     @classmethod
-    def of_all(cls, each: Sequence["Facts"]) -> "Facts":
-        labels = [facts.labels for facts in each if facts.labels is not None]
+    def combine(cls, many: Sequence["Statistics"]) -> "Statistics":
+        labels = [each.labels for each in many if each.labels is not None]
         return cls(
-            sum(facts.rows for facts in each),
-            frozenset[int]().union(*labels) if len(labels) == len(each) else None,
-            min(facts.least for facts in each),
-            max(facts.most for facts in each),
-            all(facts.whole for facts in each),
-            frozenset[str]().union(*(facts.blurred for facts in each)),
-            {at: categories.merge([facts.levels[at] for facts in each]) for at in each[0].levels},
+            sum(each.rows for each in many),
+            frozenset[int]().union(*labels) if len(labels) == len(many) else None,
+            min(each.min_label for each in many),
+            max(each.max_label for each in many),
+            all(each.integer_labels for each in many),
+            frozenset[str]().union(*(each.imprecise for each in many)),
+            {key: categories.merge([each.levels[key] for each in many]) for key in many[0].levels},
+            tuple(np.sum([each.feature_sums for each in many], axis=0).tolist()),
         )
 
+    @property
+    def feature_means(self) -> NDArray[np.float32]:
+        return np.asarray(np.array(self.feature_sums) / max(self.rows, 1), "float32")
 
-def facts_of(part: Part) -> Facts:
-    facts: Facts = part["facts"]
-    return facts
+
+def statistics_of(partition: Partition) -> Statistics:
+    statistics: Statistics = partition["statistics"]
+    return statistics
 
 
-def share_bounds(rows: int, index: int, share: int, shares: int) -> tuple[int, int]:
-    """Return the rows of partition `index` that go to one of several workers.
+def even_sizes(total: int, count: int) -> list[int]:
+    """Split a number into `count` nearly equal ones.
 
-    Every partition is cut for all workers, so that no row counts are needed beforehand. The
-    spare rows go to a different worker each time.
+    >>> even_sizes(8, 3)
+    [3, 3, 2]
+    """
+    return [total // count + (index < total % count) for index in range(count)]
 
-    >>> [share_bounds(5, index=1, share=share, shares=3) for share in range(3)]
+
+def repartition_spans(old: Sequence[int], new: Sequence[int]) -> list[list[tuple[int, int, int]]]:
+    """Locate the rows of each new partition in the old ones. Both are given by their sizes.
+
+    A span is the index of an old partition, and the start and stop of some rows in it.
+
+    >>> repartition_spans([3, 0, 2], [2, 3])
+    [[(0, 0, 2)], [(0, 2, 3), (2, 0, 2)]]
+    """
+    edges, layout = [0, *itertools.accumulate(old)], []
+    for start, stop in itertools.pairwise([0, *itertools.accumulate(new)]):
+        touched = range(bisect.bisect_right(edges, start) - 1, bisect.bisect_left(edges, stop))
+        spans = [(i, max(start - edges[i], 0), min(stop - edges[i], old[i])) for i in touched]
+        layout.append([span for span in spans if span[1] < span[2]])
+    return layout
+
+
+def worker_bounds(rows: int, index: int, worker: int, workers: int) -> tuple[int, int]:
+    """Return the start and stop of the rows of partition `index` that go to one worker.
+
+    Every partition is divided among all workers, so that no row counts are needed beforehand.
+    The remainder goes to a different worker each time.
+
+    >>> [worker_bounds(5, index=1, worker=worker, workers=3) for worker in range(3)]
     [(4, 5), (0, 2), (2, 4)]
     """
-    turn = (share - index) % shares
-    each, spare = divmod(rows, shares)
-    start = turn * each + min(turn, spare)
-    return start, start + each + (turn < spare)
+    position = (worker - index) % workers
+    size, remainder = divmod(rows, workers)
+    start = position * size + min(position, remainder)
+    return start, start + size + (position < remainder)
 
 
-def cut(part: Part, index: int, share: int, shares: int) -> Part:
-    """Return one worker's rows. All rows of a query go to the same one, from every partition."""
-    rows: Any = slice(*share_bounds(len(part["data"]), index, share, shares))
+def slice_for_worker(partition: Partition, index: int, worker: int, workers: int) -> Partition:
+    """Return one worker's rows. All rows of a query go to the same worker, from every partition."""
+    rows: Any = slice(*worker_bounds(len(partition["data"]), index, worker, workers))
     arrays = {}
-    if "query" in part:
-        rows = np.flatnonzero(part["query"] % np.uint64(shares) == share)
-        arrays["query"], rows = part["query"][rows], moved(rows, is_on_gpu(part["data"]))
-    arrays |= {name: part[name][rows] for name in FLOATS if name in part}
-    return arrays | {"facts": replace(part["facts"], rows=len(arrays["data"]))}
+    if "query" in partition:
+        rows = np.flatnonzero(partition["query"] % np.uint64(workers) == worker)
+        arrays["query"], rows = partition["query"][rows], moved(rows, is_on_gpu(partition["data"]))
+    arrays |= {name: partition[name][rows] for name in FLOAT_ARRAYS if name in partition}
+    return arrays | {"statistics": replace(partition["statistics"], rows=len(arrays["data"]))}
 
 
-def join(parts: Sequence[Part], on_gpu: bool) -> Part:
-    """Stack parts, with one set of codes, and with each query's rows together."""
-    first, xp = parts[0], arrays_for(on_gpu)
-    is_ready = "query" not in first or "qid" in first
-    if len(parts) == 1 and is_ready and is_on_gpu(first["data"]) == on_gpu:
+def join(partitions: Sequence[Partition], on_gpu: bool) -> Partition:
+    """Concatenate partitions, with one set of category codes and each query's rows together."""
+    first, xp = partitions[0], arrays_for(on_gpu)
+    is_sorted = "query" not in first or "qid" in first
+    if len(partitions) == 1 and is_sorted and is_on_gpu(first["data"]) == on_gpu:
         return first
-    facts = Facts.of_all([part["facts"] for part in parts])
-    names = [name for name in FLOATS if name in first]
-    joined = {name: xp.empty((facts.rows, *first[name].shape[1:]), "float32") for name in names}
-    places = None
+    total = Statistics.combine([each["statistics"] for each in partitions])
+    names = [name for name in FLOAT_ARRAYS if name in first]
+    joined = {name: xp.empty((total.rows, *first[name].shape[1:]), "float32") for name in names}
+    positions = None
     if "query" in first:
-        queries = np.concatenate([part["query"] for part in parts])
+        queries = np.concatenate([each["query"] for each in partitions])
         order = np.argsort(queries, kind="stable")
-        places = np.empty_like(order)
-        places[order] = np.arange(len(order))
+        positions = np.empty_like(order)
+        positions[order] = np.arange(len(order))
         joined["query"] = queries[order]
-        joined["qid"] = xp.asarray(np.cumsum(_starts(joined["query"]), dtype="int64") - 1)
+        joined["qid"] = xp.asarray(np.cumsum(_query_starts(joined["query"]), dtype="int64") - 1)
     start = 0
-    for part in (part for part in parts if len(part["data"])):
-        stop = start + len(part["data"])
-        rows = slice(start, stop) if places is None else xp.asarray(places[start:stop])
+    for partition in (each for each in partitions if len(each["data"])):
+        stop = start + len(partition["data"])
+        rows = slice(start, stop) if positions is None else xp.asarray(positions[start:stop])
         for name in names:
-            put(joined[name], rows, part[name])
-        for at, levels in part["facts"].levels.items():
-            if levels != facts.levels[at]:
-                codes = _column(joined, at)
-                codes[rows] = categories.translate(codes[rows], levels, facts.levels[at])
+            put(joined[name], rows, partition[name])
+        for key, levels in partition["statistics"].levels.items():
+            if levels != total.levels[key]:
+                codes = _column(joined, key)
+                codes[rows] = categories.translate(codes[rows], levels, total.levels[key])
         start = stop
-    return joined | {"facts": facts}
+    return joined | {"statistics": total}
 
 
-def on_host(part: Part) -> Part:
-    return {name: moved(each, False) if is_on_gpu(each) else each for name, each in part.items()}
+def join_features(partitions: Sequence[Partition], on_gpu: bool) -> Any:
+    """Copy the features of partitions, whether in memory or on disk, into one new array."""
+    arrays, start = [partition["data"] for partition in partitions], 0
+    joined = arrays_for(on_gpu).empty((sum(map(len, arrays)), arrays[0].shape[1]), "float32")
+    for array in arrays:
+        put(joined, slice(start, start := start + len(array)), array[:])
+    return joined
 
 
-def batch_bounds(part: Part, most: int) -> list[slice]:
-    """Cut a part into batches of about `most` rows, but no query.
+def to_host(partition: Partition) -> Partition:
+    return {name: moved(x, False) if is_on_gpu(x) else x for name, x in partition.items()}
+
+
+def batch_bounds(partition: Partition, batch_rows: int) -> list[slice]:
+    """Divide a partition into batches of about `batch_rows` rows, without splitting a query.
 
     >>> batch_bounds({"data": np.zeros(5), "query": np.array([7, 7, 7, 8, 9])}, 2)
     [slice(0, 3, None), slice(3, 4, None), slice(4, 5, None)]
     """
-    rows = len(part["data"])
-    bounds = np.arange(most, rows, most)
-    if "query" in part:
-        starts = np.append(np.flatnonzero(_starts(part["query"])), rows)
+    rows = len(partition["data"])
+    bounds = np.arange(batch_rows, rows, batch_rows)
+    if "query" in partition:
+        starts = np.append(np.flatnonzero(_query_starts(partition["query"])), rows)
         bounds = starts[np.searchsorted(starts, bounds)]
     stops = sorted({*bounds.tolist(), rows})
     return [slice(start, stop) for start, stop in zip([0, *stops], stops, strict=False)]
 
 
-def conform(part: Part, order: Sequence[int], levels: Mapping[int, Levels]) -> Part:
+def reencode(partition: Partition, order: Sequence[int], levels: Mapping[int, Levels]) -> Partition:
     """Return the features in this order, coded by these levels. Only what changes is copied."""
-    xp, old = arrays_for(is_on_gpu(part["data"])), part["facts"].levels
-    new = part | {"facts": replace(part["facts"], levels=levels)}
-    if list(order) != list(range(part["data"].shape[1])):
-        new["data"] = xp.take(part["data"], xp.asarray(order), axis=1)
-    for at, wanted in levels.items():
-        if (had := old.get(at if at == LABEL else order[at])) != wanted:
-            name = "label" if at == LABEL else "data"
-            if new[name] is part[name]:
-                new[name] = part[name].copy()
-            codes = _column(new, at)
-            codes[:] = categories.translate(codes, had, wanted)
+    xp, old = arrays_for(is_on_gpu(partition["data"])), partition["statistics"].levels
+    new = partition | {"statistics": replace(partition["statistics"], levels=levels)}
+    if list(order) != list(range(partition["data"].shape[1])):
+        new["data"] = xp.take(partition["data"], xp.asarray(order), axis=1)
+    for key, wanted in levels.items():
+        if (current := old.get(key if key == LABEL else order[key])) != wanted:
+            name = "label" if key == LABEL else "data"
+            if new[name] is partition[name]:
+                new[name] = partition[name].copy()
+            codes = _column(new, key)
+            codes[:] = categories.translate(codes, current, wanted)
     if LABEL in levels and (new["label"] != new["label"]).any():
-        value = float(part["label"][new["label"] != new["label"]][0])
+        value = float(partition["label"][new["label"] != new["label"]][0])
         raise HeteroError(
             f"The label {value:g} is not among the classes that are trained on. Drop those rows."
         )
     return new
 
 
-def for_xgboost(part: Part) -> dict[str, Any]:
-    """Return the arguments of a DMatrix. In ranking, XGBoost wants one weight for each query."""
-    arrays = {name: part[name] for name in (*FLOATS, "qid") if name in part}
-    if "query" in part and "weight" in part:
-        arrays["weight"] = query_weights(part)
-    return arrays
-
-
-def query_weights(part: Part) -> Any:
-    weights = part["weight"][moved(_starts(part["query"]), is_on_gpu(part["weight"]))]
-    each_row = moved(np.cumsum(_starts(part["query"])) - 1, is_on_gpu(weights))
-    if (weights[each_row] != part["weight"]).any():
+def query_weights(partition: Partition) -> Any:
+    """Return one weight for each query. Raise if the rows of a query have different weights."""
+    starts, on_gpu = _query_starts(partition["query"]), is_on_gpu(partition["weight"])
+    weights = partition["weight"][moved(starts, on_gpu)]
+    if (weights[moved(np.cumsum(starts) - 1, on_gpu)] != partition["weight"]).any():
         raise HeteroError(
             "In ranking, a weight belongs to a whole query, but the rows of one query have "
             "different weights. Give them the same, or leave `weight` out."
@@ -181,11 +216,11 @@ def query_weights(part: Part) -> Any:
     return weights
 
 
-def fingerprint(part: Part) -> int:
-    """Return a checksum of the rows. Summed over parts, it ignores their order and their cuts."""
-    xp, total = arrays_for(is_on_gpu(part["data"])), 0
-    arrays = [part[name] for name in (*FLOATS, "query") if name in part]
-    for start in range(0, len(part["data"]), _FINGERPRINT_ROWS):
+def fingerprint(partition: Partition) -> int:
+    """Return a checksum. Its sum over partitions does not depend on row order or partitioning."""
+    xp, total = arrays_for(is_on_gpu(partition["data"])), 0
+    arrays = [partition[name] for name in (*FLOAT_ARRAYS, "query") if name in partition]
+    for start in range(0, len(partition["data"]), _FINGERPRINT_ROWS):
         chunk = [xp.asarray(array[start : start + _FINGERPRINT_ROWS]) for array in arrays]
         bits = xp.hstack([array.reshape(len(array), -1).view("uint32") for array in chunk])
         position = mix(xp.arange(1, bits.shape[1] + 1, dtype="uint64")) | np.uint64(1)
@@ -193,11 +228,11 @@ def fingerprint(part: Part) -> int:
     return total % 2**64
 
 
-def _column(part: Part, at: int) -> Any:
-    return part["label"] if at == LABEL else part["data"][:, at]
+def _column(partition: Partition, key: int) -> Any:
+    return partition["label"] if key == LABEL else partition["data"][:, key]
 
 
-def _starts(queries: Any) -> Any:
+def _query_starts(queries: Any) -> Any:
     starts = np.ones(len(queries), bool)
     starts[1:] = queries[1:] != queries[:-1]
     return starts

@@ -1,118 +1,302 @@
-"""Has a frame's partitions read and packed, no further ahead than the GPU workers can follow.
+"""Turns a frame into a `Dataset`: packs it in its own pool, and scatters it to the GPU workers."""
 
-Dask queues root tasks by itself, but not those that are restricted to a pool.
-"""
-
-from collections import Counter, deque
+import functools
+import math
+import uuid
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import dask.dataframe as dd
-from dask.core import get_dependencies
-from dask.typing import Key
-from distributed import Future, futures_of
+from distributed import Future, get_worker, wait
 
-from prefect_hetero._compat.handover import annotation_handed_over
-from prefect_hetero.clusters.adaptive.requests import limits_of
-from prefect_hetero.data.loading import without_pandas
-from prefect_hetero.dataset import packing
-from prefect_hetero.dataset.partitions import Part
-from prefect_hetero.dataset.transfer import as_block
+from prefect_hetero.data.columns import dtypes_of, listed
+from prefect_hetero.data.devices import is_on_gpu
+from prefect_hetero.dataset import capacity, disk, packing, partitions
+from prefect_hetero.dataset.capacity import Memory, Tier, TierChoice, Workload
+from prefect_hetero.dataset.dataset import Dataset, Encoding, PartitionRef
+from prefect_hetero.dataset.partitions import LABEL, Partition, Statistics
+from prefect_hetero.dataset.pipeline import PackingPipeline, persist_partitions
+from prefect_hetero.dataset.transfer import shareable
+from prefect_hetero.diagnostics.progress import ProgressReporter, log_notice, warn
+from prefect_hetero.errors import HeteroError
+from prefect_hetero.execution.cudf_frames import unconverted
+from prefect_hetero.models import categories
 from prefect_hetero.models.columns import Columns
+from prefect_hetero.models.metadata import ModelMetadata
 from prefect_hetero.placement.context import PlacementContext
-from prefect_hetero.placement.pinning import is_repeatable
-from prefect_hetero.placement.pools import CPU_MARKER
+from prefect_hetero.placement.pinning import unpin
 
-Graph = dict[Key, Any]
+# Partitions on each worker. Many small ones slow training down, and a single large one could not
+# be transferred while reading goes on.
+_MIN_PARTITIONS, _MAX_PARTITIONS = 4, 16
+_SMALL_PARTITION_BYTES, _MAX_PARTITION_BYTES = 2**24, 2**30
+# On their way to disk, several partitions and their slices are in a worker's host memory at once.
+_PARTITIONS_PER_MEMORY_LIMIT = 32
 
-# One partition at work and one waiting keep a thread busy.
-_AHEAD_PER_THREAD = 2
 
-
-class Feed:
-    """Packs in the frame's own pool, where that fuses with the read, which skips unused columns.
+def scatter(
+    frame: dd.DataFrame,
+    columns: Columns,
+    workers: Mapping[str, Memory],
+    external_memory: bool | None,
+    context: PlacementContext,
+) -> Dataset:
+    """Give each worker an equal slice of every partition, kept in the fastest tier with room.
 
     Args:
-        whole: Whether each packed partition will go to its GPU worker uncut.
-
-    Attributes:
-        started: The partitions that are packed, or under way, and have not been taken.
-        size: The bytes that all will have when packed, if that is known beforehand.
+        workers: The memory of each receiving worker, by its address.
+        external_memory: True asks for the external memory tier, and False rules it out.
     """
+    frame, producer = unpin(frame)
+    packer, client = context.on_behalf_of(producer) if producer else context, context.client
+    memory = list(workers.values())
+    with (
+        ProgressReporter(context, "Reading and packing", frame.npartitions) as progress,
+        _explaining_out_of_memory(),
+    ):
+        pipeline = PackingPipeline(unconverted(frame), columns, packer, unsliced=len(workers) == 1)
+        nbytes = _estimate_bytes_per_worker(pipeline, memory, external_memory, progress)
+        choice = _choose_tier(nbytes, columns, memory, external_memory)
+        _log_tier(choice, external_memory)
+        # A query's rows may be in any partition, so each worker must join all of its slices.
+        count = _partition_count(nbytes, memory, choice.on_disk) if columns.group is None else 1
+        futures = _transfer(pipeline, count, workers, choice, context, progress)
+        measured = client.gather(client.map(partitions.statistics_of, futures, pure=False))
 
-    def __init__(
-        self, frame: dd.DataFrame, columns: Columns, packer: PlacementContext, whole: bool
-    ) -> None:
-        self.packer, self.columns = packer, columns
-        source, rows = without_pandas(frame, columns.all) or (frame[columns.all], None)
-        self.size = None if rows is None else 4 * rows * len(columns.all)
-        options = {"meta": (None, object), "enforce_metadata": False, "clear_divisions": True}
-        function = pack_block if whole else packing.pack
-        with packer.entered():
-            packed = source.map_partitions(function, columns, **options).optimize()
-            self.started: list[Future[Part]] = []
-            self._unstarted = deque(separate(packed))
-            if not self._unstarted:
-                futures = {each.key: each for each in futures_of(packer.client.persist(packed))}
-                self.started = [futures[key] for key in sorted(futures)]
-        self.total = len(self)
-        limits = limits_of(packer, "cpu") if CPU_MARKER in packer.annotation.pool else None
-        self._threads_on_demand = limits.maximum * limits.workers * limits.slots if limits else 0
-        self.start(self.ahead())
-
-    def __len__(self) -> int:
-        return len(self.started) + len(self._unstarted)
-
-    def ahead(self) -> int:
-        """Return how many partitions keep the pool busy, or make it grow to its maximum."""
-        if not self._unstarted:
-            return self.total
-        workers = self.packer.workers(self.packer.annotation.pool)
-        return _AHEAD_PER_THREAD * max(sum(w.threads for w in workers), self._threads_on_demand, 1)
-
-    def start(self, count: int) -> None:
-        """See to it that so many partitions are started."""
-        rank = len(self._unstarted) / self.total - 1
-        lot = [self._unstarted.popleft() for _ in range(min(count, len(self)) - len(self.started))]
-        if lot:
-            graph = {key: node for _, own in lot for key, node in own.items()}
-            keys = [key for key, _ in lot]
-            with self.packer.entered():
-                self.started += self.packer.client.get(graph, keys, sync=False, priority=rank)
-
-    def take(self, count: int) -> list[Future[Part]]:
-        """Hand over the next partitions. Dask frees each once the caller has let go of it."""
-        self.start(count)
-        taken, self.started = self.started[:count], self.started[count:]
-        return taken
+    total = Statistics.combine(measured)
+    if not total.rows:
+        raise HeteroError(
+            "The data has no rows, so there is nothing to train on. Check the path, and any "
+            "filter before this step."
+        )
+    metadata = _metadata(frame, columns, total)
+    encoding = Encoding(list(range(len(columns.features))), dict(total.levels))
+    holders, refs = client.who_has(futures), []
+    for future, statistics in zip(futures, measured, strict=True):
+        if statistics.rows:
+            worker = min(holders[future.key], default="", key=lambda at: at not in workers)
+            ref = PartitionRef(future, statistics.rows, worker)
+            refs.append(ref if statistics.levels == total.levels else encoding.apply(ref, context))
+    return Dataset(refs, metadata, total, choice.tier, external_memory)
 
 
-def pack_block(partition: Any, columns: Columns) -> Part:
-    return as_block(packing.pack(partition, columns))
+def pack_in_order(
+    frame: dd.DataFrame,
+    features: Sequence[Hashable],
+    context: PlacementContext,
+    keep: Sequence[Hashable] = (),
+) -> Dataset:
+    """Pack numeric features with no label, into one partition for each of the frame's.
 
-
-def separate(frame: Any) -> list[tuple[Key, Graph]]:
-    """Return each partition's key and its own graph, with the hosts of shards taking turns.
-
-    Return none if partitions share a step, which would be computed again for each, or if they
-    come from data that is in the cluster already.
+    The partitions stay in the frame's own pool, for `Dataset.split_in_order` to assign to workers.
+    Each also holds the `keep` columns, as a pandas frame under "kept".
     """
-    if not is_repeatable(frame.expr):
-        return []
-    graph, found = dict(frame.__dask_graph__()), []
-    taken: set[Key] = set()
-    turns: Counter[frozenset[str]] = Counter()
-    for key in frame.__dask_keys__():
-        own: Graph = {}
-        needed = [key]
-        while needed:
-            if (step := needed.pop()) not in own:
-                if step in taken or step not in graph or isinstance(graph[step], Future):
-                    return []
-                own[step] = graph[step]
-                needed += get_dependencies(graph, step)
-        taken.update(own)
-        labels = filter(None, map(annotation_handed_over, own.values()))
-        place = frozenset(resource for label in labels for resource in label.pool)
-        turns[place] += 1
-        found.append((turns[place], key, own))
-    return [(key, own) for _, key, own in sorted(found, key=lambda each: each[0])]
+    frame, producer = unpin(frame)
+    columns, client = Columns(tuple(features), label=None), context.client
+    packed = unconverted(frame)[list(dict.fromkeys([*features, *keep]))].map_partitions(
+        functools.partial(packing.pack_unlabelled, features=list(features), keep=list(keep)),
+        meta=(None, object),
+        enforce_metadata=False,
+        token="pack",
+    )
+    with (context.on_behalf_of(producer) if producer else context).entered():
+        futures = persist_partitions(packed.optimize(), client)
+        measured = client.gather(
+            client.map(partitions.statistics_of, futures, key="frame_statistics", pure=False)
+        )
+    total = Statistics.combine(measured)
+    warn_if_imprecise(total)
+    refs = [PartitionRef(future, each.rows) for future, each in zip(futures, measured, strict=True)]
+    return Dataset(refs, _metadata(frame, columns, total), total, producer=producer)
+
+
+def warn_if_imprecise(statistics: Statistics) -> None:
+    if names := sorted(statistics.imprecise):
+        warn(
+            f"float32 cannot tell some whole numbers in {listed(names)} from their neighbours, "
+            "as they exceed 16,777,216. Subtract an offset, or leave out a column of ids."
+        )
+
+
+def _metadata(frame: dd.DataFrame, columns: Columns, statistics: Statistics) -> ModelMetadata:
+    names, dtypes = [str(name) for name in columns.features], dtypes_of(frame)
+    coded = {names[key]: list(levels) for key, levels in statistics.levels.items() if key != LABEL}
+    for name, levels in coded.items():
+        categories.check_count(len(levels), name)
+    classes = list(statistics.levels.get(LABEL, ()))
+    if len(classes) > packing.MAX_CLASSES:
+        raise HeteroError(
+            f"A label of text or categories may have {packing.MAX_CLASSES:,} classes, but "
+            f"{columns.label!r} has {len(classes):,}: {listed(classes)}. If those are meant as "
+            "numbers, convert the column first."
+        )
+    return ModelMetadata(
+        features=names,
+        label="" if columns.label is None else str(columns.label),
+        types={str(name): str(dtypes[name]) for name in columns.features},
+        categories=coded,
+        classes=classes,
+        group="" if columns.group is None else str(columns.group),
+        base_margin=[str(name) for name in columns.base_margin],
+        rows=statistics.rows,
+    )
+
+
+@contextmanager
+def _explaining_out_of_memory() -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, HeteroError) or not capacity.is_out_of_memory(error):
+            raise
+        raise HeteroError(
+            f"Out of memory while the rows were packed and sent to the GPU workers: {error}. Use "
+            "smaller partitions or more workers. For a cuDF frame, RMM's maximum_pool_size must "
+            "leave room for a few partitions."
+        ) from error
+
+
+def _estimate_bytes_per_worker(
+    pipeline: PackingPipeline,
+    memory: Sequence[Memory],
+    external: bool | None,
+    progress: ProgressReporter,
+) -> float:
+    """Extrapolate from the first partitions. If the tier is a close call, pack all and measure."""
+    if pipeline.nbytes is not None:
+        return pipeline.nbytes / len(memory)
+    client = pipeline.context.client
+
+    def extrapolate() -> float:
+        done = [future for future in pipeline.started if future.done()]
+        client.gather([future for future in done if future.status != "finished"])
+        sizes = client.nbytes([future.key for future in done], summary=False)
+        return float(sum(sizes.values()) / len(done) * pipeline.total / len(memory))
+
+    def fits(nbytes: float) -> bool:
+        with suppress(HeteroError):
+            return not _choose_tier(nbytes, pipeline.columns, memory, False).on_disk
+        return False
+
+    wait(pipeline.started, return_when="FIRST_COMPLETED")
+    estimate = extrapolate()
+    if external or fits(2 * estimate) or (external is None and not fits(estimate / 2)):
+        return estimate
+    pipeline.start(pipeline.total)
+    _wait_for(pipeline.started, pipeline.context, progress.update)
+    return extrapolate()
+
+
+def _choose_tier(
+    nbytes: float, columns: Columns, memory: Sequence[Memory], external: bool | None
+) -> TierChoice:
+    workload = Workload(nbytes / 4 / len(columns.all), len(columns.features))
+    return capacity.choose_for_all([(workload, each) for each in memory], external)
+
+
+def _log_tier(choice: TierChoice, external: bool | None) -> None:
+    if external:
+        log_notice("The matrix goes to external memory, as was asked for.")
+    elif choice.tier is Tier.EXTERNAL:
+        warn(
+            f"The matrix goes to external memory, which is slower: {choice.reason}. More GPU "
+            "workers would avoid that."
+        )
+    elif choice.tier is Tier.STREAMED:
+        where = "on the GPU workers' disks" if choice.on_disk else "in host memory"
+        log_notice(f"The matrix's rows are kept {where}, and not on the GPUs: {choice.reason}.")
+
+
+def _partition_count(nbytes: float, memory: Sequence[Memory], on_disk: bool) -> float:
+    """Return how many partitions each worker's `nbytes` should be kept in."""
+    limits = [each.host_limit / _PARTITIONS_PER_MEMORY_LIMIT for each in memory if on_disk]
+    usual = min(max(nbytes / _SMALL_PARTITION_BYTES, _MIN_PARTITIONS), _MAX_PARTITIONS)
+    return max(usual, nbytes / min([_MAX_PARTITION_BYTES, *filter(None, limits)]))
+
+
+def _transfer(
+    pipeline: PackingPipeline,
+    count: float,
+    workers: Mapping[str, Memory],
+    choice: TierChoice,
+    context: PlacementContext,
+    progress: ProgressReporter,
+) -> list[Future[Partition]]:
+    """Slice the partitions as they are packed, and join them into about `count` on each worker."""
+    token, step = uuid.uuid4().hex, math.ceil(pipeline.total / count)
+
+    def report(finished: int) -> None:
+        progress.update(min(finished * step // len(workers), pipeline.total))
+
+    futures: list[Future[Partition]] = []
+    for first in range(0, pipeline.total, step):
+        in_flight = len(workers) * math.ceil(pipeline.prefetch_count() / step)
+        _wait_for(futures, context, report, max_pending=in_flight)
+        slices = batch = pipeline.take(step)
+        for number, (address, memory) in enumerate(workers.items()):
+            position: dict[str, Any] = {"number": number, "count": len(workers)}
+            if len(workers) > 1:
+                indexes = range(first, first + len(batch))
+                with pipeline.context.entered():
+                    slices = context.client.map(
+                        slice_partition, batch, indexes, pure=False, **position
+                    )
+            future = context.client.submit(
+                _join_slices,
+                slices,
+                key=f"scatter-{token}-{number}-{first}",
+                gpu_worker=memory.worker if choice.tier is Tier.GPU else None,
+                on_disk=choice.on_disk,
+                workers=[address],
+                allow_other_workers=True,
+                **position,
+            )
+            futures.append(future)
+        # Dask frees a packed partition once it has been transferred, unless its future is held.
+        del slices, batch
+    _wait_for(futures, context, report)
+    return futures
+
+
+def slice_partition(partition: Partition, index: int, number: int, count: int) -> Partition:
+    rows = partitions.slice_for_worker(partition, index, number, count)
+    # A view that stays on its GPU would keep the whole partition there.
+    return shareable({name: x.copy() if is_on_gpu(x) else x for name, x in rows.items()})
+
+
+def _join_slices(
+    slices: Sequence[Partition], gpu_worker: str | None, on_disk: bool, number: int, count: int
+) -> Partition:
+    """Join onto the GPU only on the worker named `gpu_worker`, which is known to have room."""
+    partition = None
+    if gpu_worker == str(get_worker().name):
+        # Other work may have taken that room since it was measured.
+        with suppress(MemoryError):
+            partition = dict(partitions.join(slices, on_gpu=True))
+    partition = partition or dict(partitions.join(slices, on_gpu=False))
+    if "qid" in partition:
+        # `xgboost.dask` would merge queries with the same id if two partitions met on one worker.
+        partition["qid"] = partition["qid"] * count + number
+        if "weight" in partition:
+            # This raises if the rows of a query have different weights.
+            partitions.query_weights(partition)
+    return disk.store(partition) if on_disk else disk.memory_map(partition)
+
+
+def _wait_for(
+    futures: list[Future[Partition]],
+    context: PlacementContext,
+    report: Callable[[int], None],
+    max_pending: int = 0,
+) -> None:
+    """Wait for all but `max_pending` futures, reporting how many have finished. Raise a failure."""
+    while True:
+        pending = [future for future in futures if future.status != "finished"]
+        if failed := [future for future in pending if future.status in ("error", "cancelled")]:
+            context.client.gather(failed)
+        if len(pending) <= max_pending:
+            return
+        report(len(futures) - len(pending))
+        with suppress(TimeoutError):
+            wait(pending, 0.25, "FIRST_COMPLETED" if max_pending else "ALL_COMPLETED")

@@ -1,4 +1,4 @@
-"""Packed rows on their way to a GPU worker. On one host they go through shared memory.
+"""Transfers packed rows through shared memory when both workers are on the same host.
 
 Over a socket, all of a matrix would pass through the one event loop of its GPU worker. Instead the
 sender writes the rows to a file in memory, and the receiver maps it by way of `/proc`. The file has
@@ -17,49 +17,57 @@ import numpy as np
 from distributed.comm import get_address_host
 from distributed.protocol import dask_deserialize, dask_serialize, deserialize, serialize
 
-from prefect_hetero.dataset.partitions import Part
+from prefect_hetero.dataset.partitions import Partition
 
-_SMALLEST = 2**20
-_PAUSE_SECONDS = 600
+_MIN_SHARED_BYTES = 2**20
+_DISABLED_SECONDS = 600
 
-_paused_until = 0.0
+_disabled_until = 0.0
 
 
-class Block(dict[str, Any]):
-    """A part that is fetched once, and then dropped."""
+class ShareablePartition(dict[str, Any]):
+    """A partition that is fetched once and then dropped, so it may go through shared memory."""
 
-    lent = False
+    was_shared = False
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Block, (dict(self),)
+        return ShareablePartition, (dict(self),)
 
 
-def as_block(part: Part) -> Part:
-    rows = part["data"]
-    return Block(part) if isinstance(rows, np.ndarray) and rows.nbytes >= _SMALLEST else part
+def shareable(partition: Partition) -> Partition:
+    rows = partition["data"]
+    return (
+        ShareablePartition(partition)
+        if isinstance(rows, np.ndarray) and rows.nbytes >= _MIN_SHARED_BYTES
+        else partition
+    )
 
 
-@dask_serialize.register(Block)  # type: ignore[untyped-decorator]
-def _send(block: Block, context: dict[str, Any] | None = None) -> tuple[Any, Any]:
-    global _paused_until
-    part, place = dict(block), None
+@dask_serialize.register(ShareablePartition)  # type: ignore[untyped-decorator]
+def _send(partition: ShareablePartition, context: dict[str, Any] | None = None) -> tuple[Any, Any]:
+    global _disabled_until
+    rest, location = dict(partition), None
     if _is_on_this_host(context or {}):
-        if block.lent:
+        if partition.was_shared:
             # Dask asks again after a failed transfer. Two containers, or two users, may share an
             # address and yet not see each other's files.
-            _paused_until = time.monotonic() + _PAUSE_SECONDS
-        elif time.monotonic() >= _paused_until:
+            _disabled_until = time.monotonic() + _DISABLED_SECONDS
+        elif time.monotonic() >= _disabled_until:
             with suppress(OSError):
-                place = _lend(block)
-                del part["data"]
-    header, frames = serialize(part, ("pickle",), context=context, iterate_collection=False)
-    return {"rest": header, "place": place}, frames
+                location = _write_shared(partition)
+                del rest["data"]
+    header, frames = serialize(rest, ("pickle",), context=context, iterate_collection=False)
+    return {"rest": header, "location": location}, frames
 
 
-@dask_deserialize.register(Block)  # type: ignore[untyped-decorator]
-def _receive(header: dict[str, Any], frames: list[Any]) -> Part:
-    part: Part = deserialize(header["rest"], frames)
-    return part | {"data": _borrow(*header["place"])} if header["place"] else Block(part)
+@dask_deserialize.register(ShareablePartition)  # type: ignore[untyped-decorator]
+def _receive(header: dict[str, Any], frames: list[Any]) -> Partition:
+    partition: Partition = deserialize(header["rest"], frames)
+    return (
+        partition | {"data": _map_shared(*header["location"])}
+        if header["location"]
+        else ShareablePartition(partition)
+    )
 
 
 def _is_on_this_host(context: dict[str, Any]) -> bool:
@@ -67,20 +75,20 @@ def _is_on_this_host(context: dict[str, Any]) -> bool:
     return hasattr(os, "memfd_create") and all(ends) and len(set(map(get_address_host, ends))) == 1
 
 
-def _lend(block: Block) -> tuple[str, str, tuple[int, ...]]:
-    """Dask holds on to a block until the receiver has it, and the block holds on to the file."""
-    name, rows = f"prefect-hetero-{uuid.uuid4().hex}", np.ascontiguousarray(block["data"])
+def _write_shared(partition: ShareablePartition) -> tuple[str, str, tuple[int, ...]]:
+    """Dask keeps the partition until the receiver has it, and the partition keeps the file open."""
+    name, rows = f"prefect-hetero-{uuid.uuid4().hex}", np.ascontiguousarray(partition["data"])
     descriptor = os.memfd_create(name)
-    weakref.finalize(block, os.close, descriptor)
+    weakref.finalize(partition, os.close, descriptor)
     with open(descriptor, "wb", closefd=False) as file:
         file.write(rows.data)
-    block.lent = True
+    partition.was_shared = True
     return f"/proc/{os.getpid()}/fd/{descriptor}", name, rows.shape
 
 
-def _borrow(path: str, name: str, shape: tuple[int, ...]) -> Any:
-    """Any OSError has Dask fetch the block again."""
-    # In another container, that may be the number of some other process.
+def _map_shared(path: str, name: str, shape: tuple[int, ...]) -> Any:
+    """Map the sender's file. After any OSError, Dask fetches the partition again."""
+    # In another container, the same process id may belong to another process.
     if name not in os.readlink(path):
         raise FileNotFoundError(f"{path} is not the sender's shared memory.")
     with open(path, "rb") as file:

@@ -18,6 +18,7 @@ from prefect_hetero.clusters.adaptive.requests import limits_of, set_size
 from prefect_hetero.clusters.gpus import current_gpu
 from prefect_hetero.data.reading import read_data
 from prefect_hetero.data.writing import write_data
+from prefect_hetero.dataset.partitions import even_sizes
 from prefect_hetero.errors import HeteroError, PlacementError
 from prefect_hetero.inference.prediction import predict
 from prefect_hetero.models.model import internals_of
@@ -27,7 +28,6 @@ from prefect_hetero.placement.pinning import pin
 from prefect_hetero.placement.pools import CPU_POOL, GPU_POOL, Resources
 from prefect_hetero.placement.subsets import subset
 from prefect_hetero.training.cuml.forest import train_forest
-from prefect_hetero.training.cuml.points import even
 from prefect_hetero.training.worker_group import wait_for_pool
 from prefect_hetero.training.xgboost.matrix import make_dmatrix
 from prefect_hetero.training.xgboost.train import train_xgboost
@@ -40,7 +40,7 @@ _FILE_VALUES = 2**22
 @builtin
 def generate_rows(path: str, rows: int, features: int, seed: int, **options: Any) -> None:
     """Write a folder of normally distributed features, and a 0/1 label that depends on them."""
-    sizes = even(rows, min(-(-rows * features // _FILE_VALUES), rows))
+    sizes = even_sizes(rows, min(-(-rows * features // _FILE_VALUES), rows))
     files = [(size, features, seed, number) for number, size in enumerate(sizes)]
     frame = dd.from_map(_file, files, meta=_file((0, features, seed, 0)))
     write_data.fn(frame, path, overwrite=True, **options)

@@ -17,7 +17,7 @@ from prefect_hetero.data.backends import as_dask_frame
 from prefect_hetero.data.columns import dtypes_of, find, listed
 from prefect_hetero.data.devices import column_values, moved
 from prefect_hetero.dataset.packing import complete, pack_table, pack_weights
-from prefect_hetero.dataset.partitions import Part
+from prefect_hetero.dataset.partitions import Partition
 from prefect_hetero.diagnostics.progress import warn
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.execution.cudf_frames import InPlace
@@ -126,7 +126,7 @@ class _PartitionMetrics:
     label: Hashable
     weight: Hashable | None
 
-    def __call__(self, packed: Part) -> PartialResult:
+    def __call__(self, packed: Partition) -> PartialResult:
         if "data" not in packed:
             return {}, []
         model, partition = self.scorer.model.get(), packed["others"]

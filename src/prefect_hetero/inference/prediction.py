@@ -18,8 +18,8 @@ from prefect_hetero.data.backends import as_dask_frame
 from prefect_hetero.data.columns import dtypes_of, find, listed
 from prefect_hetero.data.devices import moved
 from prefect_hetero.dataset.packing import pack_margins, pack_table
-from prefect_hetero.dataset.partitions import Part
-from prefect_hetero.dataset.transfer import as_block
+from prefect_hetero.dataset.partitions import Partition
+from prefect_hetero.dataset.transfer import shareable
 from prefect_hetero.diagnostics.progress import log_notice
 from prefect_hetero.execution.cudf_frames import InPlace
 from prefect_hetero.models import categories
@@ -77,7 +77,7 @@ def predict(
 
 
 def _score_partition(
-    packed: Part, scorer: "Scorer", kept: list[Hashable], output: Output | None
+    packed: Partition, scorer: "Scorer", kept: list[Hashable], output: Output | None
 ) -> Any:
     inputs = scorer.inputs(packed) if "data" in packed else ()
     return score_rows(scorer.model.get(), packed["others"], kept, output, *inputs)
@@ -139,13 +139,13 @@ class Scorer:
         )
         return pin(packed, producer) if producer else packed
 
-    def inputs(self, packed: Part) -> tuple[Any, Any]:
+    def inputs(self, packed: Partition) -> tuple[Any, Any]:
         """Return a packed partition's rows and base margins, on the device that scores them."""
         on_gpu = self.use_gpu and usable_gpu() is not None
         margins = moved(packed["base_margin"], on_gpu) if self.base_margin else None
         return moved(packed["data"], on_gpu), margins
 
-    def _pack(self, partition: Any, others: list[Hashable]) -> Part:
+    def _pack(self, partition: Any, others: list[Hashable]) -> Partition:
         packed = {"others": partition[others]}
         if not len(partition):
             return packed
@@ -158,4 +158,4 @@ class Scorer:
         packed["data"] = pack_table(partition, self.features, "feature", codes)
         if self.base_margin:
             packed["base_margin"] = pack_margins(partition, self.base_margin)
-        return as_block(packed)
+        return shareable(packed)

@@ -1,135 +1,177 @@
-"""The workers that hold a matrix or train on it, and their cards."""
+"""`WorkerGroup`: the workers that hold a dataset or train on it, with their GPUs and memory."""
 
+import math
 import os
-import time
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import Any, Self, TypeVar
 
 import psutil
-from distributed import Worker, get_worker
+import xgboost
+from distributed import Future, Worker, get_worker
 
 from prefect_hetero.clusters.adaptive.requests import fill_pool
-from prefect_hetero.clusters.gpus import GPUInfo, current_gpu_now, fall_back_to_cpu, usable_gpu
+from prefect_hetero.clusters.gpus import (
+    GPUInfo,
+    current_gpu_now,
+    fall_back_to_cpu,
+    free_cupy_pool,
+    usable_gpu,
+)
+from prefect_hetero.clusters.rmm import in_bytes
+from prefect_hetero.clusters.rmm_setup import settings_of, trim_rmm_pool
 from prefect_hetero.clusters.versions import run_on_workers
+from prefect_hetero.data.devices import is_on_gpu
+from prefect_hetero.dataset.capacity import Memory
+from prefect_hetero.dataset.partitions import Partition
 from prefect_hetero.diagnostics.progress import log_notice
 from prefect_hetero.errors import HeteroError, PlacementError
 from prefect_hetero.placement.admission import Lease
 from prefect_hetero.placement.context import PlacementContext
 from prefect_hetero.placement.pools import GPU_MARKER, WorkerInfo, explain_no_worker
 from prefect_hetero.placement.scheduler import PlacementPlugin
+from prefect_hetero.utils.waiting import wait_until
 
-Crew = dict[str, tuple[WorkerInfo, GPUInfo | None]]
+T = TypeVar("T")
+_Inspection = tuple[GPUInfo | None, Memory | None]
 
-_POLL_SECONDS = 0.1
+
+@dataclass(frozen=True)
+class WorkerGroup:
+    """Workers that either all have a GPU or all have none. Each dict is by worker address.
+
+    Attributes:
+        purpose: What the workers are for, as messages call it.
+        gpus: Empty if the workers have none.
+        memory: Each worker's memory. It includes the GPU's only if that was measured.
+    """
+
+    context: PlacementContext
+    purpose: str
+    workers: dict[str, WorkerInfo]
+    gpus: dict[str, GPUInfo]
+    memory: dict[str, Memory]
+
+    @classmethod
+    def discover(
+        cls,
+        context: PlacementContext,
+        purpose: str,
+        workers: Sequence[WorkerInfo] | None = None,
+        measure: bool = False,
+    ) -> Self:
+        """Ask workers for their GPUs, and with `measure` for the memory that those have free.
+
+        By default the workers are all those of the task's pool, once it has any.
+        """
+        workers = wait_for_pool(context, purpose) if workers is None else workers
+        by_address = {worker.address: worker for worker in workers}
+        on_gpu_pool = GPU_MARKER in context.annotation.pool
+        answers = _inspect_workers(context, list(by_address), measure) if on_gpu_pool else {}
+        without = [by_address[address].name for address, (gpu, _) in answers.items() if not gpu]
+        for name in without:
+            fall_back_to_cpu(context, name)
+        if 0 < len(without) < len(answers):
+            raise HeteroError(
+                f"The GPU worker {without[0]} has no GPU, but others have, and XGBoost cannot "
+                "train on both kinds at once. Repair or stop that worker."
+            )
+        # A worker that has just died is assumed to be like the others. Its loss is noticed later.
+        typical = next((replace(gpu, uuid="") for gpu, _ in answers.values() if gpu), None)
+        gpus, memory = {}, {}
+        for address, worker in by_address.items():
+            gpu, measured = answers.get(address, (typical, None))
+            if gpu:
+                gpus[address] = gpu
+            free = (gpu.free or math.inf) if gpu and measure else None
+            memory[address] = measured or Memory(worker.name, worker.memory_limit, free)
+        return cls(context, purpose, by_address, gpus, memory)
+
+    def __len__(self) -> int:
+        return len(self.workers)
+
+    @property
+    def addresses(self) -> list[str]:
+        return list(self.workers)
+
+    @property
+    def has_gpus(self) -> bool:
+        return bool(self.gpus)
+
+    @property
+    def device(self) -> str:
+        return "cuda" if self.has_gpus else "cpu"
+
+    def subset(self, addresses: Iterable[str]) -> Self:
+        workers = {address: self.workers[address] for address in addresses}
+        return replace(
+            self,
+            workers=workers,
+            gpus={address: gpu for address, gpu in self.gpus.items() if address in workers},
+            memory={address: self.memory[address] for address in workers},
+        )
+
+    def submit(self, address: str, function: Callable[..., T], *args: Any) -> Future[T]:
+        """Run a function on exactly this worker, as a Dask task with the function's name."""
+        key = f"{function.__name__.strip('_')}-{uuid.uuid4().hex}"
+        future: Future[T] = self.context.client.submit(function, *args, key=key, workers=[address])
+        return future
+
+    def lost_worker(self) -> str | None:
+        """Return the name of a worker that has left the cluster, if there is one."""
+        alive = {worker.address for worker in self.context.workers()}
+        return next((w.name for w in self.workers.values() if w.address not in alive), None)
+
+    def check_one_gpu_each(self) -> None:
+        """NCCL refuses two ranks on one GPU, and its error says no more than "invalid usage"."""
+        owners: dict[str, str] = {}
+        for address, gpu in self.gpus.items():
+            name = self.workers[address].name
+            if gpu.uuid and owners.setdefault(gpu.uuid, name) != name:
+                raise HeteroError(
+                    f"Each GPU worker needs a GPU of its own to train, but {owners[gpu.uuid]} and "
+                    f"{name} both use {gpu.uuid}. Stop one, or start each with its own "
+                    "CUDA_VISIBLE_DEVICES."
+                )
 
 
-def wait_for_pool(context: PlacementContext, what: str, least: int = 1) -> list[WorkerInfo]:
+def wait_for_pool(context: PlacementContext, what: str, min_workers: int = 1) -> list[WorkerInfo]:
     """Return the workers of the task's pool, once there are enough."""
     fill_pool(context)
-    patience = context.ask(PlacementPlugin.patience)
-    deadline = time.monotonic() + patience
-    while len(workers := context.workers(context.annotation.pool)) < least:
-        if time.monotonic() >= deadline:
-            what += f", which runs on no fewer than {least} workers," * (least > 1)
-            address = scheduler_address(context)
-            found = context.workers()
-            raise PlacementError(
-                explain_no_worker(what, context.annotation.pool, found, address, patience)
-            )
-        pause(context)
-    return workers
+    pool, patience = context.annotation.pool, context.ask(PlacementPlugin.patience)
 
+    def enough_workers() -> list[WorkerInfo]:
+        workers = context.workers(pool)
+        return workers if len(workers) >= min_workers else []
 
-def muster(context: PlacementContext, workers: Sequence[WorkerInfo]) -> Crew:
-    """Find the workers' cards. All must have one, or none."""
-    if GPU_MARKER not in context.annotation.pool:
-        return {worker.address: (worker, None) for worker in workers}
-    cards = _ask_for_cards(context, workers)
-    # One that has just died is taken to be like the others. What follows will notice its loss.
-    usual = next((card and replace(card, uuid="") for card in cards.values()), None)
-    crew = {worker.address: (worker, cards.get(worker.address, usual)) for worker in workers}
-    without = [crew[address][0].name for address, card in cards.items() if card is None]
-    for name in without:
-        fall_back_to_cpu(context, name)
-    if 0 < len(without) < len(cards):
-        raise HeteroError(
-            f"The GPU worker {without[0]} has no card, but others have, and XGBoost cannot train "
-            "on both kinds at once. Repair or stop that worker."
-        )
-    return crew
-
-
-def _ask_for_cards(
-    context: PlacementContext, workers: Sequence[WorkerInfo]
-) -> dict[str, GPUInfo | None]:
-    silence = context.ask(PlacementPlugin.silence)
-    deadline, cards = time.monotonic() + silence, {}
-    unheard = [worker.address for worker in workers]
-    while True:
-        for address, found in run_on_workers(context.client, _own_card, workers=unheard).items():
-            if isinstance(found, HeteroError):
-                raise found
-            cards[address] = found
-        silent = [w for w in context.workers() if w.address in unheard and w.address not in cards]
-        if not (unheard := [worker.address for worker in silent]):
-            return cards
-        if time.monotonic() > deadline:
-            raise HeteroError(
-                f"The GPU worker {silent[0].name} has been silent for over {silence:g} s. "
-                "Restart it; if it is only busy in code that holds the GIL, raise silence_seconds."
-            )
-        pause(context)
-
-
-def _own_card(dask_worker: Worker) -> GPUInfo | HeteroError | None:
-    try:
-        if not usable_gpu():
-            return None
-        # NCCL would choose an interface by itself, whatever the worker was told to listen on.
-        for interface, addresses in psutil.net_if_addrs().items():
-            if dask_worker.ip in [each.address for each in addresses]:
-                os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
-        return current_gpu_now()
-    except HeteroError as error:
-        return HeteroError(f"The GPU worker {dask_worker.name} cannot use its GPU. {error}")
-
-
-def check_one_gpu_each(crew: Crew) -> None:
-    """NCCL refuses two ranks on one GPU, and says only that it was used wrongly."""
-    owners: dict[str, str] = {}
-    for worker, gpu in crew.values():
-        if gpu and gpu.uuid and owners.setdefault(gpu.uuid, worker.name) != worker.name:
-            raise HeteroError(
-                f"Each GPU worker needs a GPU of its own to train, but {owners[gpu.uuid]} and "
-                f"{worker.name} both use {gpu.uuid}. Stop one, or start each with its own "
-                "CUDA_VISIBLE_DEVICES."
-            )
+    if workers := wait_until(enough_workers, patience, sleep=context.sleep):
+        return workers
+    if min_workers > 1:
+        what += f", which runs on no fewer than {min_workers} workers,"
+    address = scheduler_address(context)
+    raise PlacementError(explain_no_worker(what, pool, context.workers(), address, patience))
 
 
 @contextmanager
-def leased(
-    context: PlacementContext, most: int | None, least: int, prefer: Sequence[str]
+def lease_workers(
+    context: PlacementContext, max_workers: int | None, min_workers: int = 1
 ) -> Iterator[list[WorkerInfo]]:
-    """Have workers of the task's pool to ourselves: all at once, in order of asking."""
-    name = uuid.uuid4().hex
-    request = Lease(
-        context.annotation.run, context.lineage, context.annotation.pool, most, tuple(prefer)
-    )
+    """Reserve workers of the task's pool, all at once. Leases are granted in order of request."""
+    name, pool = uuid.uuid4().hex, context.annotation.pool
+    preferred = tuple(own_worker(context))
+    request = Lease(context.annotation.run, context.lineage, pool, max_workers, preferred)
+
+    def try_lease() -> Sequence[str]:
+        wait_for_pool(context, "Training", min_workers)
+        return context.ask(PlacementPlugin.lease, name, request) or ()
+
     try:
-        wait_for_pool(context, "Training", least)
-        if not (granted := context.ask(PlacementPlugin.lease, name, request)):
+        if not (granted := try_lease()):
             log_notice("Training is waiting for GPU workers that other tasks are using.")
-        while not granted:
-            pause(context)
-            wait_for_pool(context, "Training", least)
-            granted = context.ask(PlacementPlugin.lease, name, request)
-        yield [
-            worker
-            for worker in context.workers(context.annotation.pool)
-            if worker.address in granted
-        ]
+            granted = wait_until(try_lease, sleep=context.sleep)
+        yield [worker for worker in context.workers(pool) if worker.address in granted]
     finally:
         with suppress(HeteroError):
             context.ask(PlacementPlugin.end_lease, name)
@@ -144,6 +186,79 @@ def scheduler_address(context: PlacementContext) -> str:
     return str(getattr(context.client.scheduler, "address", ""))
 
 
-def pause(context: PlacementContext, seconds: float = _POLL_SECONDS) -> None:
-    context.cancelled.wait(seconds)
-    context.check_cancelled()
+def measure_memory(partitions: Sequence[Partition] = (), worker: Worker | None = None) -> Memory:
+    """Return the memory that this GPU worker would have if these partitions were not on its GPU."""
+    worker = worker or get_worker()
+    release_cached_memory(worker)
+    gpu, rmm = current_gpu_now(), settings_of(worker)
+    assert gpu
+    sizes = (rmm.get("rmm_pool_size"), rmm.get("rmm_maximum_pool_size"))
+    pool, cap = (in_bytes(size, gpu.memory) if size else 0 for size in sizes)
+    own = sum(array.nbytes for each in partitions for array in each.values() if is_on_gpu(array))
+    if not gpu.memory:
+        free = math.inf
+    elif xgboost_uses_rmm():
+        free = min(gpu.free + max(pool, own), cap or math.inf)
+    else:
+        # A pool keeps what is given back to it, and XGBoost allocates outside the pool.
+        free = gpu.free + (0 if pool else own)
+    limit, other_data = worker.memory_manager.memory_limit or 0, max(worker.state.nbytes - own, 0)
+    on_host = bool(partitions) and not own
+    return Memory(str(worker.name), limit, free, cap or math.inf, other_data, on_host)
+
+
+def release_cached_memory(worker: Worker) -> None:
+    """Free the GPU memory that allocators hold without using it, where they allow that."""
+    free_cupy_pool()
+    if settings_of(worker).get("rmm_async"):
+        trim_rmm_pool()
+
+
+def xgboost_uses_rmm() -> bool:
+    """RAPIDS' conda build does, and PyPI's does not."""
+    return bool(xgboost.build_info().get("USE_RMM"))
+
+
+def _inspect_workers(
+    context: PlacementContext, addresses: list[str], measure: bool
+) -> dict[str, _Inspection]:
+    """Ask until each worker has answered or has left the cluster."""
+    silence = context.ask(PlacementPlugin.silence)
+    answers: dict[str, _Inspection] = {}
+    silent: list[WorkerInfo] = []
+
+    def all_answered() -> bool:
+        asked = [worker.address for worker in silent] or addresses
+        # Measuring can block on a busy GPU, so a worker that was silent is not asked to again.
+        found = run_on_workers(context.client, _inspect, measure and not silent, workers=asked)
+        for answer in found.values():
+            if isinstance(answer, HeteroError):
+                raise answer
+        answers.update(found)
+        silent[:] = [w for w in context.workers() if w.address in asked and w.address not in found]
+        return not silent
+
+    if not wait_until(all_answered, silence, sleep=context.sleep):
+        raise HeteroError(
+            f"The GPU worker {silent[0].name} has been silent for over {silence:g} s. "
+            "Restart it; if it is only busy in code that holds the GIL, raise silence_seconds."
+        )
+    return answers
+
+
+def _inspect(measure: bool, dask_worker: Worker) -> _Inspection | HeteroError:
+    try:
+        if not usable_gpu():
+            return None, None
+        # NCCL would choose an interface by itself, whichever one the worker listens on.
+        for interface, addresses in psutil.net_if_addrs().items():
+            if dask_worker.ip in [each.address for each in addresses]:
+                os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
+        gpu = current_gpu_now()
+    except HeteroError as error:
+        return HeteroError(f"The GPU worker {dask_worker.name} cannot use its GPU. {error}")
+    if gpu and measure:
+        # If measuring fails, the free memory that the GPU reported is used.
+        with suppress(Exception):
+            return gpu, measure_memory(worker=dask_worker)
+    return gpu, None

@@ -1,1 +1,1 @@
-"""Random forests, KMeans and nearest neighbours: cuML on cards, and scikit-learn without them."""
+"""Random forests, KMeans and nearest neighbours: cuML on GPUs, and scikit-learn without them."""

@@ -12,21 +12,33 @@ from distributed import Future, wait
 from prefect import task
 from prefect.cache_policies import NO_CACHE
 
+from prefect_hetero._compat.dataframes import meta_of
 from prefect_hetero.data.backends import as_dask_frame
 from prefect_hetero.data.columns import dtypes_of, find, listed
 from prefect_hetero.data.devices import moved
+from prefect_hetero.dataset.dataset import Dataset
+from prefect_hetero.dataset.packing import as_pandas
+from prefect_hetero.dataset.partitions import Partition, repartition_spans
+from prefect_hetero.dataset.scatter import pack_in_order
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.placement.builtin import builtin
-from prefect_hetero.placement.context import require_context
+from prefect_hetero.placement.context import PlacementContext, require_context
 from prefect_hetero.training.cuml import settings
-from prefect_hetero.training.cuml.points import Points, choose_features, on_host, recut
-from prefect_hetero.training.cuml.team import Share, Team, team
+from prefect_hetero.training.cuml.fitting import (
+    Chunk,
+    as_dask_array,
+    centred_chunks,
+    choose_features,
+    leased_group,
+    supervise,
+)
+from prefect_hetero.training.worker_group import WorkerGroup
 
-# cuML merges no more from each worker.
-_MOST_NEIGHBORS = 1024
+# cuML cannot merge more neighbours than this from each worker.
+_MAX_NEIGHBORS = 1024
 
-# The distances and the places of some queries' neighbours, on the host.
-Found = tuple[Any, Any]
+# The distances and the row positions of some queries' neighbours, in host memory.
+Neighbors = tuple[Any, Any]
 
 
 @task(tags=["gpu"], cache_policy=NO_CACHE, persist_result=False)
@@ -42,7 +54,7 @@ def find_neighbors(
     keep: Iterable[Hashable] = (),
     workers: int | None = None,
 ) -> dd.DataFrame:
-    """Return each query's nearest rows of `frame`, by cuML or, with no card, by scikit-learn.
+    """Return each query's nearest rows of `frame`, by cuML or, with no GPU, by scikit-learn.
 
     The result has the `keep` columns, then `neighbor_0`, `neighbor_1`, ... and the Euclidean
     `distance_0`, `distance_1`, ..., nearest first, row for row with the queries.
@@ -58,69 +70,77 @@ def find_neighbors(
         workers: The most GPU workers to take. By default all.
     """
     context, frame = require_context("find_neighbors"), as_dask_frame(frame, "find_neighbors")
-    asked = frame if queries is None else as_dask_frame(queries, "find_neighbors")
-    k = settings.count("k", k, _MOST_NEIGHBORS)
-    most = None if workers is None else settings.count("workers", workers)
-    named = [] if id is None else find([id], dtypes_of(frame), "id")
-    kept = list(dict.fromkeys(find(keep, dtypes_of(asked), "`keep`")))
-    columns = choose_features(frame, features, exclude, [*named, *kept])
-    asked_columns = choose_features(asked, columns, ())
-    no_ids = on_host(frame._meta[named[0]]) if named else None
-    meta = _table([], on_host(asked._meta[kept]), no_ids, k)
+    query_frame = frame if queries is None else as_dask_frame(queries, "find_neighbors")
+    k = settings.count("k", k, _MAX_NEIGHBORS)
+    max_workers = None if workers is None else settings.count("workers", workers)
+    id_columns = [] if id is None else find([id], dtypes_of(frame), "id")
+    kept = list(dict.fromkeys(find(keep, dtypes_of(query_frame), "`keep`")))
+    columns = choose_features(frame, features, exclude, [*id_columns, *kept])
+    query_columns = choose_features(query_frame, columns, ())
+    no_ids = as_pandas(meta_of(frame)[id_columns[0]]) if id_columns else None
+    meta = _result_frame([], as_pandas(meta_of(query_frame)[kept]), no_ids, k)
 
-    known = Points.of(frame, columns, list(dict.fromkeys(named + kept * (asked is frame))), context)
-    if (rows := sum(known.sizes)) < k:
+    carried = list(dict.fromkeys(id_columns + kept if query_frame is frame else id_columns))
+    index = pack_in_order(frame, columns, context, carried)
+    if (rows := index.statistics.rows) < k:
         raise HeteroError(
             f"k is {k:,}, but there are only {rows:,} rows to search among. Lower it, or check "
             "any filter before this step."
         )
-    wanted = known if asked is frame else Points.of(asked, asked_columns, kept, context)
-    with team(context, "find_neighbors", most) as leased:
-        index = known.deal(leased, known.mean, least=k)
-        shares = index if wanted is known else wanted.deal(leased, known.mean)
-        search = _with_cuml if leased.has_cards else _with_scikit_learn
-        found = leased.watch(lambda: search(index, shares, k, leased)) if shares else []
-        tables = _tables(found, shares, _ids(known, named[0]) if named else None, wanted, kept, k)
-        leased.watch(lambda: wait(tables))
-        leased.gather([table for table in tables if table.status != "finished"])
-    divisions = asked.divisions if asked.npartitions == len(tables) else None
+    query_set = (
+        index if query_frame is frame else pack_in_order(query_frame, query_columns, context, kept)
+    )
+    origin = index.statistics.feature_means
+    with leased_group(context, "find_neighbors", max_workers) as group:
+        indexed = centred_chunks(index, group, origin, min_rows=k)
+        chunks = indexed if query_set is index else centred_chunks(query_set, group, origin)
+        search = _with_cuml if group.has_gpus else _with_scikit_learn
+        found = supervise(group, lambda: search(indexed, chunks, k, group)) if chunks else []
+        ids = _ids(index, id_columns[0], context) if id_columns else None
+        tables = _result_partitions(found, chunks, ids, query_set, kept, k, context)
+        supervise(group, lambda: wait(tables))
+        failed = [table for table in tables if table.status != "finished"]
+        supervise(group, lambda: context.client.gather(failed))
+    divisions = query_frame.divisions if query_frame.npartitions == len(tables) else None
     result: dd.DataFrame = dd.from_delayed(tables, meta, divisions, verify_meta=False)
     return result
 
 
-def _with_cuml(index: list[Share], queries: list[Share], k: int, team: Team) -> list[Future[Found]]:
-    client = team.context.client
+def _with_cuml(
+    index: list[Chunk], queries: list[Chunk], k: int, group: WorkerGroup
+) -> list[Future[Neighbors]]:
+    client = group.context.client
     search = import_module("cuml.dask.neighbors").NearestNeighbors(client=client)
-    answers = search.fit(team.stacked(index)).kneighbors(team.stacked(queries), n_neighbors=k)
-    distances, places = (client.compute(list(each.to_delayed().ravel())) for each in answers)
+    fitted = search.fit(as_dask_array(index, group))
+    answers = fitted.kneighbors(as_dask_array(queries, group), n_neighbors=k)
+    distances, positions = (client.compute(list(each.to_delayed().ravel())) for each in answers)
     return [
-        team.submit(share.home, _to_host, *pair)
-        for share, *pair in zip(queries, distances, places, strict=True)
+        group.submit(chunk.worker, _to_host, *pair)
+        for chunk, *pair in zip(queries, distances, positions, strict=True)
     ]
 
 
-def _to_host(distances: Any, places: Any) -> Found:
-    return moved(distances, False), moved(places, False)
+def _to_host(distances: Any, positions: Any) -> Neighbors:
+    return moved(distances, False), moved(positions, False)
 
 
 def _with_scikit_learn(
-    index: list[Share], queries: list[Share], k: int, team: Team
-) -> list[Future[Found]]:
-    rows = [share.future for share in index]
-    return [team.submit(share.home, _search, rows, share.future, k) for share in queries]
+    index: list[Chunk], queries: list[Chunk], k: int, group: WorkerGroup
+) -> list[Future[Neighbors]]:
+    rows = [chunk.future for chunk in index]
+    return [group.submit(chunk.worker, _search, rows, chunk.future, k) for chunk in queries]
 
 
-def _search(rows: list[Any], queries: Any, k: int) -> Found:
+def _search(rows: list[Any], queries: Any, k: int) -> Neighbors:
     search = import_module("sklearn.neighbors").NearestNeighbors(n_neighbors=k)
-    found: Found = search.fit(np.concatenate(rows)).kneighbors(queries)
+    found: Neighbors = search.fit(np.concatenate(rows)).kneighbors(queries)
     return found
 
 
-def _ids(known: Points, column: Hashable) -> Future[Any]:
-    with known.packer.entered():
-        client = known.packer.client
-        kept = client.map(operator.itemgetter("kept"), known.parts, pure=False)
-        ids: Future[Any] = client.submit(_column_of, kept, [column], pure=False)
+def _ids(index: Dataset, column: Hashable, context: PlacementContext) -> Future[Any]:
+    with index.local_context(context).entered():
+        kept = context.client.map(operator.itemgetter("kept"), index.futures, pure=False)
+        ids: Future[Any] = context.client.submit(_column_of, kept, [column], pure=False)
         return ids
 
 
@@ -128,45 +148,55 @@ def _column_of(frames: list[Any], names: list[Hashable]) -> Any:
     return dd.dispatch.concat([frame[names[0]] for frame in frames], ignore_index=True)
 
 
-def _tables(
-    found: list[Future[Found]],
-    shares: list[Share],
+def _result_partitions(
+    found: list[Future[Neighbors]],
+    chunks: list[Chunk],
     ids: Future[Any] | None,
-    wanted: Points,
+    queries: Dataset,
     kept: list[Hashable],
     k: int,
-) -> list[Future[Any]]:
-    """Cut the answers as the queries' partitions are cut, and join them to those where they lie."""
-    client, tables = wanted.packer.client, []
-    layout = recut([share.shape[0] for share in shares], wanted.sizes)
-    for part, spans in zip(wanted.parts, layout, strict=True):
-        cuts = [
-            client.submit(_cut, found[at], start, stop, pure=False) for at, start, stop in spans
+    context: PlacementContext,
+) -> list[Future[pd.DataFrame]]:
+    """Partition the results as the queries are, and add the kept columns where those are held."""
+    client, tables = context.client, []
+    sizes = [ref.rows for ref in queries.partitions]
+    layout = repartition_spans([chunk.shape[0] for chunk in chunks], sizes)
+    for partition, spans in zip(queries.futures, layout, strict=True):
+        slices = [
+            client.submit(_slice, found[i], start, stop, pure=False) for i, start, stop in spans
         ]
-        with wanted.packer.entered():
-            tables.append(client.submit(_answers, cuts, part, kept, ids, k, pure=False))
+        with queries.local_context(context).entered():
+            tables.append(client.submit(_neighbors, slices, partition, kept, ids, k, pure=False))
     return tables
 
 
-def _cut(found: Found, start: int, stop: int) -> Found:
+def _slice(found: Neighbors, start: int, stop: int) -> Neighbors:
     return found[0][start:stop], found[1][start:stop]
 
 
-def _answers(cuts: list[Found], part: Any, kept: list[Hashable], ids: Any, k: int) -> pd.DataFrame:
-    return _table(cuts, part["kept"][kept], ids, k)
+def _neighbors(
+    slices: list[Neighbors],
+    partition: Partition,
+    kept: list[Hashable],
+    ids: pd.Series | None,
+    k: int,
+) -> pd.DataFrame:
+    return _result_frame(slices, partition["kept"][kept], ids, k)
 
 
-def _table(cuts: list[Found], kept: pd.DataFrame, ids: Any, k: int) -> pd.DataFrame:
-    distances = np.concatenate([np.empty((0, k)), *(cut[0] for cut in cuts)], dtype="float32")
-    places = np.concatenate([np.empty((0, k), "int64"), *(cut[1] for cut in cuts)])
-    made = {
+def _result_frame(
+    slices: list[Neighbors], kept: pd.DataFrame, ids: pd.Series | None, k: int
+) -> pd.DataFrame:
+    distances = np.concatenate([np.empty((0, k)), *(each[0] for each in slices)], dtype="float32")
+    positions = np.concatenate([np.empty((0, k), "int64"), *(each[1] for each in slices)])
+    columns = {
         f"neighbor_{at}": each if ids is None else ids.array.take(each)
-        for at, each in enumerate(places.T)
+        for at, each in enumerate(positions.T)
     }
-    made |= {f"distance_{at}": each for at, each in enumerate(distances.T)}
-    if repeated := made.keys() & set(kept.columns):
+    columns |= {f"distance_{at}": each for at, each in enumerate(distances.T)}
+    if repeated := columns.keys() & set(kept.columns):
         raise HeteroError(
             f"The result would have two columns named {listed(sorted(repeated))}. Rename the one "
             "in the data first."
         )
-    return pd.DataFrame({name: kept[name].array for name in kept} | made, kept.index)
+    return pd.DataFrame({name: kept[name].array for name in kept} | columns, kept.index)

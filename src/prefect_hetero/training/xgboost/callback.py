@@ -1,4 +1,4 @@
-"""What happens on each worker between two rounds of boosting."""
+"""The XGBoost callback that runs on each worker between two rounds of boosting."""
 
 import json
 import pickle
@@ -19,13 +19,12 @@ from prefect_hetero.placement.confinement import this_task_is_cancelled
 from prefect_hetero.placement.context import PlacementContext
 from prefect_hetero.run_store.plugin import RunStore
 from prefect_hetero.training.xgboost.checkpoints import Checkpoint
-from prefect_hetero.training.xgboost.config import Course
-from prefect_hetero.training.xgboost.hooks import Hooks
+from prefect_hetero.training.xgboost.config import Hooks, TrainConfig
 
 _PROGRESS_SECONDS = 0.2
 
 
-class Watcher(TrainingCallback):
+class RoundCallback(TrainingCallback):
     """Keeps the history across resumes, reports to the scheduler, and decides when to stop.
 
     The user's callbacks run inside it. So they see the sets under their own names, and rounds
@@ -34,35 +33,37 @@ class Watcher(TrainingCallback):
 
     def __init__(
         self,
-        course: Course,
+        config: TrainConfig,
         hooks: Hooks,
         sets: Mapping[str, xgboost.DMatrix],
         start: Checkpoint | None,
     ) -> None:
-        self._course, self._hooks, self._sets = course, hooks, sets
+        self._config, self._hooks, self._sets = config, hooks, sets
         self._history: History = start.history if start else {}
         self._inherited, self._done = (start.inherited, start.rounds) if start else (0, 0)
         self._resumed_at, self._ended = self._done, False
-        self._context = PlacementContext(course.annotation, folder="")
+        self._context = PlacementContext(config.annotation, folder="")
         self._saved, self._reported = time.monotonic(), 0.0
         self._saved_round = 0
 
     def checkpoint(self, booster: xgboost.Booster) -> Checkpoint:
-        origin, device = self._course.origin, self._course.params["device"]
+        origin, device = self._config.origin, self._config.params["device"]
         ended = self._ended or booster.num_boosted_rounds() != self._inherited + self._done
         return Checkpoint(booster, self._history, origin, self._inherited, device, ended)
 
     def before_training(self, model: Any) -> Any:
         for callback in self._hooks.callbacks:
             model = callback.before_training(model)
-            # These two have no effects but on the model, so their past can be played again.
+            # These two have no effects but on the model, so their earlier rounds can be replayed.
             if isinstance(callback, EarlyStopping):
                 callback.starting_round = self._inherited
             if isinstance(callback, EarlyStopping | LearningRateScheduler):
                 for epoch in range(self._done):
                     past: Any = {
-                        name: {metric: values[epoch : epoch + 1] for metric, values in by.items()}
-                        for name, by in self._history.items()
+                        name: {
+                            metric: values[epoch : epoch + 1] for metric, values in metrics.items()
+                        }
+                        for name, metrics in self._history.items()
                     }
                     callback.after_iteration(model, epoch, past)
         return model
@@ -75,20 +76,23 @@ class Watcher(TrainingCallback):
     def before_iteration(self, model: Any, epoch: int, evals_log: Any) -> bool:
         if callbacks := self._hooks.callbacks:
             log: Any = self._history
-            wishes = [each.before_iteration(model, self._done, log) for each in callbacks]
-            (self._ended,) = _on_any_worker(any(wishes))
+            stop_requests = [each.before_iteration(model, self._done, log) for each in callbacks]
+            (self._ended,) = _on_any_worker(any(stop_requests))
         return self._ended
 
     def after_iteration(self, model: Any, epoch: int, evals_log: Any) -> bool:
-        course, log = self._course, self._history
-        if self._done == self._resumed_at and course.params["device"] == "cuda":
-            _check_on_card(model)
+        config, log = self._config, self._history
+        if self._done == self._resumed_at and config.params["device"] == "cuda":
+            _check_on_gpu(model)
         self._record(model, evals_log)
-        wishes = [each.after_iteration(model, self._done, log) for each in self._hooks.callbacks]  # type: ignore[arg-type]
+        stop_requests = [
+            each.after_iteration(model, self._done, log)  # type: ignore[arg-type]
+            for each in self._hooks.callbacks
+        ]
         self._done += 1
         cancelled = this_task_is_cancelled()
-        stalled = histories.has_stalled(log, course.early_stopping_rounds, course.maximize)
-        self._ended, stop = _on_any_worker(any(wishes), cancelled or stalled)
+        stalled = histories.has_stalled(log, config.early_stopping_rounds, config.maximize)
+        self._ended, stop = _on_any_worker(any(stop_requests), cancelled or stalled)
         if collective.get_rank() == 0 and not (cancelled or self._ended):
             self._report(model)
         return self._ended or stop
@@ -101,7 +105,7 @@ class Watcher(TrainingCallback):
                 scores = {k: value for k, value in scores.items() if k not in own} | own
             for metric, value in scores.items():
                 self._history.setdefault(name, {}).setdefault(metric, []).append(float(value))
-        if self._course.early_stopping_rounds and not self._history:
+        if self._config.early_stopping_rounds and not self._history:
             raise HeteroError("Early stopping needs a metric. Give `metric`, or eval_metric.")
 
     def _own_metric(self, booster: xgboost.Booster, matrix: xgboost.DMatrix) -> dict[str, float]:
@@ -121,42 +125,42 @@ class Watcher(TrainingCallback):
                 ) from None
         if not collective.is_distributed():
             return scores
-        speaker = np.array([collective.get_rank() if rows else 0], "int32")
-        root = int(collective.allreduce(speaker, collective.Op.MAX)[0])
+        rank_with_rows = np.array([collective.get_rank() if rows else 0], "int32")
+        root = int(collective.allreduce(rank_with_rows, collective.Op.MAX)[0])
         names = collective.broadcast(list(scores), root)
         sums = np.array([*(scores.get(name, 0) * rows for name in names), rows], "float64")
         sums = collective.allreduce(sums, collective.Op.SUM)
         return dict(zip(names, (sums[:-1] / sums[-1]).tolist(), strict=True))
 
     def _report(self, booster: xgboost.Booster) -> None:
-        course, now, done = self._course, time.monotonic(), self._done
-        by_rounds = course.checkpoint_rounds and done % course.checkpoint_rounds == 0
-        saves = by_rounds or now - self._saved >= course.checkpoint_seconds
+        config, now, done = self._config, time.monotonic(), self._done
+        by_rounds = config.checkpoint_rounds and done % config.checkpoint_rounds == 0
+        saves = by_rounds or now - self._saved >= config.checkpoint_seconds
         if saves:
-            self._leave(course.note, self.checkpoint(booster).to_bytes())
+            self._publish(config.checkpoint_key, self.checkpoint(booster).to_bytes())
             self._saved, self._saved_round = time.monotonic(), done
         if saves or now - self._reported >= _PROGRESS_SECONDS:
             self._reported = now
             progress = (done, histories.scores_at(self._history, -1), self._saved_round)
-            self._leave(course.progress_note, pickle.dumps(progress))
+            self._publish(config.progress_key, pickle.dumps(progress))
 
-    def _leave(self, name: str, note: bytes) -> None:
-        self._context.ask(RunStore.put_note, self._course.annotation.task, name, note)
+    def _publish(self, name: str, value: bytes) -> None:
+        self._context.ask(RunStore.put_note, self._config.annotation.task, name, value)
 
 
 def _on_any_worker(*flags: bool) -> list[bool]:
-    """Workers that stopped at different rounds would wait for each other for ever."""
+    """Combine flags over all workers, which would deadlock if they stopped at different rounds."""
     values = np.array(flags, "int32")
     if collective.is_distributed():
         values = collective.allreduce(values, collective.Op.MAX)
     return [bool(value) for value in values]
 
 
-def _check_on_card(booster: xgboost.Booster) -> None:
+def _check_on_gpu(booster: xgboost.Booster) -> None:
     """XGBoost falls back to the CPU with no more than a warning."""
     device = json.loads(booster.save_config())["learner"]["generic_param"]["device"]
     if not device.startswith("cuda"):
         raise HeteroError(
-            f"The GPU worker {get_worker().name} has a card, but its XGBoost cannot use it. "
+            f"The GPU worker {get_worker().name} has a GPU, but its XGBoost cannot use it. "
             "Install `xgboost` there in place of `xgboost-cpu`, and check the CUDA driver."
         )

@@ -1,11 +1,13 @@
-"""Unfinished models. A checkpoint is one XGBoost file, which carries our part as an attribute."""
+"""Checkpoints, and where they are kept. Each is one XGBoost file with an attribute of ours."""
 
 import json
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import xgboost
+from distributed import Future
 
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.models import history as histories
@@ -13,11 +15,15 @@ from prefect_hetero.models.boosters import load_booster
 from prefect_hetero.models.files import Folder
 from prefect_hetero.models.history import History
 from prefect_hetero.models.metadata import json_default
+from prefect_hetero.placement.context import PlacementContext
+from prefect_hetero.placement.pools import CPU_POOL
+from prefect_hetero.run_store.plugin import RunStore
+from prefect_hetero.training.xgboost.config import TrainConfig
 
 FORMAT_VERSION = 1
 _ATTRIBUTE = "prefect_hetero_checkpoint"
 _NAME = re.compile(r"round-(\d+)\.ubj")
-_KEPT = 2
+_FILES_KEPT = 2
 
 
 @dataclass(frozen=True)
@@ -58,7 +64,7 @@ class Checkpoint:
             self.booster.set_attr(**{_ATTRIBUTE: None})
 
     @classmethod
-    def from_bytes(cls, raw: bytes, most_rounds: int | None = None) -> "Checkpoint":
+    def from_bytes(cls, raw: bytes, max_rounds: int | None = None) -> "Checkpoint":
         booster = load_booster(raw)
         ours = json.loads(booster.attr(_ATTRIBUTE) or "")
         if ours["format_version"] > FORMAT_VERSION:
@@ -68,22 +74,87 @@ class Checkpoint:
             )
         booster.set_attr(**{_ATTRIBUTE: None})
         inherited, ended = ours["inherited"], ours["ended"]
-        if most_rounds is not None and booster.num_boosted_rounds() > inherited + most_rounds:
-            booster, ended = booster[: inherited + most_rounds], False
-        history = histories.from_json(ours["history"], most_rounds)
+        if max_rounds is not None and booster.num_boosted_rounds() > inherited + max_rounds:
+            booster, ended = booster[: inherited + max_rounds], False
+        history = histories.from_json(ours["history"], max_rounds)
         return cls(booster, history, ours["origin"], inherited, ours["device"], ended)
 
     def check_origin(self, origin: dict[str, Any], where: str) -> None:
-        now = json.loads(json.dumps(origin, default=json_default))
-        if changed := [part for part in now if now[part] != self.origin.get(part)]:
+        current = json.loads(json.dumps(origin, default=json_default))
+        if changed := [name for name in current if current[name] != self.origin.get(name)]:
             raise HeteroError(
                 f"The checkpoint in {where} was made from other {' and '.join(changed)}, so it "
                 "cannot be continued. Restore them, use another folder, or train without resuming."
             )
 
 
+class CheckpointManager:
+    """Keeps a training's checkpoints: always in the cluster, and in a folder if one is given.
+
+    The folder is reached through a CPU worker, so GPU workers need no credentials.
+    """
+
+    def __init__(
+        self, config: TrainConfig, folder: Folder | None, context: PlacementContext
+    ) -> None:
+        self._config, self._folder, self._context = config, folder, context
+        self._writing: Future[None] | None = None
+        self._written = 0
+
+    def discard_earlier(self) -> None:
+        """Remove another run's checkpoints. An earlier attempt of this task keeps its own."""
+        if self._folder and not self._in_cluster():
+            self._on_cpu(clear).result()
+
+    def latest(self) -> Checkpoint | None:
+        raw = self._in_cluster()
+        if not raw and self._folder:
+            raw = self._on_cpu(read_latest).result()
+        if not raw:
+            return None
+        checkpoint = Checkpoint.from_bytes(raw, self._config.rounds)
+        checkpoint.check_origin(self._config.origin, str(self._folder))
+        return checkpoint
+
+    def store(self, saved_round: int) -> None:
+        """Copy the cluster's checkpoint to the folder, unless the last copy is still under way."""
+        if (
+            self._folder
+            and saved_round > self._written
+            and (not self._writing or self._writing.done())
+        ):
+            self._write(self._in_cluster())
+
+    def finish(self, raw: bytes | None) -> None:
+        """Write the final checkpoint to the folder, and clear the cluster's."""
+        if self._folder:
+            self._write(raw)
+            self._wait()
+        for key in (self._config.checkpoint_key, self._config.progress_key):
+            self._context.ask(RunStore.put_note, self._context.annotation.task, key, b"")
+
+    def _write(self, raw: bytes | None) -> None:
+        self._wait()
+        if raw:
+            self._written = Checkpoint.from_bytes(raw).rounds
+            self._writing = self._on_cpu(write, raw, self._written)
+
+    def _wait(self) -> None:
+        if self._writing:
+            self._writing.result()
+
+    def _in_cluster(self) -> bytes | None:
+        return self._context.ask(
+            RunStore.get_note, self._context.annotation.task, self._config.checkpoint_key
+        )
+
+    def _on_cpu(self, function: Callable[..., Any], *args: Any) -> Future[Any]:
+        with self._context.using(CPU_POOL).entered():
+            return self._context.client.submit(function, self._folder, *args, pure=False)
+
+
 def read_latest(folder: Folder) -> bytes | None:
-    """Return the newest checkpoint that is whole."""
+    """Return the newest checkpoint that can be read."""
     names = _names(folder)
     for name in reversed(names):
         try:
@@ -100,7 +171,7 @@ def read_latest(folder: Folder) -> bytes | None:
 
 def write(folder: Folder, raw: bytes, rounds: int) -> None:
     folder.write({f"round-{rounds:06d}.ubj": raw})
-    folder.remove(_names(folder)[:-_KEPT])
+    folder.remove(_names(folder)[:-_FILES_KEPT])
 
 
 def clear(folder: Folder) -> None:

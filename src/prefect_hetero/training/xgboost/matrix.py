@@ -1,36 +1,76 @@
-"""Builds a training matrix on the GPU pool."""
+"""`make_dmatrix`, and the `DaskDMatrix` that presents a `Dataset` to XGBoost."""
 
-import math
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
+import numpy as np
+from distributed import Future
 from prefect import task
 from prefect.cache_policies import NO_CACHE
 from xgboost.dask import DaskDMatrix
 
 from prefect_hetero._compat.provenance import bookkeeping_columns
+from prefect_hetero._compat.xgboost_dask import PreparingDaskDMatrix
 from prefect_hetero.clusters.adaptive.policy import COLLECTIVE_TASK_NAME
 from prefect_hetero.data.backends import as_dask_frame
 from prefect_hetero.data.columns import dtypes_of, listed
-from prefect_hetero.dataset import assignment, capacity, packing, partitions
-from prefect_hetero.dataset.memory import memory_of
-from prefect_hetero.dataset.partitions import LABEL, Facts
-from prefect_hetero.dataset.pieces import HeteroDMatrix, Piece, bind, conformed
-from prefect_hetero.dataset.scatter import Feed
-from prefect_hetero.diagnostics.progress import ProgressReporter, log_notice, warn
+from prefect_hetero.data.devices import moved
+from prefect_hetero.dataset import disk
+from prefect_hetero.dataset.capacity import Tier
+from prefect_hetero.dataset.dataset import Dataset
+from prefect_hetero.dataset.partitions import FLOAT_ARRAYS, Partition
+from prefect_hetero.dataset.scatter import scatter, warn_if_imprecise
+from prefect_hetero.diagnostics.progress import log_notice, warn
 from prefect_hetero.errors import HeteroError
-from prefect_hetero.execution.cudf_frames import unconverted
 from prefect_hetero.models import categories
-from prefect_hetero.models.columns import Columns, choose_columns
+from prefect_hetero.models.columns import booster_names, choose_columns
 from prefect_hetero.models.metadata import ModelMetadata
 from prefect_hetero.placement.builtin import builtin
 from prefect_hetero.placement.context import require_context
-from prefect_hetero.placement.pinning import unpin
-from prefect_hetero.training.worker_group import Crew, muster, wait_for_pool
+from prefect_hetero.training.worker_group import WorkerGroup
 
-# A text feature with this many values, most of them in one row alone, names rows.
+# A text feature with more values than this, most of them in a single row, is probably an id.
 _MANY_CATEGORIES = 100
+
+
+class HeteroDMatrix(PreparingDaskDMatrix):
+    """A `DaskDMatrix` whose rows are a `Dataset` on the GPU workers."""
+
+    def __init__(self, dataset: Dataset) -> None:
+        # DaskDMatrix's own constructor would persist a frame on any workers that Dask chooses.
+        self.dataset = dataset
+        self.feature_names = booster_names(dataset.metadata.features)
+        self.feature_types = feature_types(dataset.metadata)
+        self.enable_categorical = bool(dataset.metadata.categories)
+        self.feature_weights, self.missing, self.is_quantile = None, np.nan, False
+        self.worker_map = defaultdict(list)
+        for ref in dataset.partitions:
+            self.worker_map[ref.worker].append(ref.future)
+
+    @property
+    def partition_order(self) -> Any:  # type: ignore[override]
+        raise HeteroError(
+            "This matrix's rows are no longer in the frame's order, so predictions made from it "
+            "could not be matched to them. Predict from the frame."
+        )
+
+    def prepare_partitions(self, futures: list[Future[Any]], worker: str) -> list[Future[Any]]:
+        check_in_memory(self.dataset, "xgboost.dask")
+        if self.dataset.tier is not Tier.STREAMED:
+            return futures
+        # `xgboost.dask` cannot stream, and would copy host rows several times over.
+        return [f.client.submit(_to_device, f, workers=[worker], pure=False) for f in futures]
+
+    def num_row(self) -> int:
+        return self.dataset.statistics.rows
+
+    def num_col(self) -> int:
+        return len(self.dataset.metadata.features)
+
+    def __repr__(self) -> str:
+        size = f"{self.num_row()} rows by {self.num_col()} features"
+        return f"<DaskDMatrix of {size}, on {len(self.worker_map)} worker(s)>"
 
 
 @task(name=COLLECTIVE_TASK_NAME, tags=["gpu"], cache_policy=NO_CACHE, persist_result=False)
@@ -47,7 +87,7 @@ def make_dmatrix(
     ref: DaskDMatrix | None = None,
     external_memory: bool | None = None,
 ) -> DaskDMatrix:
-    """Pack a dataframe into float32 on the CPU workers, and deal its rows over the GPU workers.
+    """Pack a dataframe into float32 on the CPU workers, and scatter it to the GPU workers.
 
     Args:
         frame: A Dask dataframe of pandas or cuDF partitions. A cuDF one is packed on its GPUs.
@@ -59,12 +99,12 @@ def make_dmatrix(
         group: For ranking, the column that names each row's query. The rows need not be sorted.
         base_margin: The column of raw scores that boosting starts from, or one for each class.
         ref: A matrix whose features and categories this one is to share. Only a validation set
-            for `xgboost.dask.train` needs it: `train_xgboost` sees to that itself.
+            for `xgboost.dask.train` needs it: `train_xgboost` does that itself.
         external_memory: Whether training keeps even the binned rows off the GPUs, which is
             slower. By default it does if they would not fit there. Ranking cannot.
     """
     context = require_context("make_dmatrix")
-    frame, maker = unpin(as_dask_frame(frame, "make_dmatrix"))
+    frame = as_dask_frame(frame, "make_dmatrix")
     dtypes, bookkeeping = dtypes_of(frame), bookkeeping_columns(frame)
     columns = choose_columns(
         dtypes, label, features, exclude, weight, group, base_margin, bookkeeping
@@ -75,106 +115,53 @@ def make_dmatrix(
         if external_memory:
             raise HeteroError("Ranking needs a worker's queries in memory. Drop external_memory.")
         external_memory = False
-    crew = muster(context, wait_for_pool(context, "make_dmatrix"))
-    packer = context.on_behalf_of(maker) if maker else context
-    memory = list(memory_of(crew, context).values())
-
-    with (
-        ProgressReporter(context, "Reading and packing", frame.npartitions) as meter,
-        _explaining_memory(),
-    ):
-        feed = Feed(unconverted(frame), columns, packer, whole=len(crew) == 1)
-        size = assignment.foresee(feed, memory, external_memory, context, meter)
-        choice = assignment.place(size, feed, memory, external_memory)
-        # A query's rows may be in any partition, so each worker must join all of its own.
-        count = assignment.part_count(size, memory, choice.on_disk) if group is None else 1
-        landed = assignment.deal(feed, math.ceil(feed.total / count), crew, choice, context, meter)
-        seen = context.client.gather(context.client.map(partitions.facts_of, landed, pure=False))
-
-    facts = Facts.of_all(seen)
-    recipe = _recipe(columns, dtypes, facts)
-    homes, pieces = context.client.who_has(landed), []
-    for part, each in zip(landed, seen, strict=True):
-        home = min(homes[part.key], default="", key=lambda at: at not in crew)
-        piece = Piece(part, home, each.rows, choice.tier)
-        if each.rows and each.levels != facts.levels:
-            piece = conformed(piece, list(range(len(recipe.features))), dict(facts.levels), context)
-        pieces += [piece] * bool(each.rows)
-    matrix = HeteroDMatrix(pieces, recipe, facts, external_memory)
+    workers = WorkerGroup.discover(context, "make_dmatrix", measure=True)
+    dataset = scatter(frame, columns, workers.memory, external_memory, context)
     if ref is not None:
-        matrix = bind(matrix, ref._recipe, context, "this frame", "`ref`")
-    _describe(matrix, crew)
-    return matrix
+        dataset = dataset.encoded_as(ref.dataset.metadata, context, "this frame", "`ref`")
+    _log_summary(dataset, workers)
+    return HeteroDMatrix(dataset)
 
 
-@contextmanager
-def _explaining_memory() -> Iterator[None]:
-    try:
-        yield
-    except (MemoryError, RuntimeError) as error:
-        if isinstance(error, HeteroError) or not capacity.is_out_of_memory(error):
-            raise
+def feature_types(metadata: ModelMetadata) -> list[str] | None:
+    """Return XGBoost's type of each feature, or None if all are numbers."""
+    types = ["c" if name in metadata.categories else "float" for name in metadata.features]
+    return types if metadata.categories else None
+
+
+def check_in_memory(dataset: Dataset, needed_by: str) -> None:
+    if dataset.tier is Tier.EXTERNAL:
         raise HeteroError(
-            f"Out of memory while the rows were packed and sent to the GPU workers: {error}. Use "
-            "smaller partitions or more workers. For a cuDF frame, RMM's maximum_pool_size must "
-            "leave room for a few partitions."
-        ) from error
-
-
-def _recipe(columns: Columns, dtypes: Mapping[Hashable, Any], facts: Facts) -> ModelMetadata:
-    if not facts.rows:
-        raise HeteroError(
-            "The data has no rows, so there is nothing to train on. Check the path, and any "
-            "filter before this step."
+            f"{needed_by} needs a matrix in memory, but this one is in external memory, as it is "
+            "too large or that was asked for. Use `train_xgboost` with tree_method=hist, or "
+            "add GPU workers."
         )
-    names = [str(name) for name in columns.features]
-    coded = {names[at]: list(levels) for at, levels in facts.levels.items() if at != LABEL}
-    for name, levels in coded.items():
-        categories.check_count(len(levels), name)
-    classes = list(facts.levels.get(LABEL, ()))
-    if len(classes) > packing.MOST_CLASSES:
-        raise HeteroError(
-            f"A label of text or categories may have {packing.MOST_CLASSES:,} classes, but "
-            f"{columns.label!r} has {len(classes):,}: {listed(classes)}. If those are meant as "
-            "numbers, convert the column first."
-        )
-    return ModelMetadata(
-        features=names,
-        label=str(columns.label),
-        types={str(name): str(dtypes[name]) for name in columns.features},
-        categories=coded,
-        classes=classes,
-        group="" if columns.group is None else str(columns.group),
-        base_margin=[str(name) for name in columns.base_margin],
-        rows=facts.rows,
-    )
 
 
-def _describe(matrix: HeteroDMatrix, crew: Crew) -> None:
-    recipe = matrix._recipe
-    if blurred := sorted(matrix._facts.blurred):
-        warn(
-            f"float32 cannot tell some whole numbers in {listed(blurred)} from their neighbours, "
-            "as they exceed 16,777,216. Subtract an offset, or leave out a column of ids."
-        )
-    for name, levels in [*recipe.categories.items(), (recipe.label, recipe.classes)]:
+def _to_device(partition: Partition) -> Partition:
+    partition = disk.load(partition)
+    names = [name for name in (*FLOAT_ARRAYS, "qid") if name in partition]
+    return partition | {name: moved(partition[name], True) for name in names}
+
+
+def _log_summary(dataset: Dataset, workers: WorkerGroup) -> None:
+    metadata, rows = dataset.metadata, dataset.statistics.rows
+    warn_if_imprecise(dataset.statistics)
+    for name, levels in [*metadata.categories.items(), (metadata.label, metadata.classes)]:
         if categories.is_mostly_numbers(tuple(levels)):
             warn(
                 f"The column {name!r} is text, so each of its {len(levels):,} values is a "
                 "category, though nearly all look like numbers. If they are, convert it first."
             )
-        elif len(levels) > max(_MANY_CATEGORIES, matrix.num_row() / 2):
+        elif len(levels) > max(_MANY_CATEGORIES, rows / 2):
             warn(
                 f"The column {name!r} has {len(levels):,} different values in "
-                f"{matrix.num_row():,} rows. If it is an id, leave it out with `exclude`."
+                f"{rows:,} rows. If it is an id, leave it out with `exclude`."
             )
-    if recipe.categories:
-        log_notice(f"The categorical features are {listed(recipe.categories)}.", once=True)
-    rows = {
-        worker.name: sum(piece.rows for piece in matrix._pieces if piece.home == address)
-        for address, (worker, _) in crew.items()
-    }
-    spread = ", ".join(f"{count:,} on {name}" for name, count in rows.items())
-    log_notice(
-        f"The matrix has {matrix.num_row():,} rows by {matrix.num_col()} features: {spread}."
+    if metadata.categories:
+        log_notice(f"The categorical features are {listed(metadata.categories)}.", once=True)
+    counts = ", ".join(
+        f"{sum(ref.rows for ref in dataset.partitions if ref.worker == address):,} on {worker.name}"
+        for address, worker in workers.workers.items()
     )
+    log_notice(f"The matrix has {rows:,} rows by {len(metadata.features)} features: {counts}.")

@@ -1,7 +1,6 @@
 """Checks XGBoost's parameters before any data moves, and fills in the objective."""
 
 import json
-import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -9,12 +8,13 @@ import numpy as np
 import xgboost
 
 from prefect_hetero.data.columns import listed
-from prefect_hetero.dataset.partitions import Facts
+from prefect_hetero.dataset.partitions import Statistics
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.models.metadata import ModelMetadata
+from prefect_hetero.training.xgboost.failures import first_line
 from prefect_hetero.utils.text import did_you_mean
 
-_INSTEAD = {
+_TASK_ARGUMENTS = {
     "n_estimators": "rounds",
     "num_boost_round": "rounds",
     "num_round": "rounds",
@@ -24,7 +24,7 @@ _INSTEAD = {
     "maximize": "maximize",
 }
 # A label of 0, 1, 2, ... with more values than this is more likely a count than a class.
-_MOST_INFERRED_CLASSES = 20
+_MAX_INFERRED_CLASSES = 20
 # What XGBoost accepts, though the configuration that it reports may not show it.
 _ALSO_KNOWN = {
     *("eval_metric", "verbosity", "use_rmm", "use_cuda_async_pool", "silent"),
@@ -34,9 +34,10 @@ _ALSO_KNOWN = {
 
 def check_parameters(params: Mapping[str, Any]) -> None:
     """Raise for a name that XGBoost would only warn about, or a value that it would refuse."""
-    for name in params.keys() & _INSTEAD.keys():
+    for name in params.keys() & _TASK_ARGUMENTS.keys():
         raise HeteroError(
-            f"{name!r} is not a parameter of XGBoost's booster. Give it as `{_INSTEAD[name]}`."
+            f"{name!r} is not a parameter of XGBoost's booster. "
+            f"Give it as `{_TASK_ARGUMENTS[name]}`."
         )
     for name, argument in (("objective", "objective"), ("eval_metric", "metric")):
         if callable(params.get(name)):
@@ -80,87 +81,84 @@ def outputs_of(params: Mapping[str, Any]) -> int:
 
 
 def with_objective(
-    params: Mapping[str, Any], recipe: ModelMetadata, facts: Facts, custom: bool = False
+    params: Mapping[str, Any], metadata: ModelMetadata, statistics: Statistics, custom: bool = False
 ) -> tuple[dict[str, Any], str | None]:
-    """Complete the parameters from the label's values. Also say what was inferred, and why.
+    """Complete the parameters from the label's values. Also return a note of what was inferred.
 
     With a `custom` objective, numbers are not taken for classes: predictions stay raw scores.
 
-    >>> with_objective({}, ModelMetadata(classes=["a", "b", "c"]), Facts())[0]
+    >>> with_objective({}, ModelMetadata(classes=["a", "b", "c"]), Statistics())[0]
     {'objective': 'multi:softprob', 'num_class': 3}
     """
     params, note = dict(params), None
-    labels = frozenset(range(len(recipe.classes))) if recipe.classes else facts.labels
-    if "objective" not in params and (not custom or recipe.classes or "num_class" in params):
-        params["objective"], reason = _infer(params, recipe, labels)
+    labels = frozenset(range(len(metadata.classes))) if metadata.classes else statistics.labels
+    if "objective" not in params and (not custom or metadata.classes or "num_class" in params):
+        params["objective"], reason = _infer(params, metadata, labels)
         note = f"No objective was given. Using {params['objective']}, as {reason}."
     if str(params.get("objective")).startswith("multi:") and "num_class" not in params:
         if not labels:
             raise HeteroError(
                 f"{params['objective']} needs a label of 0, 1, 2 and so on, or of text, but "
-                f"{recipe.label!r} holds other numbers, from {facts.least:g} to {facts.most:g}. "
+                f"{metadata.label!r} holds other numbers, from {statistics.min_label:g} to "
+                f"{statistics.max_label:g}. "
                 "If those are classes, convert the column with `astype('category')`."
             )
         params["num_class"] = max(max(labels) + 1, 2)
     return params, note
 
 
-def check_fit(params: Mapping[str, Any], recipe: ModelMetadata, facts: Facts, which: str) -> None:
+def check_fit(
+    params: Mapping[str, Any], metadata: ModelMetadata, statistics: Statistics, set_name: str
+) -> None:
     """Raise if a set's label, group or base margin does not suit the objective."""
-    objective, label = str(params.get("objective")), f"the label {recipe.label!r} of {which}"
+    objective, label = str(params.get("objective")), f"the label {metadata.label!r} of {set_name}"
     is_multi, is_binary = objective.startswith("multi:"), objective.startswith("binary:")
     count = int(params["num_class"]) if is_multi else 2
-    if objective.startswith("rank:") and not recipe.group:
+    if objective.startswith("rank:") and not metadata.group:
         raise HeteroError(
             f"{objective} needs to know each row's query. Give its column to `make_dmatrix` as "
-            f"`group`, for {which}."
+            f"`group`, for {set_name}."
         )
-    if recipe.classes:
-        if not (is_multi or is_binary) or len(recipe.classes) != count:
-            fitting = "binary:logistic" if len(recipe.classes) == 2 else "multi:softprob"
+    if metadata.classes:
+        if not (is_multi or is_binary) or len(metadata.classes) != count:
+            fitting = "binary:logistic" if len(metadata.classes) == 2 else "multi:softprob"
             raise HeteroError(
                 f"{objective}{f' with num_class={count}' * is_multi} does not suit {label}, which "
-                f"has {len(recipe.classes)} classes: {listed(recipe.classes)}. Use {fitting} and "
-                "leave num_class out, or turn the label into numbers."
+                f"has {len(metadata.classes)} classes: {listed(metadata.classes)}. "
+                f"Use {fitting} and leave num_class out, or turn the label into numbers."
             )
     elif (is_multi or is_binary) and (
-        facts.least < 0 or facts.most > count - 1 or (is_multi and not facts.whole)
+        statistics.min_label < 0
+        or statistics.max_label > count - 1
+        or (is_multi and not statistics.integer_labels)
     ):
         raise HeteroError(
             f"{objective} needs {'whole ' * is_multi}labels from 0 to {count - 1}, but {label} "
-            f"runs from {facts.least:g} to {facts.most:g}. If those are classes, convert the "
-            "column with `astype('category')`."
+            f"runs from {statistics.min_label:g} to {statistics.max_label:g}. If those are "
+            "classes, convert the column with `astype('category')`."
         )
-    if is_multi and recipe.base_margin and len(recipe.base_margin) != count:
+    if is_multi and metadata.base_margin and len(metadata.base_margin) != count:
         raise HeteroError(
-            f"{objective} needs a base margin for each of its {count} classes, but {which} has "
-            f"{len(recipe.base_margin)}. Give `base_margin` a list of columns."
+            f"{objective} needs a base margin for each of its {count} classes, but {set_name} has "
+            f"{len(metadata.base_margin)}. Give `base_margin` a list of columns."
         )
 
 
 def _infer(
-    params: Mapping[str, Any], recipe: ModelMetadata, labels: frozenset[int] | None
+    params: Mapping[str, Any], metadata: ModelMetadata, labels: frozenset[int] | None
 ) -> tuple[str, str]:
     if "num_class" in params:
         return "multi:softprob", "num_class is given"
-    if recipe.classes:
-        objective = "binary:logistic" if len(recipe.classes) <= 2 else "multi:softprob"
-        return objective, f"the label has the classes {listed(recipe.classes)}"
-    if recipe.group:
+    if metadata.classes:
+        objective = "binary:logistic" if len(metadata.classes) <= 2 else "multi:softprob"
+        return objective, f"the label has the classes {listed(metadata.classes)}"
+    if metadata.group:
         return "rank:ndcg", "the rows are grouped into queries"
     if labels and labels <= {0, 1}:
         return "binary:logistic", "the label holds only 0 and 1"
-    if labels and labels == set(range(len(labels))) and len(labels) <= _MOST_INFERRED_CLASSES:
+    if labels and labels == set(range(len(labels))) and len(labels) <= _MAX_INFERRED_CLASSES:
         return "multi:softprob", f"the label holds only 0 to {max(labels)}"
     return "reg:squarederror", "the label is not a small set of classes 0, 1, ..."
-
-
-def first_line(error: BaseException) -> str:
-    """Return XGBoost's message, without its clock, source position and C++ stack."""
-    message = str(error).partition("Stack trace:")[0].strip()
-    lines = re.sub(r"\[[\d:]+\] \S+:\d+: *|(- )?\[\S+:\d+\|[\d:]+\]: *", "", message).splitlines()
-    lines = [line.strip() for line in lines if line.strip()]
-    return " ".join(line for line in lines[:2] if "candidate" not in line)
 
 
 def _setting_names(config: Any) -> Iterator[str]:

@@ -9,29 +9,30 @@ from typing import Any
 
 import xgboost
 from dask.base import tokenize
+from dask.typing import Key
 from prefect import task
 from prefect.cache_policies import NO_CACHE
 from xgboost.callback import TrainingCallback
 from xgboost.dask import DaskDMatrix
 
-from prefect_hetero.dataset import disk, partitions
-from prefect_hetero.dataset.pieces import HeteroDMatrix, bind
+from prefect_hetero.data.columns import listed
+from prefect_hetero.dataset.dataset import Dataset
 from prefect_hetero.diagnostics.progress import ProgressReporter, log_notice, warn
 from prefect_hetero.errors import HeteroError
-from prefect_hetero.models import boosters
+from prefect_hetero.models import boosters, categories
 from prefect_hetero.models import history as histories
+from prefect_hetero.models.columns import booster_names
 from prefect_hetero.models.files import Folder
-from prefect_hetero.models.metadata import ENCODING
+from prefect_hetero.models.metadata import ENCODING, ModelMetadata
 from prefect_hetero.models.model import Model, as_model, internals_of
 from prefect_hetero.placement.builtin import builtin
 from prefect_hetero.placement.context import PlacementContext, require_context
-from prefect_hetero.training.worker_group import leased, muster, own_worker
-from prefect_hetero.training.xgboost.checkpoint_manager import Keeper
-from prefect_hetero.training.xgboost.checkpoints import Checkpoint
-from prefect_hetero.training.xgboost.collective import train_together
-from prefect_hetero.training.xgboost.config import Course
-from prefect_hetero.training.xgboost.continuation import continued
-from prefect_hetero.training.xgboost.hooks import Hooks
+from prefect_hetero.training.worker_group import WorkerGroup, lease_workers
+from prefect_hetero.training.xgboost.attempt import run_attempt
+from prefect_hetero.training.xgboost.checkpoints import Checkpoint, CheckpointManager
+from prefect_hetero.training.xgboost.config import Hooks, TrainConfig
+from prefect_hetero.training.xgboost.failures import WorkerLost
+from prefect_hetero.training.xgboost.matrix import HeteroDMatrix, check_in_memory, feature_types
 from prefect_hetero.training.xgboost.parameters import (
     check_fit,
     check_parameters,
@@ -39,10 +40,9 @@ from prefect_hetero.training.xgboost.parameters import (
     with_objective,
 )
 from prefect_hetero.training.xgboost.rank import is_binned
-from prefect_hetero.training.xgboost.supervision import WorkerLost
 
 _ATTEMPTS = 4
-# These say how a model is computed, not what it is, so a checkpoint may go on without them.
+# These say how a model is computed, not what it is, so they may differ when training resumes.
 _MACHINE_PARAMETERS = ("device", "nthread", "n_jobs", "verbosity")
 
 
@@ -68,7 +68,7 @@ def train_xgboost(
     callbacks: Sequence[TrainingCallback] = (),
     model: Model | xgboost.Booster | str | os.PathLike[str] | None = None,
 ) -> Model:
-    """Train on the GPU workers, going on from the last checkpoint if one of them is lost.
+    """Train on the GPU workers, resuming from the last checkpoint if one of them is lost.
 
     Args:
         matrix: The rows to train on, from `make_dmatrix`.
@@ -77,13 +77,13 @@ def train_xgboost(
         evals: Matrices to score after each round, by name. By default, the training rows.
         early_stopping_rounds: Stop once the last metric of the last of `evals` has gone this many
             rounds without improving.
-        checkpoint: A folder or URL for checkpoints, which a later run can go on from.
+        checkpoint: A folder or URL for checkpoints, which a later run can resume from.
         storage: The Block with the credentials for `checkpoint` and `model`.
-        resume: Whether to go on from the checkpoints in the folder, or to replace them.
+        resume: Whether to resume from the checkpoints in the folder, or to replace them.
         checkpoint_seconds: The time between checkpoints.
         checkpoint_rounds: Make one every so many rounds as well.
         workers: The most GPU workers to take. By default all.
-        min_workers: The fewest GPU workers to start, or go on, with.
+        min_workers: The fewest GPU workers to start or to resume with.
         objective: A function of raw scores and a DMatrix that gives gradients and hessians.
         metric: A function of predictions and a DMatrix that gives a name and a value. The
             workers' values are averaged by their rows.
@@ -108,37 +108,39 @@ def train_xgboost(
     if not isinstance(params or {}, Mapping):
         raise HeteroError(f"`params` must be a dict, but is a {type(params).__name__}.")
     hooks = Hooks(objective, metric, callbacks or ())
-    matrices, sets = _gather_matrices(matrix, evals or {"train": matrix})
+    datasets, sets = _distinct_datasets(matrix, evals or {"train": matrix})
+    # Taken before any re-encoding, which gives the partitions new keys in each attempt.
+    keys = sorted(future.key for future in datasets[0].futures)
     base, inherited = None, {}
     if model is not None:
-        base, inherited, matrices[0] = _inherit(model, storage, matrices[0], context)
-    train = matrices[0]
+        base, inherited, datasets[0] = _inherit(model, storage, datasets[0], context)
+    train = datasets[0]
     chosen, inferred = with_objective(
-        inherited | dict(params or {}), train._recipe, train._facts, custom=objective is not None
+        inherited | dict(params or {}), train.metadata, train.statistics, objective is not None
     )
     check_parameters(chosen)
-    matrices = _line_up(matrices, sets, chosen, context)
+    datasets = _align_sets(datasets, sets, chosen, context)
     if not is_binned(chosen):
-        for each in matrices:
-            each.check_in_memory("This booster or tree method")
+        for each in datasets:
+            check_in_memory(each, "This booster or tree method")
     if inferred:
         log_notice(inferred)
 
     folder = None if checkpoint is None else Folder(checkpoint, storage)
-    encoding = repr([getattr(train._recipe, name) for name in ENCODING if name != "label"])
+    encoding = repr([getattr(train.metadata, name) for name in ENCODING if name != "label"])
     origin = {
-        "data": [sets, [_fingerprint(each, context) for each in matrices] if folder else None],
+        "data": [sets, [each.fingerprint(context) for each in datasets] if folder else None],
         "features": _digest(encoding.encode()),
         "parameters": {k: v for k, v in chosen.items() if k not in _MACHINE_PARAMETERS},
         "code": hooks.fingerprint(),
         "starting model": base and _digest(base.save_raw("ubj")),
     }
     first = base and Checkpoint(base, {}, origin, inherited=base.num_boosted_rounds())
-    course = Course(
+    config = TrainConfig(
         params=chosen,
         rounds=rounds,
-        feature_names=list(train.feature_names or ()),
-        feature_types=list(train.feature_types or ()) or None,
+        feature_names=booster_names(train.metadata.features),
+        feature_types=feature_types(train.metadata),
         sets=sets,
         early_stopping_rounds=early_stopping_rounds,
         maximize=maximize,
@@ -146,118 +148,128 @@ def train_xgboost(
         checkpoint_rounds=checkpoint_rounds,
         origin=origin,
         annotation=context.annotation,
-        # The given matrix's keys: those of a recoded one are new in each attempt.
-        note=tokenize(
-            sorted(f.key for fs in matrix.worker_map.values() for f in fs), origin, rounds
-        ),
+        checkpoint_key=tokenize(keys, origin, rounds),
         hooks=hooks.pickled(),
         start=first.to_bytes() if first else None,
-        # Inherited trees split between this matrix's bins, so binned rows would blur their scores.
-        bins_validation=is_binned(chosen) and not (first and first.inherited),
+        # Inherited trees split between this matrix's bins, so binned rows would get inexact scores.
+        bin_validation_sets=is_binned(chosen) and not (first and first.inherited),
     )
-    keeper = Keeper(course, folder, context)
+    checkpoints = CheckpointManager(config, folder, context)
     if not resume:
-        keeper.discard_earlier()
-    final = _train(course, matrices, keeper, workers, min_workers, context)
+        checkpoints.discard_earlier()
+    final = _train_with_recovery(config, datasets, checkpoints, workers, min_workers, context)
 
     if early_stopping_rounds:
         best, score = histories.best_round(final.history, maximize)
         final.booster.set_attr(best_iteration=str(final.inherited + best), best_score=str(score))
-    recipe = replace(train._recipe, parameters=chosen, device=final.device)
-    boosters.store_encoding(final.booster, recipe)
-    return Model(final.booster, final.history, recipe)
+    metadata = replace(train.metadata, parameters=chosen, device=final.device)
+    boosters.store_encoding(final.booster, metadata)
+    return Model(final.booster, final.history, metadata)
 
 
 def _inherit(
-    given: Any, storage: Any, train: HeteroDMatrix, context: PlacementContext
-) -> tuple[xgboost.Booster, dict[str, Any], HeteroDMatrix]:
-    """Return the booster to go on from, its parameters, and the matrix in its encoding."""
-    model = as_model(given, storage, "train_xgboost")
-    if not isinstance(internals_of(model).engine, boosters.XGBoostEngine):
-        raise HeteroError(
-            f"XGBoost cannot add rounds to a {internals_of(model).engine.kind} model."
-        )
-    recipe = continued(internals_of(model).metadata, train._recipe)
-    train = bind(train, recipe, context, "the training set", "the model")
-    booster = boosters.without_categories(internals_of(model).engine.best())
-    booster.feature_names = train.feature_names
-    params = {
-        k: v
-        for k, v in internals_of(model).metadata.parameters.items()
-        if k not in _MACHINE_PARAMETERS
-    }
+    given: Model | xgboost.Booster | str | os.PathLike[str],
+    storage: Any,
+    train: Dataset,
+    context: PlacementContext,
+) -> tuple[xgboost.Booster, dict[str, Any], Dataset]:
+    """Return the booster to add rounds to, its parameters, and the dataset in its encoding."""
+    model = internals_of(as_model(given, storage, "train_xgboost"))
+    if not isinstance(model.engine, boosters.XGBoostEngine):
+        raise HeteroError(f"XGBoost cannot add rounds to a {model.engine.kind} model.")
+    encoding = continued_encoding(model.metadata, train.metadata)
+    train = train.encoded_as(encoding, context, "the training set", "the model")
+    booster = boosters.without_categories(model.engine.best())
+    booster.feature_names = booster_names(train.metadata.features)
+    params = {k: v for k, v in model.metadata.parameters.items() if k not in _MACHINE_PARAMETERS}
     # The booster has its own starting score, which a parameter would overwrite.
     params.pop("base_score", None)
     return booster, params, train
 
 
-def _line_up(
-    matrices: list[HeteroDMatrix],
-    sets: dict[str, int],
-    params: dict[str, Any],
-    context: PlacementContext,
-) -> list[HeteroDMatrix]:
-    """Check that each matrix suits the objective, and code the others as the training one is."""
-    train, recipe = matrices[0], matrices[0]._recipe
-    if len(recipe.classes) == 1:
+def continued_encoding(model: ModelMetadata, data: ModelMetadata) -> ModelMetadata:
+    """Return the encoding for more rounds: the model's, with new categories after its own.
+
+    >>> old, new = (ModelMetadata(["c"], categories={"c": list(text)}) for text in ("bd", "ab"))
+    >>> continued_encoding(old, new).categories
+    {'c': ['b', 'd', 'a']}
+    """
+    features = model.features
+    if model.by_position and len(features) == len(data.features):
+        features = data.features
+    if added := [name for name in data.features if name not in features]:
         raise HeteroError(
-            f"The label {recipe.label!r} is {recipe.classes[0]!r} in every row, so there is "
+            f"A model continues with the features that it has, {listed(features)}, but the matrix "
+            f"also has {listed(added)}. Give `features=model.features` to `make_dmatrix`."
+        )
+    if len(model.base_margin) != len(data.base_margin) and model.base_margin:
+        raise HeteroError(
+            f"The model was trained from the base margin {listed(model.base_margin)}, so more "
+            "rounds need it too. Give `base_margin` to `make_dmatrix`."
+        )
+    coded = {
+        name: levels + categories.absent(data.categories.get(name, []), levels)
+        for name, levels in model.categories.items()
+    }
+    return replace(data, features=features, categories=coded, classes=model.classes)
+
+
+def _align_sets(
+    datasets: list[Dataset], sets: dict[str, int], params: dict[str, Any], context: PlacementContext
+) -> list[Dataset]:
+    """Check that each dataset suits the objective, and encode the others as the training set."""
+    train, metadata = datasets[0], datasets[0].metadata
+    if len(metadata.classes) == 1:
+        raise HeteroError(
+            f"The label {metadata.label!r} is {metadata.classes[0]!r} in every row, so there is "
             "nothing to learn. Check the column, and any filter before this step."
         )
-    check_fit(params, recipe, train._facts, "the training set")
-    names, lined_up = {index: name for name, index in sets.items()}, [train]
-    for index, other in enumerate(matrices[1:], 1):
-        which = f"the set {names[index]!r}"
+    check_fit(params, metadata, train.statistics, "the training set")
+    names, aligned = {index: name for name, index in sets.items()}, [train]
+    for index, other in enumerate(datasets[1:], 1):
+        set_name = f"the set {names[index]!r}"
         for argument in ("group", "base_margin"):
-            if bool(getattr(recipe, argument)) != bool(getattr(other._recipe, argument)):
+            if bool(getattr(metadata, argument)) != bool(getattr(other.metadata, argument)):
                 raise HeteroError(
-                    f"Only one of the training set and {which} was made with `{argument}`. "
+                    f"Only one of the training set and {set_name} was made with `{argument}`. "
                     "Give it to both."
                 )
-        lined_up.append(other := bind(other, recipe, context, which, "the training set"))
-        check_fit(params, other._recipe, other._facts, which)
-    return lined_up
+        aligned.append(other := other.encoded_as(metadata, context, set_name, "the training set"))
+        check_fit(params, other.metadata, other.statistics, set_name)
+    return aligned
 
 
-def _train(
-    course: Course,
-    matrices: list[HeteroDMatrix],
-    keeper: Keeper,
-    most: int | None,
-    least: int,
+def _train_with_recovery(
+    config: TrainConfig,
+    datasets: list[Dataset],
+    checkpoints: CheckpointManager,
+    max_workers: int | None,
+    min_workers: int,
     context: PlacementContext,
 ) -> Checkpoint:
-    """Return the finished training."""
+    """Return the final checkpoint. If a worker is lost, resume from the latest one."""
     attempt = 0
     while True:
         attempt += 1
-        if start := keeper.latest():
+        if start := checkpoints.latest():
             log_notice(f"Training resumes from the checkpoint at round {start.rounds}.")
-            patience = course.early_stopping_rounds
-            stalled = histories.has_stalled(start.history, patience, course.maximize)
-            if stalled or start.ended or start.rounds == course.rounds:
-                keeper.finish(None)
+            patience = config.early_stopping_rounds
+            stalled = histories.has_stalled(start.history, patience, config.maximize)
+            if stalled or start.ended or start.rounds == config.rounds:
+                checkpoints.finish(None)
                 return start
         try:
             with (
-                leased(context, most, least, own_worker(context)) as workers,
-                ProgressReporter(context, "Training", course.rounds, is_training=True) as meter,
+                lease_workers(context, max_workers, min_workers) as workers,
+                ProgressReporter(context, "Training", config.rounds, is_training=True) as progress,
             ):
-                crew = muster(context, workers)
-                device = choose_device(course.params, any(card for _, card in crew.values()))
-
-                def on_progress(
-                    done: int, scores: str, saved: int, meter: ProgressReporter = meter
-                ) -> None:
-                    meter.update(done, scores)
-                    keeper.store(saved)
-
-                this = replace(
-                    course,
-                    params=course.params | {"device": device},
-                    start=start.to_bytes() if start else course.start,
+                group = WorkerGroup.discover(context, "training", workers)
+                current = replace(
+                    config,
+                    params=config.params | {"device": choose_device(config.params, group.has_gpus)},
+                    start=start.to_bytes() if start else config.start,
                 )
-                raw = train_together(this, matrices, crew, context, on_progress)
+                raw = run_attempt(current, datasets, group, progress, checkpoints)
         except WorkerLost as lost:
             if attempt == _ATTEMPTS:
                 raise HeteroError(
@@ -266,7 +278,7 @@ def _train(
                 ) from None
             warn(f"{lost} Training resumes on the workers that are there (attempt {attempt + 1}).")
         else:
-            keeper.finish(raw)
+            checkpoints.finish(raw)
             return Checkpoint.from_bytes(raw)
 
 
@@ -277,11 +289,11 @@ def _check_counts(**counts: int | None) -> None:
             raise HeteroError(f"{name} must be a whole number of at least 1, not {count!r}.")
 
 
-def _gather_matrices(matrix: Any, evals: Any) -> tuple[list[HeteroDMatrix], dict[str, int]]:
-    """List the distinct matrices, the training one first, and say which each set is."""
+def _distinct_datasets(matrix: object, evals: object) -> tuple[list[Dataset], dict[str, int]]:
+    """Return the distinct datasets, with the training set first, and the index of each set."""
     if not isinstance(evals, Mapping):
         raise HeteroError('`evals` must map names to matrices, as in {"valid": matrix}.')
-    distinct: dict[Any, HeteroDMatrix] = {}
+    distinct: dict[Key, Dataset] = {}
     indexes = []
     for each in [matrix, *evals.values()]:
         if not isinstance(each, HeteroDMatrix):
@@ -289,21 +301,10 @@ def _gather_matrices(matrix: Any, evals: Any) -> tuple[list[HeteroDMatrix], dict
                 f"train_xgboost needs matrices from `make_dmatrix`, but was given a "
                 f"{type(each).__name__}. Pass the frame through `make_dmatrix` first."
             )
-        distinct.setdefault(key := each._pieces[0].future.key, each)
+        distinct.setdefault(key := each.dataset.futures[0].key, each.dataset)
         indexes.append(list(distinct).index(key))
     return list(distinct.values()), dict(zip(map(str, evals), indexes[1:], strict=True))
 
 
 def _digest(raw: bytes | bytearray) -> str:
     return hashlib.sha256(raw).hexdigest()[:16]
-
-
-def _fingerprint(matrix: HeteroDMatrix, context: PlacementContext) -> str:
-    sums = context.client.map(_fingerprint_part, [p.future for p in matrix._pieces], pure=False)
-    return f"{matrix.num_row()}:{sum(context.client.gather(sums)) % 2**64:016x}"
-
-
-def _fingerprint_part(part: partitions.Part) -> int:
-    checksum = partitions.fingerprint(disk.loaded(part))
-    disk.put_down(part)
-    return checksum

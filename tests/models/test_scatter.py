@@ -1,4 +1,4 @@
-"""The way of rows from the files to the GPU workers: Arrow, shared memory and back-pressure."""
+"""How rows get from files to the GPU workers: Arrow, shared memory and back-pressure."""
 
 import mmap
 import os
@@ -23,7 +23,7 @@ from prefect_hetero import HeteroError, make_dmatrix, read_data, train_xgboost
 from prefect_hetero.data.columns import dtypes_of
 from prefect_hetero.data.loading import without_pandas
 from prefect_hetero.dataset import disk, packing, partitions, transfer
-from prefect_hetero.dataset.scatter import separate
+from prefect_hetero.dataset.pipeline import independent_graphs
 from prefect_hetero.models.columns import choose_columns
 from prefect_hetero.placement.annotation import PlacementAnnotation
 from prefect_hetero.placement.pinning import pin
@@ -59,7 +59,7 @@ def test_rows_packed_from_arrow_are_those_packed_from_pandas(sizes, data):
         direct, rows = without_pandas(frame, columns.all)
         ours, theirs = (packing.pack(first_partition(each), columns) for each in (direct, frame))
     assert rows == sum(sizes)
-    assert ours["facts"] == theirs["facts"]
+    assert ours["statistics"] == theirs["statistics"]
     np.testing.assert_array_equal(ours["data"], theirs["data"])
     np.testing.assert_array_equal(ours["label"], theirs["label"])
 
@@ -90,20 +90,20 @@ def numbered(index, rows=10, folder=None):
     return pd.DataFrame(x).add_prefix("x").assign(y=x[:, 0] > 1)
 
 
-def test_partitions_are_fed_apart_only_if_they_share_no_step():
+def test_partitions_are_submitted_separately_only_if_they_share_no_task():
     frame = dd.from_map(numbered, range(4))
-    assert [key[1] for key, _ in separate((frame * 2).optimize())] == [0, 1, 2, 3]
-    for entangled in (
+    assert [key[1] for key, _ in independent_graphs((frame * 2).optimize())] == [0, 1, 2, 3]
+    for dependent in (
         frame.shuffle("x0", shuffle_method="tasks"),
         frame.repartition(npartitions=8),
     ):
-        assert separate(entangled.optimize()) == []
+        assert independent_graphs(dependent.optimize()) == []
 
     hosts = [
         pin(dd.from_map(numbered, own), PlacementAnnotation("run", "task", {f"host-{own[0]}": 0}))
         for own in (range(3), range(3, 5))
     ]
-    assert [key[1] for key, _ in separate(dd.concat(hosts).optimize())] == [0, 3, 1, 4, 2]
+    assert [key[1] for key, _ in independent_graphs(dd.concat(hosts).optimize())] == [0, 3, 1, 4, 2]
 
 
 def test_reading_waits_for_busy_gpu_workers(cluster, tmp_path):
@@ -114,7 +114,7 @@ def test_reading_waits_for_busy_gpu_workers(cluster, tmp_path):
 
     def is_stalled(dask_scheduler):
         going = [t for t in dask_scheduler.tasks.values() if t.state in ("waiting", "processing")]
-        return {ts.prefix.name for ts in going} == {"wait", "land"}
+        return {ts.prefix.name for ts in going} == {"wait", "scatter"}
 
     def free_them_once_stalled():
         try:
@@ -129,19 +129,19 @@ def test_reading_waits_for_busy_gpu_workers(cluster, tmp_path):
         frame = dd.from_map(numbered, range(40), folder=str(tmp_path), meta=meta)
         return make_dmatrix(frame, label="y").num_row()
 
-    watcher = threading.Thread(target=free_them_once_stalled)
-    watcher.start()
+    thread = threading.Thread(target=free_them_once_stalled)
+    thread.start()
     rows = run()
-    watcher.join()
+    thread.join()
     client.gather(busy)
     gate.clear()
-    # A part is a quarter of these. One waits to land, and the next is read meanwhile.
+    # They are scattered a quarter at a time. One quarter waits, and the next is read meanwhile.
     assert 10 <= read[0] <= 20
     assert rows == 400
 
 
-def open_blocks():
-    """Return a function that lists a process's shared blocks. Workers cannot import the tests."""
+def shared_memory_files():
+    """Return a function that lists shared memory files. Workers cannot import the tests."""
 
     def look():
         links = []
@@ -153,43 +153,45 @@ def open_blocks():
     return look
 
 
-def test_blocks_cross_by_shared_memory_or_else_by_the_socket(start_cluster):
+def test_partitions_go_through_shared_memory_or_else_through_the_socket(start_cluster):
     cluster = start_cluster(cpu=2, gpu=0)
     client, (sender, receiver) = cluster.client, sorted(cluster.workers())
 
-    def block(seed):
+    def make_partition(seed):
         rows = np.random.default_rng(seed).random((2**18, 4), "float32")
-        return transfer.as_block({"data": rows, "label": rows[:, 0].copy()})
+        return transfer.shareable({"data": rows, "label": rows[:, 0].copy()})
 
-    def seen(part):
-        return part["data"].tobytes(), part["label"].tobytes(), len(look())
+    def seen(partition):
+        return partition["data"].tobytes(), partition["label"].tobytes(), len(look())
 
-    def crossed(seed):
-        made = client.submit(block, seed, workers=[sender])
+    def used_shared_memory(seed):
+        made = client.submit(make_partition, seed, workers=[sender])
         *contents, shared = client.submit(seen, made, workers=[receiver]).result(60)
-        assert contents == [array.tobytes() for array in block(seed).values()]
+        assert contents == [array.tobytes() for array in make_partition(seed).values()]
         return bool(shared)
 
     def refuse():
-        def borrow(*_):
+        def map_shared(*_):
             raise PermissionError
 
-        transfer._borrow = borrow
+        transfer._map_shared = map_shared
 
-    look = open_blocks()
-    assert crossed(0)
+    look = shared_memory_files()
+    assert used_shared_memory(0)
     wait_until(lambda: not any(client.run(look).values()), "the memory to be given back")
     client.run(refuse, workers=[receiver])
-    assert not crossed(1)
-    assert not crossed(2)
+    assert not used_shared_memory(1)
+    assert not used_shared_memory(2)
     assert cluster.log(cluster.workers()[receiver]).count("stream died") == 1
 
 
-def test_a_stand_in_keeps_large_parts_in_files_that_any_training_can_read(cluster):
+def test_a_cpu_fallback_keeps_large_partitions_in_files_that_any_training_can_read(cluster):
     @task(tags=["gpu"])
     def look_and_train(matrix):
         client, held = get_client(), [f for fs in matrix.worker_map.values() for f in fs]
-        kinds = client.gather(client.map(lambda part: type(part["data"].base).__name__, held))
+        kinds = client.gather(
+            client.map(lambda partition: type(partition["data"].base).__name__, held)
+        )
         sets = {"evals": [(matrix, "train")], "verbose_eval": False}
         return set(kinds), xgboost.dask.train(client, params, matrix, 1, **sets)["history"]
 
@@ -205,14 +207,14 @@ def test_a_stand_in_keeps_large_parts_in_files_that_any_training_can_read(cluste
     assert kinds == {mmap.mmap.__name__}
     assert ours["train"]["logloss"] == pytest.approx(stock["train"]["logloss"])
     assert ours["train"]["logloss"][0] < 0.5
-    assert not any(cluster.client.run(open_blocks()).values())
+    assert not any(cluster.client.run(shared_memory_files()).values())
 
 
 def test_rows_on_disk_reach_xgboost_in_small_batches_and_all_once(cluster):
     def stream():
         rows = np.random.default_rng(0).random((2**18 + 9, 64), "float32")
-        seen, part = [], disk.stored({"data": rows, "label": rows[:, 0].copy()})
-        batches = rank._Batches([part], {}, on_gpu=False, pages=None)
+        seen, partition = [], disk.store({"data": rows, "label": rows[:, 0].copy()})
+        batches = rank._Batches([partition], {}, on_gpu=False, cache_prefix=None)
         while batches.next(lambda data, label: seen.append((data, label))):
             pass
         data, labels = map(np.concatenate, zip(*seen, strict=True))
@@ -226,10 +228,14 @@ def test_a_ranking_in_batches_has_the_queries_and_weights_of_the_whole(cluster):
         random = np.random.default_rng(0)
         queries = random.integers(40, size=1000).astype("uint64")
         arrays = {"data": random.random((1000, 3), "float32"), "label": queries % 2}
-        arrays |= {"query": queries, "weight": 1 + queries, "facts": partitions.Facts(rows=1000)}
-        part, found = disk.stored(partitions.join([arrays], on_gpu=False)), []
+        arrays |= {
+            "query": queries,
+            "weight": 1 + queries,
+            "statistics": partitions.Statistics(rows=1000),
+        }
+        partition, found = disk.store(partitions.join([arrays], on_gpu=False)), []
         for size in (12 * 1000, 12 * 70):
-            matrix = xgboost.QuantileDMatrix(rank._Batches([part], {}, False, None, size))
+            matrix = xgboost.QuantileDMatrix(rank._Batches([partition], {}, False, None, size))
             found.append([matrix.get_group().tolist(), matrix.get_weight().tolist()])
         return found, np.bincount(queries.astype(int)).tolist()
 
