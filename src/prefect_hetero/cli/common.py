@@ -36,7 +36,7 @@ def cluster_of(arguments: argparse.Namespace) -> ClusterBlock | str | None:
 
 
 def flow_options(arguments: argparse.Namespace, paths: list[str]) -> dict[str, Any]:
-    """Return the parameters that both ready flows take, once the data is known to be there."""
+    """Return the parameters that both ready-made flows take, once the data is known to be there."""
     if arguments.cluster is None:
         # A mistyped path need not wait for a cluster to start.
         for path in paths:

@@ -37,7 +37,7 @@ def holds_gpu_objects(value: Any) -> bool:
     if not any(name in sys.modules for name in _GPU_PACKAGES):
         return False
     try:
-        _Finder(io.BytesIO(), protocol=5, buffer_callback=lambda _: False).dump(value)
+        _GPUObjectFinder(io.BytesIO(), protocol=5, buffer_callback=lambda _: False).dump(value)
     except _Found:
         return True
     except Exception:
@@ -62,7 +62,7 @@ class _Found(Exception):
     pass
 
 
-class _Finder(cloudpickle.Pickler):
+class _GPUObjectFinder(cloudpickle.Pickler):
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, ToCudf) or _is_gpu_object(obj):
             raise _Found

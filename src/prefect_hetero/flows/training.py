@@ -123,7 +123,7 @@ def column_arguments(
 
 def folder_at(url: str, credentials: Mapping[str, Any]) -> Folder:
     """Return a folder, with a relative path resolved against the flow's working folder."""
-    with flow_context("A ready flow").entered():
+    with flow_context("A ready-made flow").entered():
         return Folder(url, Store(**credentials))
 
 
@@ -195,7 +195,7 @@ def _workers_can_write(target: Folder, resume: bool) -> bool:
     """Return whether checkpoints can be written to the folder. If not, they stay in the cluster."""
     if not is_local(target.url):
         return True
-    context = flow_context("A ready flow")
+    context = flow_context("A ready-made flow")
     # Another host may have a different folder at the same path, so look for a unique file.
     target.write({(token := f".seen-{uuid4().hex}"): b""})
     try:

@@ -36,7 +36,7 @@ _kerberized: set[Route] = set()
 
 
 @dataclass(frozen=True)
-class Connection:
+class HDFSConnection:
     """Access to one HDFS as one user. It holds no socket, as clients are cached per process."""
 
     settings: Settings

@@ -15,7 +15,7 @@ from hdfs_native import Client, FileReader, FileWriter, WriteOptions
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.storage.failures import cannot_use
 from prefect_hetero.storage.hadoop.clients import never_free
-from prefect_hetero.storage.hadoop.connection import Connection
+from prefect_hetero.storage.hadoop.connection import HDFSConnection
 
 # The most bytes in one native call, so that a slow link does not look like a stalled one.
 _CHUNK_BYTES = 8 * 2**20
@@ -48,7 +48,7 @@ class Reader(AbstractBufferedFile):
     def __init__(
         self,
         fs: AbstractFileSystem,
-        connection: Connection,
+        connection: HDFSConnection,
         path: str,
         block_size: int | None = None,
         **options: Any,
@@ -97,7 +97,7 @@ class Writer(AbstractBufferedFile):
     def __init__(
         self,
         fs: AbstractFileSystem,
-        connection: Connection,
+        connection: HDFSConnection,
         path: str,
         mode: str,
         block_size: int | None = None,

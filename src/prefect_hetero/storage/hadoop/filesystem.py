@@ -18,7 +18,7 @@ from hdfs_native import FileStatus
 from prefect_hetero._compat.filesystems import CustomIdentity
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.storage.failures import cannot_use
-from prefect_hetero.storage.hadoop.connection import Connection
+from prefect_hetero.storage.hadoop.connection import HDFSConnection
 from prefect_hetero.storage.hadoop.files import Reader, Writer, hidden_beside
 from prefect_hetero.storage.hadoop.routes import plan_route
 from prefect_hetero.storage.hadoop.settings import Settings
@@ -52,8 +52,8 @@ class HDFSFileSystem(CustomIdentity, AbstractFileSystem):
         return self._settings if isinstance(self._settings, Settings) else self._settings.get()
 
     @property
-    def connection(self) -> Connection:
-        return Connection(self.settings, self._scheme)
+    def connection(self) -> HDFSConnection:
+        return HDFSConnection(self.settings, self._scheme)
 
     def identity(self) -> str:
         given = self._settings
