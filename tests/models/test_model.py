@@ -125,7 +125,7 @@ def test_raw_logits_become_probabilities_and_classes():
     assert np.isnan(evaluate.fn(booster, VALID.assign(yes=1), label="yes")["auc"])
 
 
-def facts(*labels):
+def statistics(*labels):
     whole = all(label == int(label) for label in labels)
     seen = frozenset(labels) if whole and min(labels) >= 0 else None
     return Statistics(len(labels), seen, min(labels), max(labels), whole)
@@ -134,14 +134,19 @@ def facts(*labels):
 @pytest.mark.parametrize(
     ("params", "metadata", "seen", "expected"),
     [
-        ({}, ModelMetadata(), facts(0, 1), ("binary:logistic", None)),
-        ({}, ModelMetadata(), facts(0, 1, 2), ("multi:softprob", 3)),
-        ({}, ModelMetadata(), facts(1, 2, 3), ("reg:squarederror", None)),
-        ({}, ModelMetadata(), facts(*range(50)), ("reg:squarederror", None)),
-        ({}, ModelMetadata(), facts(0, 0.5), ("reg:squarederror", None)),
-        ({}, ModelMetadata(classes=["a", "b"]), facts(0, 1), ("binary:logistic", None)),
-        ({}, ModelMetadata(group="q"), facts(0, 1), ("rank:ndcg", None)),
-        ({"objective": "multi:softmax"}, ModelMetadata(), facts(*range(50)), ("multi:softmax", 50)),
+        ({}, ModelMetadata(), statistics(0, 1), ("binary:logistic", None)),
+        ({}, ModelMetadata(), statistics(0, 1, 2), ("multi:softprob", 3)),
+        ({}, ModelMetadata(), statistics(1, 2, 3), ("reg:squarederror", None)),
+        ({}, ModelMetadata(), statistics(*range(50)), ("reg:squarederror", None)),
+        ({}, ModelMetadata(), statistics(0, 0.5), ("reg:squarederror", None)),
+        ({}, ModelMetadata(classes=["a", "b"]), statistics(0, 1), ("binary:logistic", None)),
+        ({}, ModelMetadata(group="q"), statistics(0, 1), ("rank:ndcg", None)),
+        (
+            {"objective": "multi:softmax"},
+            ModelMetadata(),
+            statistics(*range(50)),
+            ("multi:softmax", 50),
+        ),
     ],
 )
 def test_the_objective_follows_from_the_label(params, metadata, seen, expected):
@@ -153,17 +158,22 @@ def test_the_objective_follows_from_the_label(params, metadata, seen, expected):
 @pytest.mark.parametrize(
     ("objective", "metadata", "seen", "message"),
     [
-        ("rank:ndcg", ModelMetadata(), facts(0, 1), "each row's query"),
-        ("reg:squarederror", ModelMetadata(classes=[10, 20]), facts(0, 1), "has 2 classes"),
+        ("rank:ndcg", ModelMetadata(), statistics(0, 1), "each row's query"),
+        ("reg:squarederror", ModelMetadata(classes=[10, 20]), statistics(0, 1), "has 2 classes"),
         (
             "binary:logistic",
             ModelMetadata(classes=["a", "b", "c"]),
-            facts(0, 2),
+            statistics(0, 2),
             "Use multi:softprob",
         ),
-        ("binary:logistic", ModelMetadata(), facts(-1, 1), "runs from -1 to 1"),
-        ("multi:softprob", ModelMetadata(), facts(0, 1.5), "whole labels"),
-        ("multi:softprob", ModelMetadata(base_margin=["m"]), facts(0, 2), "each of its 3 classes"),
+        ("binary:logistic", ModelMetadata(), statistics(-1, 1), "runs from -1 to 1"),
+        ("multi:softprob", ModelMetadata(), statistics(0, 1.5), "whole labels"),
+        (
+            "multi:softprob",
+            ModelMetadata(base_margin=["m"]),
+            statistics(0, 2),
+            "each of its 3 classes",
+        ),
     ],
 )
 def test_a_label_that_does_not_suit_the_objective_is_refused(objective, metadata, seen, message):
