@@ -17,7 +17,7 @@ from prefect_dask.task_runners import PrefectDaskFuture
 from prefect_hetero._compat import prefect_engine
 from prefect_hetero._compat.prefect_dask import intercept_clients
 from prefect_hetero.clusters.base import ClusterBlock, ClusterSettings
-from prefect_hetero.clusters.choice import choose_cluster, cluster_parameter
+from prefect_hetero.clusters.choice import ClusterChoice, choose_cluster, cluster_parameter
 from prefect_hetero.clusters.lifecycle import open_as_dask_would, open_cluster
 from prefect_hetero.clusters.local import LocalMixedCluster
 from prefect_hetero.diagnostics.monitor import Monitor
@@ -151,15 +151,14 @@ class HeteroTaskRunner(DaskTaskRunner):
     def _new_session(self) -> RunnerSession:
         return RunnerSession(self._choose, self._open, HeteroTaskRunner, self.client_kwargs)
 
-    def _choose(self, flow: FlowRunContext | None) -> Any:
-        """Return the cluster Block or live cluster of this run, or else Dask's own arguments."""
+    def _choose(self, flow: FlowRunContext | None) -> ClusterChoice:
         stock = (self.address, self.cluster_class, self.cluster_kwargs, self.adapt_kwargs)
         default = stock if any(stock) else LocalMixedCluster()
         own = default if self.cluster is None else self.cluster
         return choose_cluster(cluster_parameter(flow), own)
 
     @contextmanager
-    def _open(self, choice: Any, flow: FlowRunContext | None) -> Iterator[Connection]:
+    def _open(self, choice: ClusterChoice, flow: FlowRunContext | None) -> Iterator[Connection]:
         with ExitStack() as stack:
             if isinstance(choice, ClusterBlock):
                 settings: ClusterSettings = choice

@@ -10,6 +10,12 @@ from typing import Any
 from distributed import Future
 from xgboost.dask import DaskDMatrix
 
+from prefect_hetero._compat.verify import require
+
+require(
+    "xgboost.dask:DaskDMatrix._create_fn_args",
+)
+
 
 class PreparingDaskDMatrix(DaskDMatrix):
     """Calls `prepare_partitions` whenever `xgboost.dask` is about to use a worker's partitions."""

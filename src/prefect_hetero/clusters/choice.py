@@ -36,6 +36,10 @@ _NUMBER = re.compile(r"[-+]?\d+(\.\d*)?")
 _LARGEST_SCHEDULER_FILE = 2**24
 
 
+# What a run uses: a Block, a live Dask cluster, or the tuple of `DaskTaskRunner`'s arguments.
+ClusterChoice = ClusterBlock | Cluster | tuple[Any, ...]
+
+
 def cluster_parameter(run: FlowRunContext | None) -> object:
     """Return the value that the flow's function gets as `cluster`, if any."""
     if run is None or run.flow is None:
@@ -44,11 +48,8 @@ def cluster_parameter(run: FlowRunContext | None) -> object:
     return (get_parameter_defaults(run.flow.fn) | given).get("cluster")
 
 
-def choose_cluster(requested: object, default: Any) -> Any:
-    """Return the cluster that a flow's parameter names, or else the runner's `default`.
-
-    `default` is a Block, a string, a live cluster, or the tuple of `DaskTaskRunner`'s arguments.
-    """
+def choose_cluster(requested: object, default: ClusterChoice | str) -> ClusterChoice:
+    """Return the cluster that a flow's parameter names, or else the runner's `default`."""
     requested = requested.value if isinstance(requested, Enum) else requested
     text = _text_of(requested)
     if text is None:
@@ -88,7 +89,7 @@ def not_a_cluster(text: str) -> str:
     return f"The flow's parameter `cluster` is {shown_address(text)!r}. Give {wanted}."
 
 
-def _resolve(cluster: Any) -> Any:
+def _resolve(cluster: ClusterChoice | str) -> ClusterChoice:
     if not isinstance(cluster, str):
         return cluster
     if ":" in cluster:
@@ -103,7 +104,7 @@ def _text_of(value: object) -> str | None:
     return value.strip() if isinstance(value, str) else None
 
 
-def _names_of(default: Any) -> tuple[object, ...]:
+def _names_of(default: ClusterChoice | str) -> tuple[object, ...]:
     """Return the strings that name the runner's own cluster."""
     if isinstance(default, str):
         return default, default.partition("/")[2]

@@ -12,6 +12,7 @@ from prefect.task_runners import TaskRunner
 
 from prefect_hetero._compat.dask_client import current_client
 from prefect_hetero.clusters.base import ClusterBlock
+from prefect_hetero.clusters.choice import ClusterChoice
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.execution.connection import Connection
 from prefect_hetero.execution.submitting import Submitter
@@ -35,15 +36,17 @@ class RunnerSession:
         warned: The tagged tasks that were called directly, by name.
     """
 
-    choose_cluster: Callable[[FlowRunContext | None], Any]
-    open_cluster: Callable[[Any, FlowRunContext | None], AbstractContextManager[Connection]]
+    choose_cluster: Callable[[FlowRunContext | None], ClusterChoice]
+    open_cluster: Callable[
+        [ClusterChoice, FlowRunContext | None], AbstractContextManager[Connection]
+    ]
     nested_runner: Callable[[], TaskRunner[Any]]
     client_options: Mapping[str, Any]
     warned: set[str] = field(default_factory=set)
     flow: FlowRunContext | None = None
 
     def __post_init__(self) -> None:
-        self._cluster: object = None
+        self._cluster: ClusterChoice | None = None
         self._connection: Connection | None = None
         self._submitter: Submitter | None = None
         self._parent: RunnerSession | None = None
@@ -78,7 +81,7 @@ class RunnerSession:
                 current_client.reset(self._token)
             self._stack.__exit__(*error)
 
-    def cluster(self) -> Any:
+    def cluster(self) -> ClusterChoice:
         if self._cluster is None:
             self.flow = self.flow or FlowRunContext.get()
             self._cluster = self.choose_cluster(self.flow)

@@ -148,10 +148,10 @@ class PlacementPlugin(SchedulerPlugin):
         since = time.time() - min(self._run(run).silence_seconds, _HEARD_SECONDS)
         return [at for at, ws in self._scheduler.workers.items() if ws.last_seen > since]
 
-    def silence(self, run: str) -> float:
+    def silence_seconds(self, run: str) -> float:
         return self._run(run).silence_seconds
 
-    def patience(self, run: str) -> float:
+    def wait_seconds(self, run: str) -> float:
         return self._run(run).wait_seconds
 
     def waiting(self, run: str) -> dict[str, str]:

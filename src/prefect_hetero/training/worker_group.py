@@ -140,7 +140,7 @@ class WorkerGroup:
 def wait_for_pool(context: PlacementContext, what: str, min_workers: int = 1) -> list[WorkerInfo]:
     """Return the workers of the task's pool, once there are enough."""
     fill_pool(context)
-    pool, patience = context.annotation.pool, context.ask(PlacementPlugin.patience)
+    pool, patience = context.annotation.pool, context.ask(PlacementPlugin.wait_seconds)
 
     def enough_workers() -> list[WorkerInfo]:
         workers = context.workers(pool)
@@ -223,7 +223,7 @@ def _inspect_workers(
     context: PlacementContext, addresses: list[str], measure: bool
 ) -> dict[str, _Inspection]:
     """Ask until each worker has answered or has left the cluster."""
-    silence = context.ask(PlacementPlugin.silence)
+    silence = context.ask(PlacementPlugin.silence_seconds)
     answers: dict[str, _Inspection] = {}
     silent: list[WorkerInfo] = []
 

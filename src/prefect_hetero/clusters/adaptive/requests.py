@@ -33,7 +33,7 @@ def set_size(context: PlacementContext, pool: str, size: int | None) -> None:
             f"{state.limits.maximum}. Raise max_{pool}_workers in the cluster's Block."
         )
     context.ask(AdaptivePlugin.pin, pool, size)
-    timeout = max(context.ask(PlacementPlugin.patience), _MIN_TIMEOUT)
+    timeout = max(context.ask(PlacementPlugin.wait_seconds), _MIN_TIMEOUT)
 
     def has_size() -> bool:
         now = _state(context, pool)
@@ -58,7 +58,7 @@ def fill_pool(context: PlacementContext) -> None:
     if not any(growing_pools(context).values()):
         return
     task, need = context.annotation.task, context.annotation.pool
-    timeout, started = context.ask(PlacementPlugin.patience), time.monotonic()
+    timeout, started = context.ask(PlacementPlugin.wait_seconds), time.monotonic()
 
     def unfilled_pool() -> PoolState | None:
         states = call_scheduler(context.client, AdaptivePlugin.request_maximum, task, need)

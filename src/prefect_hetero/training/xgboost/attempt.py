@@ -66,7 +66,7 @@ def run_attempt(
     inputs = {at: [_inputs(dataset, at, group) for dataset in datasets] for at in addresses}
     on_gpus, memory, timeout = config.params["device"] == "cuda", group.memory, None
     if on_gpus:
-        silence = context.ask(PlacementPlugin.silence)
+        silence = context.ask(PlacementPlugin.silence_seconds)
         timeout = max(round(_NCCL_TIMEOUT_FRACTION * silence), 1)
         group.check_one_gpu_each()
         _await_earlier_ranks(group, silence)
