@@ -156,7 +156,7 @@ def test_each_worker_loads_a_model_from_a_url_once(cluster, tmp_path):
     with web_server(partial(Quiet, directory=tmp_path)) as site, steps_run(cluster) as steps:
         values, loads = score(f"{site}/model.ubj")
     assert values["prediction"].tolist() == booster.inplace_predict(TRAIN[["a"]]).tolist()
-    assert pools_of(steps, "load_from") == {"cpu"}
+    assert pools_of(steps, "load_model") == {"cpu"}
     assert sum("predict" in name for name, _ in steps) > 12
     assert max(loads.values()) == 1
 
