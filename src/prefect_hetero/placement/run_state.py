@@ -74,7 +74,8 @@ class RunStates:
     def __init__(self) -> None:
         self._open: dict[str, RunState] = {}
         self._ended: deque[str] = deque(maxlen=_REMEMBERED_RUNS)
-        self._lock = threading.Lock()
+        # Reentrant, as garbage collection inside it may run code that logs, and so comes back here.
+        self._lock = threading.RLock()
 
     def __getitem__(self, run: str) -> RunState:
         with self._lock:
