@@ -44,6 +44,7 @@ def test_a_name_that_is_gone_is_an_error_with_the_versions(name):
     assert_names_the_versions(str(raised.value))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("upgrade", "problem"),
     [

@@ -95,7 +95,6 @@ def test_a_users_own_gpu_task_trains_on_gpu_workers_alone(cluster, tmp_path):
     check_training_by_hand(cluster, tmp_path)
 
 
-@pytest.mark.quick
 def test_split_train_predict_and_evaluate_each_in_its_pool(cluster, tmp_path):
     TRAIN.reset_index().to_parquet(tmp_path / "rows.parquet", row_group_size=500)
     other = xgboost.train({}, xgboost.DMatrix(VALID[["b", "a"]], VALID["value"]), 3)

@@ -109,7 +109,7 @@ def choose_tier(workload: Workload, memory: Memory, external: bool | None = None
     """Return the fastest tier that has room. `external` asks for the last one, or rules it out.
 
     >>> gpu = Memory("gpu-0", host_limit=500e9, gpu=80e9)
-    >>> [choose_tier(Load(rows, 50), gpu).tier.name for rows in (1e8, 6e8, 7e8)]
+    >>> [choose_tier(Workload(rows, 50), gpu).tier.name for rows in (1e8, 6e8, 7e8)]
     ['GPU', 'STREAMED', 'EXTERNAL']
 
     Raises:

@@ -55,7 +55,7 @@ def choose_output_format(
 ) -> OutputFormat:
     """Choose the format and compression from the arguments, or else from the path's extension.
 
-    >>> choose_encoding("out.jsonl.gz", None, None, False).suffix
+    >>> choose_output_format("out.jsonl.gz", None, None, False).suffix
     '.jsonl.gz'
     """
     _, extension, compressed = split_extension(path)
