@@ -2,11 +2,9 @@ import os
 
 import pynvml
 import pytest
-from prefect import task
 
 from prefect_hetero.clusters.gpus import visible_gpus
 from tests.clusters import ProcessCluster
-from tests.gpu.helpers import run
 
 
 @pytest.fixture(scope="package")
@@ -16,8 +14,6 @@ def gpus(prefect_api, tmp_path_factory):
     if not count:
         pytest.skip("this machine has no GPU; `make test-gpu` simulates two")
     with ProcessCluster(tmp_path_factory.mktemp("gpus"), gpu=count, on_gpus=True) as running:
-        # Our plugin also clears up after clients that only look, such as that of `doctor`.
-        run(running, lambda: task(lambda: None, name="first").submit().result())
         yield running
 
 

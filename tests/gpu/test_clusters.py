@@ -105,21 +105,13 @@ def test_doctor_trains_on_all_the_gpus_of_this_machine(prefect_api):
     assert output.count(f"driver {current_gpu().driver} (up to CUDA") == len(visible_gpus())
 
 
-def test_doctor_names_the_worker_and_the_import_that_fail(prefect_api, gpus):
+def test_doctor_names_the_worker_and_the_import_that_fail(prefect_api, start_cluster):
     def block(name):
-        sys.modules[f"real_{name}"], sys.modules[name] = sys.modules.get(name), None
+        sys.modules[name] = None
 
-    def unblock(name):
-        del sys.modules[name]
-        if module := sys.modules.pop(f"real_{name}"):
-            sys.modules[name] = module
-
-    first = [gpu_workers(gpus)["gpu-0"]]
-    gpus.client.run(block, "dask_cudf", workers=first)
-    try:
-        output, (problem,) = doctor(prefect_api, "--cluster", gpus.address)
-    finally:
-        gpus.client.run(unblock, "dask_cudf", workers=first)
+    cluster = start_cluster(gpu=min(len(visible_gpus()), 2), on_gpus=True)
+    cluster.client.run(block, "dask_cudf", workers=[gpu_workers(cluster)["gpu-0"]])
+    output, (problem,) = doctor(prefect_api, "--cluster", cluster.address)
     assert "gpu-0 fails. dask_cudf gives ModuleNotFoundError" in problem
     assert "Trained" not in output
 
