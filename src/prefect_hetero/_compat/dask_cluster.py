@@ -48,7 +48,7 @@ def drop_events(scheduler: Scheduler, topic: str) -> None:
 
 def running_workers() -> list[Worker]:
     """List this process's workers. `get_worker` works only in a thread that runs a task."""
-    return [worker for worker in Worker._instances if worker.status.name == "running"]
+    return [worker for worker in Worker._instances if worker.status.name in ("running", "paused")]
 
 
 def worker_plugin_names(client: Client) -> dict[str, list[str]]:

@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 from dask.utils import format_bytes
-from distributed import get_worker
+from distributed import Worker, get_worker
 
+from prefect_hetero._compat.dask_cluster import running_workers
 from prefect_hetero.dataset.partitions import Partition
 from prefect_hetero.errors import HeteroError
 
@@ -21,9 +22,9 @@ _MIN_MAPPED_BYTES = 2**22
 class DiskArray:
     """A float32 table in an unnamed file, which is deleted when this object or its process ends."""
 
-    def __init__(self, array: Any) -> None:
+    def __init__(self, array: Any, worker: Worker) -> None:
         self.shape: tuple[int, ...] = array.shape
-        self._lock, worker = threading.Lock(), get_worker()
+        self._lock = threading.Lock()
         self._file = tempfile.TemporaryFile(dir=worker.local_directory)  # noqa: SIM115
         weakref.finalize(self, self._file.close)
         try:
@@ -52,12 +53,17 @@ class DiskArray:
         return self.shape[0]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return DiskArray, (self.load(),)
+        return _received, (self.load(),)
+
+
+def _received(array: Any) -> DiskArray:
+    """Store a table that comes from another worker. Dask unpickles it outside any task."""
+    return DiskArray(array, running_workers()[0])
 
 
 def store(partition: Partition) -> Partition:
     """Move the features to disk. Labels and weights are small, and stay in memory."""
-    return partition | {"data": DiskArray(partition["data"])}
+    return partition | {"data": DiskArray(partition["data"], get_worker())}
 
 
 def is_stored(partition: Partition) -> bool:
