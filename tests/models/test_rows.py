@@ -14,7 +14,7 @@ from prefect_hetero import HeteroError, split_data
 from prefect_hetero.data.columns import dtypes_of
 from prefect_hetero.data.hashing import hash_values
 from prefect_hetero.data.splitting import shuffled
-from prefect_hetero.dataset import packing, partitions
+from prefect_hetero.dataset import checksums, packing, partitions
 from prefect_hetero.inference import evaluation
 from prefect_hetero.inference.metrics import Curve
 from prefect_hetero.models import categories
@@ -132,7 +132,7 @@ def test_scattering_keeps_every_row_and_gives_all_one_encoding(chunks, workers, 
         np.concatenate([result[name] for result in scattered]) for name in ("label", "data")
     )
     np.testing.assert_array_equal(codes[np.argsort(labels)], whole["data"])
-    assert sum(map(partitions.fingerprint, scattered)) % 2**64 == partitions.fingerprint(whole)
+    assert sum(map(checksums.fingerprint, scattered)) % 2**64 == checksums.fingerprint(whole)
     if grouped:
         seen = [set(zip(result["qid"], result["label"] % 3, strict=True)) for result in scattered]
         assert sum(map(len, seen)) == frame["q"].nunique()

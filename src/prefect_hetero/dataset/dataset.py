@@ -1,13 +1,14 @@
 """`Dataset`: the float32 partitions of a frame in the cluster, which every trainer starts from."""
 
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from typing import Self
 
 from distributed import Future
 
 from prefect_hetero.data.columns import listed
-from prefect_hetero.dataset import disk, partitions
+from prefect_hetero.dataset import checksums, disk, partitions
 from prefect_hetero.dataset.capacity import Tier
 from prefect_hetero.dataset.partitions import LABEL, Partition, Statistics
 from prefect_hetero.errors import HeteroError
@@ -20,16 +21,23 @@ from prefect_hetero.placement.context import PlacementContext
 
 @dataclass(frozen=True)
 class PartitionRef:
-    """A partition in the cluster, and the address of the worker that it belongs to, if any."""
+    """A partition in the cluster.
+
+    Attributes:
+        worker: The address of the worker that it belongs to, if any.
+        share: The partitions with one number are together a fair sample of the dataset. One alone
+            is not, as it comes from a few consecutive partitions of the source.
+    """
 
     future: Future[Partition]
     rows: int
     worker: str = ""
+    share: int = 0
 
 
 @dataclass(frozen=True)
 class Dataset:
-    """Packed rows in the cluster, made by `scatter.scatter` or by `scatter.pack_in_order`.
+    """Packed rows in the cluster, made by `scatter.scatter` or by `ordered.pack_in_order`.
 
     Attributes:
         partitions: Where the rows are.
@@ -60,6 +68,30 @@ class Dataset:
         others = [ref for ref in self.partitions if ref.worker not in assigned]
         for other in sorted(others, key=lambda ref: -ref.rows):
             min(assigned.values(), key=count_rows).append(other)
+        return assigned
+
+    def assign_fairly(
+        self, workers: Sequence[str], context: PlacementContext
+    ) -> dict[str, list[PartitionRef]]:
+        """Give each worker a fair sample of the rows, or none of them, and move as few as it takes.
+
+        Shares that cannot be handed out evenly are sliced among all the workers.
+        """
+        shares: dict[int, list[PartitionRef]] = defaultdict(list)
+        for ref in self.partitions:
+            shares[ref.share].append(ref)
+        holders = {share: {ref.worker for ref in refs} for share, refs in shares.items()}
+        assigned: dict[str, list[PartitionRef]] = {worker: [] for worker in workers}
+        # A query cannot be sliced.
+        for share, worker in place_shares(holders, workers, not self.metadata.group).items():
+            if worker:
+                assigned[worker] += shares[share]
+                continue
+            for index, ref in enumerate(shares[share]):
+                for number, refs in enumerate(assigned.values()):
+                    start = (number + index) % len(workers)
+                    if start < ref.rows:
+                        refs.append(_every_nth(ref, start, len(workers), context))
         return assigned
 
     def split_in_order(
@@ -131,6 +163,37 @@ def count_rows(refs: Sequence[PartitionRef]) -> int:
     return sum(ref.rows for ref in refs)
 
 
+def place_shares(
+    holders: Mapping[int, Set[str]], workers: Sequence[str], may_slice: bool
+) -> dict[int, str | None]:
+    """Return the worker for each share, given those that hold it. None means that it is sliced.
+
+    >>> place_shares({0: {"a"}, 1: {"lost"}}, ["a", "new"], may_slice=True)
+    {0: 'a', 1: 'new'}
+    >>> place_shares({0: {"a"}, 1: {"b"}, 2: {"lost"}}, ["a", "b"], may_slice=True)
+    {0: 'a', 1: 'b', 2: None}
+    """
+    most = max(len(holders) // len(workers), 1)
+    placed: dict[int, str | None] = {}
+    counts = dict.fromkeys(workers, 0)
+    for share, (worker, *others) in holders.items():
+        if not others and counts.get(worker, most) < most:
+            placed[share] = worker
+            counts[worker] += 1
+    for share in sorted(holders.keys() - placed.keys()):
+        worker = min(workers, key=lambda each: (counts[each], each not in holders[share]))
+        placed[share] = None if may_slice and counts[worker] >= most else worker
+        counts[worker] += 1
+    return placed
+
+
+def _every_nth(ref: PartitionRef, start: int, step: int, context: PlacementContext) -> PartitionRef:
+    """Slice a partition where it is. `arrange_for_slicing` has fixed the order of its rows."""
+    where = {"workers": [ref.worker], "allow_other_workers": True}
+    future = context.client.submit(_stride, ref.future, start, step, pure=False, **where)
+    return replace(ref, future=future, rows=len(range(start, ref.rows, step)))
+
+
 def _check_compatible(
     own: ModelMetadata, target: ModelMetadata, name: str, target_name: str
 ) -> None:
@@ -163,12 +226,20 @@ def _slice(partition: Partition, start: int, stop: int) -> Partition:
     return {"data": partition["data"][start:stop]}
 
 
+def _stride(partition: Partition, start: int, step: int) -> Partition:
+    rows = partitions.select_rows(disk.load(partition), slice(start, None, step))
+    rows = {name: x if name == "statistics" else x.copy() for name, x in rows.items()}
+    disk.release_pages(partition)
+    rows = partitions.to_host(rows)
+    return disk.store(rows) if disk.is_stored(partition) else rows
+
+
 def _reencode(partition: Partition, encoding: Encoding) -> Partition:
     new = partitions.reencode(disk.load(partition), encoding.order, encoding.levels)
     return disk.store(new) if disk.is_stored(partition) else new
 
 
 def _fingerprint(partition: Partition) -> int:
-    checksum = partitions.fingerprint(disk.load(partition))
+    checksum = checksums.fingerprint(disk.load(partition))
     disk.release_pages(partition)
     return checksum

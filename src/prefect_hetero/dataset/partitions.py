@@ -15,7 +15,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from prefect_hetero.data.devices import arrays_for, is_on_gpu, moved, put
-from prefect_hetero.data.hashing import mix
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.models import categories
 from prefect_hetero.models.categories import Levels
@@ -25,7 +24,6 @@ Partition = dict[str, Any]
 FLOAT_ARRAYS = ("data", "label", "weight", "base_margin")
 # The label's key in `Statistics.levels`. A feature's key is its position.
 LABEL = -1
-_FINGERPRINT_ROWS = 2**16
 
 
 @dataclass(frozen=True)
@@ -38,6 +36,7 @@ class Statistics:
         imprecise: The integer columns in which conversion to float32 has changed a value.
         levels: The values that the codes of each text or categorical column stand for.
         feature_sums: The sum of each feature. Only rows with no label have it.
+        checksum: Of the source partition that the rows are, or are a slice of.
     """
 
     rows: int = 0
@@ -48,6 +47,7 @@ class Statistics:
     imprecise: frozenset[str] = frozenset()
     levels: Mapping[int, Levels] = field(default_factory=dict)
     feature_sums: tuple[float, ...] = ()
+    checksum: str = ""
 
     @classmethod
     def combine(cls, many: Sequence["Statistics"]) -> "Statistics":
@@ -98,6 +98,25 @@ def repartition_spans(old: Sequence[int], new: Sequence[int]) -> list[list[tuple
     return layout
 
 
+def arrange_for_slicing(
+    partition: Partition, hashes: NDArray[np.uint64], workers: int
+) -> Partition:
+    """Reorder the rows so that each slice of `worker_bounds` is a sample stratified by the label.
+
+    XGBoost averages some results over its workers, such as a leaf's quantile, which is right only
+    if each has a fair sample. The new order follows from the rows' `hashes` and not from the old
+    order, so a slice has the same rows if the partition is computed again in another order.
+    """
+    order = np.lexsort((hashes, moved(partition["label"], False)))
+    order = np.concatenate([order[position::workers] for position in range(workers)])
+    return select_rows(partition, moved(order, is_on_gpu(partition["data"])))
+
+
+def select_rows(partition: Partition, rows: Any) -> Partition:
+    arrays = {name: partition[name][rows] for name in FLOAT_ARRAYS if name in partition}
+    return arrays | {"statistics": replace(partition["statistics"], rows=len(arrays["data"]))}
+
+
 def worker_bounds(rows: int, index: int, worker: int, workers: int) -> tuple[int, int]:
     """Return the start and stop of the rows of partition `index` that go to one worker.
 
@@ -115,13 +134,12 @@ def worker_bounds(rows: int, index: int, worker: int, workers: int) -> tuple[int
 
 def slice_for_worker(partition: Partition, index: int, worker: int, workers: int) -> Partition:
     """Return one worker's rows. All rows of a query go to the same worker, from every partition."""
-    rows: Any = slice(*worker_bounds(len(partition["data"]), index, worker, workers))
-    arrays = {}
-    if "query" in partition:
-        rows = np.flatnonzero(partition["query"] % np.uint64(workers) == worker)
-        arrays["query"], rows = partition["query"][rows], moved(rows, is_on_gpu(partition["data"]))
-    arrays |= {name: partition[name][rows] for name in FLOAT_ARRAYS if name in partition}
-    return arrays | {"statistics": replace(partition["statistics"], rows=len(arrays["data"]))}
+    if "query" not in partition:
+        bounds = worker_bounds(len(partition["data"]), index, worker, workers)
+        return select_rows(partition, slice(*bounds))
+    rows = np.flatnonzero(partition["query"] % np.uint64(workers) == worker)
+    selected = select_rows(partition, moved(rows, is_on_gpu(partition["data"])))
+    return selected | {"query": partition["query"][rows]}
 
 
 def join(partitions: Sequence[Partition], on_gpu: bool) -> Partition:
@@ -214,18 +232,6 @@ def query_weights(partition: Partition) -> Any:
             "different weights. Give them the same, or leave `weight` out."
         )
     return weights
-
-
-def fingerprint(partition: Partition) -> int:
-    """Return a checksum. Its sum over partitions does not depend on row order or partitioning."""
-    xp, total = arrays_for(is_on_gpu(partition["data"])), 0
-    arrays = [partition[name] for name in (*FLOAT_ARRAYS, "query") if name in partition]
-    for start in range(0, len(partition["data"]), _FINGERPRINT_ROWS):
-        chunk = [xp.asarray(array[start : start + _FINGERPRINT_ROWS]) for array in arrays]
-        bits = xp.hstack([array.reshape(len(array), -1).view("uint32") for array in chunk])
-        position = mix(xp.arange(1, bits.shape[1] + 1, dtype="uint64")) | np.uint64(1)
-        total += int(mix((bits.astype("uint64") * position).sum(axis=1)).sum())
-    return total % 2**64
 
 
 def _column(partition: Partition, key: int) -> Any:

@@ -4,7 +4,9 @@ Dask queues root tasks by itself, but not those that are restricted to a pool.
 """
 
 from collections import Counter, deque
-from typing import Any
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, TypeVar
 
 import dask.dataframe as dd
 from dask.core import get_dependencies
@@ -14,18 +16,20 @@ from distributed import Client, Future, futures_of
 from prefect_hetero._compat.handover import annotation_handed_over
 from prefect_hetero.clusters.adaptive.requests import limits_of
 from prefect_hetero.data.loading import without_pandas
-from prefect_hetero.dataset import packing
-from prefect_hetero.dataset.partitions import Partition
+from prefect_hetero.dataset import checksums, packing
+from prefect_hetero.dataset.partitions import Partition, arrange_for_slicing
 from prefect_hetero.dataset.transfer import shareable
 from prefect_hetero.models.columns import Columns
 from prefect_hetero.placement.context import PlacementContext
 from prefect_hetero.placement.pinning import is_repeatable
 from prefect_hetero.placement.pools import CPU_MARKER
 
+T = TypeVar("T")
 Graph = dict[Key, Any]
 
 # One running partition and one queued partition keep a thread busy.
 _PREFETCH_PER_THREAD = 2
+_OBJECTS = {"meta": (None, object), "enforce_metadata": False, "clear_divisions": True}
 
 
 class PackingPipeline:
@@ -33,27 +37,29 @@ class PackingPipeline:
 
     Args:
         context: The context of the pool that the frame belongs to.
-        unsliced: Whether each packed partition will go to a GPU worker whole.
+        workers: How many GPU workers each packed partition will be sliced for.
 
     Attributes:
         started: The partitions that are packed or being packed, and have not been taken.
         nbytes: The packed size of all partitions, if that is known beforehand.
         total: The number of partitions.
+        shares_steps: Whether several partitions may come from one task, or from persisted data.
     """
 
     def __init__(
-        self, frame: dd.DataFrame, columns: Columns, context: PlacementContext, unsliced: bool
+        self, frame: dd.DataFrame, columns: Columns, context: PlacementContext, workers: int
     ) -> None:
         self.context, self.columns = context, columns
         source, rows = without_pandas(frame, columns.all) or (frame[columns.all], None)
         self.nbytes = None if rows is None else 4 * rows * len(columns.all)
-        options = {"meta": (None, object), "enforce_metadata": False, "clear_divisions": True}
-        function = pack_shareable if unsliced else packing.pack
+        self._source = source
         with context.entered():
-            packed = source.map_partitions(function, columns, **options).optimize()
+            packed = source.map_partitions(
+                pack_for_workers, columns, workers, **_OBJECTS
+            ).optimize()
             self._unstarted = deque(independent_graphs(packed))
             self.started = [] if self._unstarted else persist_partitions(packed, context.client)
-        self.total = len(self)
+        self.total, self.shares_steps = len(self), not self._unstarted
         limits = limits_of(context, "cpu") if CPU_MARKER in context.annotation.pool else None
         self._max_threads = limits.maximum * limits.workers * limits.slots if limits else 0
         self.start(self.prefetch_count())
@@ -84,9 +90,34 @@ class PackingPipeline:
         taken, self.started = self.started[:count], self.started[count:]
         return taken
 
+    def checksums_again(self) -> list[str]:
+        return compute_each(self._source, self.context, _checksum, self.columns)
 
-def pack_shareable(rows: Any, columns: Columns) -> Partition:
-    return shareable(packing.pack(rows, columns))
+
+def compute_each(
+    frame: dd.DataFrame, context: PlacementContext, function: Callable[..., T], *args: Any
+) -> list[T]:
+    """Return a function's result for each partition."""
+    with context.entered():
+        results = frame.map_partitions(function, *args, **_OBJECTS).optimize()
+        gathered: list[T] = context.client.gather(persist_partitions(results, context.client))
+    return gathered
+
+
+def _checksum(rows: Any, columns: Columns) -> str:
+    partition = packing.pack(rows, columns)
+    return checksums.of_rows(partition, checksums.row_hashes(partition))
+
+
+def pack_for_workers(rows: Any, columns: Columns, workers: int) -> Partition:
+    partition = packing.pack(rows, columns)
+    hashes = checksums.row_hashes(partition)
+    checksum = checksums.of_rows(partition, hashes)
+    partition["statistics"] = replace(partition["statistics"], checksum=checksum)
+    if workers == 1:
+        return shareable(partition)
+    # Queries are sliced by their own hash. The order within one can be a ranking's position.
+    return partition if "query" in partition else arrange_for_slicing(partition, hashes, workers)
 
 
 def persist_partitions(packed: dd.Series, client: Client) -> list[Future[Partition]]:

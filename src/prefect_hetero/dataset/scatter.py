@@ -1,9 +1,8 @@
 """Turns a frame into a `Dataset`: packs it in its own pool, and scatters it to the GPU workers."""
 
-import functools
 import math
 import uuid
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -12,11 +11,12 @@ from distributed import Future, get_worker, wait
 
 from prefect_hetero.data.columns import dtypes_of, listed
 from prefect_hetero.data.devices import is_on_gpu
-from prefect_hetero.dataset import capacity, disk, packing, partitions
+from prefect_hetero.dataset import capacity, checksums, disk, packing, partitions
 from prefect_hetero.dataset.capacity import Memory, Tier, TierChoice, Workload
 from prefect_hetero.dataset.dataset import Dataset, Encoding, PartitionRef
+from prefect_hetero.dataset.determinism import check_same_rows
 from prefect_hetero.dataset.partitions import LABEL, Partition, Statistics
-from prefect_hetero.dataset.pipeline import PackingPipeline, persist_partitions
+from prefect_hetero.dataset.pipeline import PackingPipeline
 from prefect_hetero.dataset.transfer import shareable
 from prefect_hetero.diagnostics.progress import ProgressReporter, log_notice, warn
 from prefect_hetero.errors import HeteroError
@@ -24,8 +24,10 @@ from prefect_hetero.execution.cudf_frames import unconverted
 from prefect_hetero.models import categories
 from prefect_hetero.models.columns import Columns
 from prefect_hetero.models.metadata import ModelMetadata
+from prefect_hetero.placement.annotation import PlacementAnnotation
 from prefect_hetero.placement.context import PlacementContext
 from prefect_hetero.placement.pinning import unpin
+from prefect_hetero.run_store.plugin import RunStore
 
 # Partitions on each worker. Many small ones slow training down, and a single large one could not
 # be transferred while reading goes on.
@@ -42,7 +44,7 @@ def scatter(
     external_memory: bool | None,
     context: PlacementContext,
 ) -> Dataset:
-    """Give each worker an equal slice of every partition, kept in the fastest tier with room.
+    """Give each worker a fair sample of every partition, kept in the fastest tier with room.
 
     Args:
         workers: The memory of each receiving worker, by its address.
@@ -50,19 +52,25 @@ def scatter(
     """
     frame, producer = unpin(frame)
     packer, client = context.on_behalf_of(producer) if producer else context, context.client
-    memory = list(workers.values())
+    memory, departures = list(workers.values()), context.ask(RunStore.departures)
     with (
         ProgressReporter(context, "Reading and packing", frame.npartitions) as progress,
         _explaining_out_of_memory(),
     ):
-        pipeline = PackingPipeline(unconverted(frame), columns, packer, unsliced=len(workers) == 1)
+        pipeline = PackingPipeline(unconverted(frame), columns, packer, len(workers))
         nbytes = _estimate_bytes_per_worker(pipeline, memory, external_memory, progress)
         choice = _choose_tier(nbytes, columns, memory, external_memory)
         _log_tier(choice, external_memory)
         # A query's rows may be in any partition, so each worker must join all of its slices.
         count = _partition_count(nbytes, memory, choice.on_disk) if columns.group is None else 1
-        futures = _transfer(pipeline, count, workers, choice, context, progress)
+        token, step = uuid.uuid4().hex, math.ceil(pipeline.total / count)
+        futures = _transfer(pipeline, token, step, workers, choice, context, progress)
         measured = client.gather(client.map(partitions.statistics_of, futures, pure=False))
+        if pipeline.shares_steps and context.ask(RunStore.departures) > departures:
+            again = pipeline.checksums_again()
+            for first in range(0, pipeline.total, step):
+                checksum = checksums.digest(*again[first : first + step])
+                check_same_rows(context, f"{token}-{first}", checksum, "make_dmatrix")
 
     total = Statistics.combine(measured)
     if not total.rows:
@@ -70,45 +78,15 @@ def scatter(
             "The data has no rows, so there is nothing to train on. Check the path, and any "
             "filter before this step."
         )
-    metadata = _metadata(frame, columns, total)
+    metadata = describe(frame, columns, total)
     encoding = Encoding(list(range(len(columns.features))), dict(total.levels))
     holders, refs = client.who_has(futures), []
-    for future, statistics in zip(futures, measured, strict=True):
+    for index, (future, statistics) in enumerate(zip(futures, measured, strict=True)):
         if statistics.rows:
             worker = min(holders[future.key], default="", key=lambda at: at not in workers)
-            ref = PartitionRef(future, statistics.rows, worker)
+            ref = PartitionRef(future, statistics.rows, worker, share=index % len(workers))
             refs.append(ref if statistics.levels == total.levels else encoding.apply(ref, context))
     return Dataset(refs, metadata, total, choice.tier, external_memory)
-
-
-def pack_in_order(
-    frame: dd.DataFrame,
-    features: Sequence[Hashable],
-    context: PlacementContext,
-    keep: Sequence[Hashable] = (),
-) -> Dataset:
-    """Pack numeric features with no label, into one partition for each of the frame's.
-
-    The partitions stay in the frame's own pool, for `Dataset.split_in_order` to assign to workers.
-    Each also holds the `keep` columns, as a pandas frame under "kept".
-    """
-    frame, producer = unpin(frame)
-    columns, client = Columns(tuple(features), label=None), context.client
-    packed = unconverted(frame)[list(dict.fromkeys([*features, *keep]))].map_partitions(
-        functools.partial(packing.pack_unlabelled, features=list(features), keep=list(keep)),
-        meta=(None, object),
-        enforce_metadata=False,
-        token="pack",
-    )
-    with (context.on_behalf_of(producer) if producer else context).entered():
-        futures = persist_partitions(packed.optimize(), client)
-        measured = client.gather(
-            client.map(partitions.statistics_of, futures, key="frame_statistics", pure=False)
-        )
-    total = Statistics.combine(measured)
-    warn_if_imprecise(total)
-    refs = [PartitionRef(future, each.rows) for future, each in zip(futures, measured, strict=True)]
-    return Dataset(refs, _metadata(frame, columns, total), total, producer=producer)
 
 
 def warn_if_imprecise(statistics: Statistics) -> None:
@@ -119,7 +97,7 @@ def warn_if_imprecise(statistics: Statistics) -> None:
         )
 
 
-def _metadata(frame: dd.DataFrame, columns: Columns, statistics: Statistics) -> ModelMetadata:
+def describe(frame: dd.DataFrame, columns: Columns, statistics: Statistics) -> ModelMetadata:
     names, dtypes = [str(name) for name in columns.features], dtypes_of(frame)
     coded = {names[key]: list(levels) for key, levels in statistics.levels.items() if key != LABEL}
     for name, levels in coded.items():
@@ -217,14 +195,17 @@ def _partition_count(nbytes: float, memory: Sequence[Memory], on_disk: bool) -> 
 
 def _transfer(
     pipeline: PackingPipeline,
-    count: float,
+    token: str,
+    step: int,
     workers: Mapping[str, Memory],
     choice: TierChoice,
     context: PlacementContext,
     progress: ProgressReporter,
 ) -> list[Future[Partition]]:
-    """Slice the partitions as they are packed, and join them into about `count` on each worker."""
-    token, step = uuid.uuid4().hex, math.ceil(pipeline.total / count)
+    """Slice the partitions as they are packed, and join the slices of each `step` on each worker.
+
+    The futures alternate between the workers.
+    """
 
     def report(finished: int) -> None:
         progress.update(min(finished * step // len(workers), pipeline.total))
@@ -246,6 +227,8 @@ def _transfer(
                 _join_slices,
                 slices,
                 key=f"scatter-{token}-{number}-{first}",
+                annotation=context.annotation,
+                sources=f"{token}-{first}",
                 gpu_worker=memory.worker if choice.tier is Tier.GPU else None,
                 on_disk=choice.on_disk,
                 workers=[address],
@@ -266,9 +249,22 @@ def slice_partition(partition: Partition, index: int, number: int, count: int) -
 
 
 def _join_slices(
-    slices: Sequence[Partition], gpu_worker: str | None, on_disk: bool, number: int, count: int
+    slices: Sequence[Partition],
+    annotation: PlacementAnnotation,
+    sources: str,
+    gpu_worker: str | None,
+    on_disk: bool,
+    number: int,
+    count: int,
 ) -> Partition:
-    """Join onto the GPU only on the worker named `gpu_worker`, which is known to have room."""
+    """Join one worker's slices of some partitions.
+
+    Args:
+        sources: A name for those partitions, which is the same for every worker.
+        gpu_worker: The worker that is known to have room for the result on its GPU.
+    """
+    checksum = checksums.digest(*(each["statistics"].checksum for each in slices))
+    check_same_rows(PlacementContext(annotation, folder=""), sources, checksum, "make_dmatrix")
     partition = None
     if gpu_worker == str(get_worker().name):
         # Other work may have taken that room since it was measured.

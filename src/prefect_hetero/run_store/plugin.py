@@ -93,6 +93,13 @@ class RunStore(SchedulerPlugin):
     def remove_client(self, scheduler: Scheduler, client: str) -> None:
         self._runs.pop(client, None)
 
+    def remove_worker(self, scheduler: Scheduler, worker: str, **_: Any) -> None:
+        for run in self._runs.values():
+            run.departures += 1
+
+    def departures(self, run: str) -> int:
+        return self._run(run).departures
+
     def open_run(self, run: str) -> None:
         self._runs[run] = Run()
 
@@ -131,6 +138,11 @@ class RunStore(SchedulerPlugin):
 
     def get_note(self, run: str, task: str, name: str) -> bytes | None:
         return self._run(run).attempts.get(task, Attempts()).notes.get(name)
+
+    def keep_first(self, run: str, name: str, value: bytes | None) -> bytes | None:
+        """Return the first value that was given under this name, which stays until the run ends."""
+        kept = self._run(run).first_values
+        return kept.get(name) if value is None else kept.setdefault(name, value)
 
     def put_progress(self, run: str, task: str, progress: Progress | None) -> None:
         if progress is None:

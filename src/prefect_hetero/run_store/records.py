@@ -117,10 +117,13 @@ class Run:
 
     Attributes:
         shared: Values that workers fetch once, by digest, and that stay out of task graphs.
+        first_values: What must stay the same if it is computed again: checksums and bin edges.
         trainings: How far each task that trains has come, until the flow has heard of it.
+        departures: How many workers have left the cluster during the run.
     """
 
     shared: dict[str, bytes] = field(default_factory=dict)
+    first_values: dict[str, bytes] = field(default_factory=dict)
     usage: dict[str, Usage] = field(default_factory=dict)
     workers: dict[str, WorkerLog] = field(default_factory=dict)
     attempts: dict[str, Attempts] = field(default_factory=dict)
@@ -129,6 +132,7 @@ class Run:
     lines: LogBuffer = field(default_factory=LogBuffer)
     trainings: dict[str, Progress] = field(default_factory=dict)
     copied: int = 0
+    departures: int = 0
 
     def finish(self, task: str, copy: bytes | None) -> None:
         attempts = self.attempts.setdefault(task, Attempts())

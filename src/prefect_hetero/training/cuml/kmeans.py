@@ -11,7 +11,7 @@ from prefect.cache_policies import NO_CACHE
 
 from prefect_hetero.data.backends import as_dask_frame
 from prefect_hetero.data.devices import moved
-from prefect_hetero.dataset.scatter import pack_in_order
+from prefect_hetero.dataset.ordered import pack_in_order
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.models.kmeans import KMeansEngine
 from prefect_hetero.models.model import Model

@@ -17,9 +17,9 @@ from prefect_hetero.data.backends import as_dask_frame
 from prefect_hetero.data.columns import dtypes_of, find, listed
 from prefect_hetero.data.devices import moved
 from prefect_hetero.dataset.dataset import Dataset
+from prefect_hetero.dataset.ordered import pack_in_order
 from prefect_hetero.dataset.packing import as_pandas
 from prefect_hetero.dataset.partitions import Partition, repartition_spans
-from prefect_hetero.dataset.scatter import pack_in_order
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.placement.builtin import builtin
 from prefect_hetero.placement.context import PlacementContext, require_context
