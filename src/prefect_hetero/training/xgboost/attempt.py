@@ -19,7 +19,7 @@ from xgboost.tracker import RabitTracker
 from prefect_hetero.clusters.versions import run_on_workers
 from prefect_hetero.dataset import capacity
 from prefect_hetero.dataset.capacity import Memory, Tier, Workload
-from prefect_hetero.dataset.dataset import Dataset, count_rows
+from prefect_hetero.dataset.dataset import Dataset, PartitionRef, count_rows
 from prefect_hetero.dataset.partitions import Partition, to_host
 from prefect_hetero.diagnostics.progress import ProgressReporter, log_notice, warn
 from prefect_hetero.errors import HeteroError
@@ -38,7 +38,7 @@ from prefect_hetero.training.xgboost import rank
 from prefect_hetero.training.xgboost.checkpoints import CheckpointManager
 from prefect_hetero.training.xgboost.config import TrainConfig
 from prefect_hetero.training.xgboost.failures import WorkerLost, explain, is_peer_failure
-from prefect_hetero.training.xgboost.parameters import outputs_of
+from prefect_hetero.training.xgboost.parameters import is_binned, max_bin_of, outputs_of
 from prefect_hetero.utils.waiting import wait_until
 
 # NCCL does not notice a lost peer. It gives up after this fraction of `silence_seconds`.
@@ -58,12 +58,14 @@ def run_attempt(
     """Train on the first dataset, and return the final checkpoint."""
     if not group:
         raise WorkerLost("The GPU workers were lost as training began.")
+    assigned = [datasets[0].assign_fairly(group.addresses, group.context)]
     # A worker with no rows to train on does not take part.
-    group = group.subset(at for at, refs in datasets[0].assign(group.addresses).items() if refs)
+    group = group.subset(at for at, refs in assigned[0].items() if refs)
     context, addresses, task = group.context, group.addresses, group.context.annotation.task
-    assigned = [dataset.assign(addresses) for dataset in datasets]
+    assigned += [dataset.assign_fairly(addresses, context) for dataset in datasets[1:]]
     loads = {at: _workload(config, [count_rows(each[at]) for each in assigned]) for at in addresses}
-    inputs = {at: [_inputs(dataset, at, group) for dataset in datasets] for at in addresses}
+    tiers = [(dataset.tier, refs) for dataset, refs in zip(datasets, assigned, strict=True)]
+    inputs = {at: [_inputs(refs[at], tier, at, group) for tier, refs in tiers] for at in addresses}
     on_gpus, memory, timeout = config.params["device"] == "cuda", group.memory, None
     if on_gpus:
         silence = context.ask(PlacementPlugin.silence_seconds)
@@ -113,19 +115,21 @@ def run_attempt(
 def _workload(config: TrainConfig, rows: Sequence[int]) -> Workload:
     train, *others = rows
     unbinned = 0 if config.bin_validation_sets else sum(others)
-    unbinned += 0 if rank.is_binned(config.params) else train
-    features, max_bin = len(config.feature_names), int(config.params.get("max_bin", 256))
+    unbinned += 0 if is_binned(config.params) else train
+    features, max_bin = len(config.feature_names), max_bin_of(config.params)
     return Workload(sum(rows), features, outputs_of(config.params), max_bin, unbinned)
 
 
-def _inputs(dataset: Dataset, address: str, group: WorkerGroup) -> list[Future[Partition]]:
+def _inputs(
+    refs: Sequence[PartitionRef], tier: Tier, address: str, group: WorkerGroup
+) -> list[Future[Partition]]:
     """Return a worker's partitions. Those on another GPU go through host memory.
 
     Dask would put them straight onto this worker's GPU, which may lack the room.
     """
     client, futures = group.context.client, []
-    for ref in dataset.assign(group.addresses)[address]:
-        if ref.worker == address or dataset.tier is not Tier.GPU:
+    for ref in refs:
+        if ref.worker == address or tier is not Tier.GPU:
             futures.append(ref.future)
         else:
             where = {"workers": [ref.worker], "allow_other_workers": True}
@@ -149,7 +153,7 @@ def _choose_tier(
     config: TrainConfig, datasets: Sequence[Dataset], workers: Iterable[tuple[Workload, Memory]]
 ) -> Tier:
     external = any(each.external_memory for each in datasets) or datasets[0].external_memory
-    choice = capacity.choose_for_all(workers, external if rank.is_binned(config.params) else False)
+    choice = capacity.choose_for_all(workers, external if is_binned(config.params) else False)
     action = {
         Tier.GPU: "keeps the rows in GPU memory",
         Tier.HOST: "keeps the rows in host memory",

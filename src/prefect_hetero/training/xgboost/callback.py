@@ -18,6 +18,7 @@ from prefect_hetero.models.history import History
 from prefect_hetero.placement.confinement import this_task_is_cancelled
 from prefect_hetero.placement.context import PlacementContext
 from prefect_hetero.run_store.plugin import RunStore
+from prefect_hetero.training.xgboost.bins import BinEdges
 from prefect_hetero.training.xgboost.checkpoints import Checkpoint
 from prefect_hetero.training.xgboost.config import Hooks, TrainConfig
 
@@ -37,7 +38,9 @@ class RoundCallback(TrainingCallback):
         hooks: Hooks,
         sets: Mapping[str, xgboost.DMatrix],
         start: Checkpoint | None,
+        bin_edges: BinEdges | None,
     ) -> None:
+        self._bin_edges = bin_edges
         self._config, self._hooks, self._sets = config, hooks, sets
         self._history: History = start.history if start else {}
         self._inherited, self._done = (start.inherited, start.rounds) if start else (0, 0)
@@ -49,7 +52,9 @@ class RoundCallback(TrainingCallback):
     def checkpoint(self, booster: xgboost.Booster) -> Checkpoint:
         origin, device = self._config.origin, self._config.params["device"]
         ended = self._ended or booster.num_boosted_rounds() != self._inherited + self._done
-        return Checkpoint(booster, self._history, origin, self._inherited, device, ended)
+        return Checkpoint(
+            booster, self._history, origin, self._inherited, device, ended, self._bin_edges
+        )
 
     def before_training(self, model: Any) -> Any:
         for callback in self._hooks.callbacks:

@@ -18,9 +18,11 @@ from prefect_hetero.models.metadata import json_default
 from prefect_hetero.placement.context import PlacementContext
 from prefect_hetero.placement.pools import CPU_POOL
 from prefect_hetero.run_store.plugin import RunStore
+from prefect_hetero.training.xgboost.bins import BinEdges
 from prefect_hetero.training.xgboost.config import TrainConfig
+from prefect_hetero.training.xgboost.parameters import drops_trees
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _ATTRIBUTE = "prefect_hetero_checkpoint"
 _NAME = re.compile(r"round-(\d+)\.ubj")
 _FILES_KEPT = 2
@@ -35,6 +37,7 @@ class Checkpoint:
         inherited: How many of the booster's rounds came with the model that was continued.
         device: What the last rounds were trained on.
         ended: Whether a callback has declared the training over.
+        bin_edges: What the rows were binned by, if they were. Version 1 did not keep them.
     """
 
     booster: xgboost.Booster
@@ -43,6 +46,7 @@ class Checkpoint:
     inherited: int = 0
     device: str = ""
     ended: bool = False
+    bin_edges: BinEdges | None = None
 
     @property
     def rounds(self) -> int:
@@ -56,6 +60,7 @@ class Checkpoint:
             "device": self.device,
             "ended": self.ended,
             "history": histories.to_json(self.history),
+            "bin_edges": self.bin_edges and self.bin_edges.to_text(),
         }
         self.booster.set_attr(**{_ATTRIBUTE: json.dumps(ours, default=json_default)})
         try:
@@ -75,16 +80,28 @@ class Checkpoint:
         booster.set_attr(**{_ATTRIBUTE: None})
         inherited, ended = ours["inherited"], ours["ended"]
         if max_rounds is not None and booster.num_boosted_rounds() > inherited + max_rounds:
+            if drops_trees(ours["origin"]["parameters"]):
+                raise HeteroError(
+                    f"The checkpoint has {booster.num_boosted_rounds() - inherited} rounds, and "
+                    f"cannot be cut to {max_rounds}, as dropout has changed the earlier trees' "
+                    "weights. Ask for at least as many rounds, or train without resuming."
+                )
             booster, ended = booster[: inherited + max_rounds], False
         history = histories.from_json(ours["history"], max_rounds)
-        return cls(booster, history, ours["origin"], inherited, ours["device"], ended)
+        edges = BinEdges.from_text(text) if (text := ours.get("bin_edges")) else None
+        return cls(booster, history, ours["origin"], inherited, ours["device"], ended, edges)
 
     def check_origin(self, origin: dict[str, Any], where: str) -> None:
         current = json.loads(json.dumps(origin, default=json_default))
+        if "-" not in self.origin.get("code", ""):
+            # Version 1 kept only the first of the code's two digests.
+            current["code"] = current["code"].partition("-")[0]
         if changed := [name for name in current if current[name] != self.origin.get(name)]:
+            doubt = ", or from code that cannot be shown to be the same" * ("code" in changed)
             raise HeteroError(
-                f"The checkpoint in {where} was made from other {' and '.join(changed)}, so it "
-                "cannot be continued. Restore them, use another folder, or train without resuming."
+                f"The checkpoint in {where} was made from other {' and '.join(changed)}{doubt}, so "
+                "it cannot be continued. Restore them, use another folder, or train without "
+                "resuming."
             )
 
 

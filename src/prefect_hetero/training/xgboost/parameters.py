@@ -25,6 +25,7 @@ _TASK_ARGUMENTS = {
 }
 # A label of 0, 1, 2, ... with more values than this is more likely a count than a class.
 _MAX_INFERRED_CLASSES = 20
+_NEED_LABEL_BOUNDS = {"survival:aft", "aft-nloglik", "interval-regression-accuracy"}
 # What XGBoost accepts, though the configuration that it reports may not show it.
 _ALSO_KNOWN = {
     *("eval_metric", "verbosity", "use_rmm", "use_cuda_async_pool", "silent"),
@@ -44,10 +45,17 @@ def check_parameters(params: Mapping[str, Any]) -> None:
             raise HeteroError(
                 f"The parameter {name!r} takes a name. Give a function as `{argument}`."
             )
+    metrics = np.ravel(params.get("eval_metric", ()))
+    for name in _NEED_LABEL_BOUNDS.intersection(map(str, [params.get("objective"), *metrics])):
+        raise HeteroError(
+            f"{name} needs a lower and an upper bound of each label, but `make_dmatrix` takes one "
+            "label. Use survival:cox, with a negative time for a censored row, or call "
+            "`xgboost.dask.train` in a `gpu` task of your own."
+        )
     trial = {**params, "device": "cpu", "verbosity": 0, "validate_parameters": False}
     if str(params.get("objective")).startswith("multi:"):
         trial.setdefault("num_class", 2)
-    # These are checked against the features, which this trial does not have.
+    # `constraints.py` checks these against the features, which this trial does not have.
     trial.pop("monotone_constraints", None)
     trial.pop("interaction_constraints", None)
     sample = xgboost.DMatrix(np.zeros((1, 1)), np.zeros(1))
@@ -70,9 +78,44 @@ def choose_device(params: Mapping[str, Any], has_gpus: bool) -> str:
     if params.get("tree_method") == "exact":
         raise HeteroError(
             "On a GPU, tree_method must be 'hist' or 'approx', but it is 'exact'. Change it, or "
-            "train with the parameter device='cpu' and with workers=1."
+            "train with the parameter device='cpu'."
         )
     return "cuda"
+
+
+def is_binned(params: Mapping[str, Any]) -> bool:
+    """Return whether these parameters can train on a quantile matrix."""
+    methods = ("approx", "exact")
+    return params.get("booster") != "gblinear" and params.get("tree_method") not in methods
+
+
+def max_bin_of(params: Mapping[str, Any]) -> int:
+    return int(params.get("max_bin", 256))
+
+
+def drops_trees(params: Mapping[str, Any]) -> bool:
+    """Return whether a round can change the weights of earlier trees, as DART's dropout does."""
+    drops = float(params.get("rate_drop", 0)) or str(params.get("one_drop")) in (
+        "1",
+        "True",
+        "true",
+    )
+    return bool(drops) and float(params.get("skip_drop", 0)) < 1
+
+
+def needs_one_worker(params: Mapping[str, Any]) -> str | None:
+    """Return the setting that XGBoost can compute only with all the rows in one process, if any.
+
+    >>> needs_one_worker({"eval_metric": ["auc", "ams@0.15"]})
+    'ams@0.15'
+    """
+    given = [
+        params.get("objective"),
+        params.get("tree_method"),
+        *np.ravel(params.get("eval_metric", ())),
+    ]
+    alone = ("survival:cox", "exact", "cox-nloglik", "ams@")
+    return next((str(each) for each in given if str(each).startswith(alone)), None)
 
 
 def outputs_of(params: Mapping[str, Any]) -> int:

@@ -36,10 +36,12 @@ from prefect_hetero.placement.confinement import this_task_is_cancelled
 from prefect_hetero.placement.context import PlacementContext
 from prefect_hetero.run_store.plugin import RunStore
 from prefect_hetero.training.worker_group import release_cached_memory, xgboost_uses_rmm
+from prefect_hetero.training.xgboost.bins import BinEdges
 from prefect_hetero.training.xgboost.callback import RoundCallback
 from prefect_hetero.training.xgboost.checkpoints import Checkpoint
 from prefect_hetero.training.xgboost.config import Hooks, TrainConfig
 from prefect_hetero.training.xgboost.failures import is_peer_failure
+from prefect_hetero.training.xgboost.parameters import is_binned, max_bin_of
 from prefect_hetero.utils.waiting import wait_until
 
 # XGBoost holds two batches at once. But for each that it has seen, it keeps some memory too.
@@ -69,12 +71,6 @@ class RankConfig:
     batch_bytes: int
     page_bytes: int
     error_key: str
-
-
-def is_binned(params: dict[str, Any]) -> bool:
-    """Return whether these parameters can train on a quantile matrix."""
-    methods = ("approx", "exact")
-    return params.get("booster") != "gblinear" and params.get("tree_method") not in methods
 
 
 def is_training() -> bool:
@@ -108,6 +104,9 @@ def train_xgboost_rank(
                 # Without a pool, each page that is fetched waits for an allocation of its own.
                 global_config["use_rmm" if xgboost_uses_rmm() else "use_cuda_async_pool"] = True
                 stack.enter_context(default_pool_keeping_memory())
+        edges, binned = config.bin_edges, is_binned(params)
+        # Inside the communicator, this would be merged with the other ranks' copies.
+        reference = edges.reference(max_bin_of(params), config.feature_types) if edges else None
         if rank.communicator:
             if on_gpu:
                 _await_peers(config, rank)
@@ -117,9 +116,12 @@ def train_xgboost_rank(
             )
             stack.enter_context(_reporting_failure(config, rank))
         stack.enter_context(xgboost.config_context(**global_config))
-        matrices = [
-            train := _matrix(inputs[0], config, rank, params, is_binned(params), cache_prefix)
-        ]
+        train = _matrix(inputs[0], config, rank, params, binned, cache_prefix, reference)
+        if binned and not edges and rank.number == 0:
+            edges = BinEdges.of(train)
+            context = PlacementContext(config.annotation, folder="")
+            context.ask(RunStore.keep_first, config.bins_key, edges.to_text().encode())
+        matrices = [train]
         for partitions in inputs[1:]:
             # A worker with no rows of a validation set must still help to compute its metric.
             partitions = partitions or [_empty_partition(inputs[0][0])]
@@ -128,7 +130,7 @@ def train_xgboost_rank(
         if on_gpu:
             release_cached_memory(get_worker())
         sets = {name: matrices[index] for name, index in config.sets.items()}
-        callback = RoundCallback(config, hooks, sets, start)
+        callback = RoundCallback(config, hooks, sets, start, edges)
         booster = xgboost.train(
             params,
             train,
@@ -246,7 +248,7 @@ def _matrix(
     kind = xgboost.ExtMemQuantileDMatrix if cache_prefix else xgboost.QuantileDMatrix
     page_bytes = rank.page_bytes if cache_prefix and on_gpu else None
     batches = _Batches(partitions, feature_info, on_gpu, cache_prefix, rank.batch_bytes, page_bytes)
-    return kind(batches, ref=ref, max_bin=int(params.get("max_bin", 256)), **options)
+    return kind(batches, ref=ref, max_bin=max_bin_of(params), **options)
 
 
 def _dmatrix_arguments(partition: Partition) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from dask.base import tokenize
 from dask.typing import Key
 from prefect import task
 from prefect.cache_policies import NO_CACHE
-from xgboost.callback import TrainingCallback
+from xgboost.callback import EarlyStopping, TrainingCallback
 from xgboost.dask import DaskDMatrix
 
 from prefect_hetero.data.columns import listed
@@ -27,19 +27,26 @@ from prefect_hetero.models.metadata import ENCODING, ModelMetadata
 from prefect_hetero.models.model import Model, as_model, internals_of
 from prefect_hetero.placement.builtin import builtin
 from prefect_hetero.placement.context import PlacementContext, require_context
+from prefect_hetero.run_store.plugin import RunStore
 from prefect_hetero.training.worker_group import WorkerGroup, lease_workers
 from prefect_hetero.training.xgboost.attempt import run_attempt
+from prefect_hetero.training.xgboost.bins import BinEdges
 from prefect_hetero.training.xgboost.checkpoints import Checkpoint, CheckpointManager
 from prefect_hetero.training.xgboost.config import Hooks, TrainConfig
+from prefect_hetero.training.xgboost.constraints import with_positions
 from prefect_hetero.training.xgboost.failures import WorkerLost
+from prefect_hetero.training.xgboost.fingerprint import UnknownCode
 from prefect_hetero.training.xgboost.matrix import HeteroDMatrix, check_in_memory, feature_types
 from prefect_hetero.training.xgboost.parameters import (
     check_fit,
     check_parameters,
     choose_device,
+    drops_trees,
+    is_binned,
+    max_bin_of,
+    needs_one_worker,
     with_objective,
 )
-from prefect_hetero.training.xgboost.rank import is_binned
 
 _ATTEMPTS = 4
 # These say how a model is computed, not what it is, so they may differ when training resumes.
@@ -119,6 +126,19 @@ def train_xgboost(
         inherited | dict(params or {}), train.metadata, train.statistics, objective is not None
     )
     check_parameters(chosen)
+    constrained = with_positions(chosen, train.metadata.features)
+    stops_early = early_stopping_rounds or any(
+        isinstance(c, EarlyStopping) for c in hooks.callbacks
+    )
+    if stops_early and drops_trees(chosen):
+        raise HeteroError(
+            "Early stopping needs the model of the best round, but with dropout (rate_drop or "
+            "one_drop) each later round changes the weights of its trees. Train without early "
+            "stopping, find the best round in `model.history`, and train that many rounds."
+        )
+    if (workers, min_workers) != (1, 1) and (setting := needs_one_worker(chosen)):
+        log_notice(f"Training uses one worker, as XGBoost cannot distribute {setting}.")
+        workers = min_workers = 1
     datasets = _align_sets(datasets, sets, chosen, context)
     if not is_binned(chosen):
         for each in datasets:
@@ -132,12 +152,12 @@ def train_xgboost(
         "data": [sets, [each.fingerprint(context) for each in datasets] if folder else None],
         "features": _digest(encoding.encode()),
         "parameters": {k: v for k, v in chosen.items() if k not in _MACHINE_PARAMETERS},
-        "code": hooks.fingerprint(),
+        "code": _code_digest(hooks, folder, context),
         "starting model": base and _digest(base.save_raw("ubj")),
     }
     first = base and Checkpoint(base, {}, origin, inherited=base.num_boosted_rounds())
     config = TrainConfig(
-        params=chosen,
+        params=constrained,
         rounds=rounds,
         feature_names=booster_names(train.metadata.features),
         feature_types=feature_types(train.metadata),
@@ -149,6 +169,7 @@ def train_xgboost(
         origin=origin,
         annotation=context.annotation,
         checkpoint_key=tokenize(keys, origin, rounds),
+        bins_key=tokenize(keys, origin["features"], max_bin_of(chosen)),
         hooks=hooks.pickled(),
         start=first.to_bytes() if first else None,
         # Inherited trees split between this matrix's bins, so binned rows would get inexact scores.
@@ -268,6 +289,7 @@ def _train_with_recovery(
                     config,
                     params=config.params | {"device": choose_device(config.params, group.has_gpus)},
                     start=start.to_bytes() if start else config.start,
+                    bin_edges=_bin_edges(config, start, context),
                 )
                 raw = run_attempt(current, datasets, group, progress, checkpoints)
         except WorkerLost as lost:
@@ -280,6 +302,33 @@ def _train_with_recovery(
         else:
             checkpoints.finish(raw)
             return Checkpoint.from_bytes(raw)
+
+
+def _bin_edges(
+    config: TrainConfig, start: Checkpoint | None, context: PlacementContext
+) -> BinEdges | None:
+    """Return the checkpoint's edges, or else the matrix's, if a training has found them before."""
+    if not is_binned(config.params):
+        return None
+    if start and start.bin_edges:
+        return start.bin_edges
+    if start:
+        log_notice("That checkpoint has no bin edges, so the scores may shift a little from here.")
+    text = context.ask(RunStore.keep_first, config.bins_key, None)
+    return BinEdges.from_text(text.decode()) if text else None
+
+
+def _code_digest(hooks: Hooks, folder: Folder | None, context: PlacementContext) -> str:
+    """Return a digest of the user's code. If it has none, one that only this task run shares."""
+    try:
+        return hooks.fingerprint()
+    except UnknownCode as reason:
+        if folder:
+            warn(
+                f"No later run can resume from the checkpoints in {folder}, as it could not tell "
+                f"whether the objective, metric and callbacks are the same: {reason}."
+            )
+        return f"{context.annotation.task}-{_digest(hooks.pickled())}"
 
 
 def _check_counts(**counts: int | None) -> None:
