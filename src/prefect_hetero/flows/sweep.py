@@ -6,10 +6,10 @@ from dataclasses import asdict
 from datetime import UTC, datetime
 from typing import Annotated, Any, Literal
 
-from prefect.artifacts import create_markdown_artifact
 from prefect.runtime import flow_run
 from pydantic import Field
 
+from prefect_hetero._compat.prefect_engine import publish_markdown
 from prefect_hetero.diagnostics.progress import ProgressReporter, log_notice
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.execution.session import flow_context
@@ -35,6 +35,7 @@ from prefect_hetero.flows.sweep_trials import (
 from prefect_hetero.flows.training import output_folder
 from prefect_hetero.models.files import Folder
 from prefect_hetero.placement.context import PlacementContext
+from prefect_hetero.report.artifacts import optional_artifact
 from prefect_hetero.report.current import reach
 
 
@@ -106,8 +107,8 @@ def sweep_flow(
                 reach(target, _append, samples[-1:], sweep_results.page(samples))
         finally:
             if samples:
-                text, key = sweep_results.markdown(samples), "scaling-sweep"
-                create_markdown_artifact(text, key)
+                with optional_artifact(key := "scaling-sweep"):
+                    publish_markdown(sweep_results.markdown(samples), key)
     return [asdict(sample) for sample in samples]
 
 

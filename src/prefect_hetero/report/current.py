@@ -13,6 +13,7 @@ from prefect_hetero._compat.prefect_engine import publish_markdown
 from prefect_hetero.execution.session import flow_context
 from prefect_hetero.models.files import Folder
 from prefect_hetero.report import model_card
+from prefect_hetero.report.artifacts import optional_artifact
 from prefect_hetero.report.page import render_page
 from prefect_hetero.report.placement import PlacementReport, build_report
 from prefect_hetero.report.text import as_markdown
@@ -53,8 +54,9 @@ def write_report(
 
 
 def publish_card(figures: model_card.Figures, key: str = "model-card") -> None:
-    text, description = model_card.card_markdown(figures), as_markdown(model_card.summary(figures))
-    publish_markdown(text, key, description)
+    with optional_artifact(key):
+        description = as_markdown(model_card.summary(figures))
+        publish_markdown(model_card.card_markdown(figures), key, description)
 
 
 def write_figures(target: Folder, figures: dict[str, Any]) -> dict[str, Any]:

@@ -12,8 +12,8 @@ from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.actions import ArtifactCreate, ArtifactUpdate
 from prefect.context import FlowRunContext
 
-from prefect_hetero.diagnostics.progress import run_logger
 from prefect_hetero.placement.context import PlacementContext
+from prefect_hetero.report.artifacts import optional_artifact
 from prefect_hetero.report.placement import build_report, overview, placement_rows
 from prefect_hetero.report.text import as_cell, as_markdown
 from prefect_hetero.run_store.log_buffer import LogLine
@@ -23,6 +23,8 @@ from prefect_hetero.utils.urls import redact
 
 T = TypeVar("T")
 
+_PROGRESS_KEY = "training-progress"
+_PLACEMENT_KEY = "placement"
 _PROGRESS_SECONDS = 2
 _MOST_WARNINGS = 5
 
@@ -46,10 +48,12 @@ class Reporter:
         if self._unsent and (last or time.monotonic() - self._sent_at >= _PROGRESS_SECONDS):
             while self._unsent:
                 key, (task, progress) = self._unsent.popitem()
-                self._publish_progress(key, task, progress)
+                with optional_artifact(_PROGRESS_KEY):
+                    self._publish_progress(key, task, progress)
             self._sent_at = time.monotonic()
         if last:
-            self._publish_placement()
+            with optional_artifact(_PLACEMENT_KEY):
+                self._publish_placement()
 
     def _log(self, line: LogLine, task: Usage | None) -> None:
         task = task if task and task.task_run_id else None
@@ -83,14 +87,13 @@ class Reporter:
             return
         artifact = ArtifactCreate(
             type="progress",
-            key="training-progress",
+            key=_PROGRESS_KEY,
             data=percent,
             description=text,
             flow_run_id=UUID(task.flow_run_id) if task and task.flow_run_id else self._run.id,
             task_run_id=UUID(task.task_run_id) if task and task.task_run_id else None,
         )
-        if made := self._call(lambda client: client.create_artifact(artifact)):
-            self._bars[key] = made.id
+        self._bars[key] = self._call(lambda client: client.create_artifact(artifact)).id
 
     def _publish_placement(self) -> None:
         report = build_report(*self._context.ask(RunStore.history))
@@ -99,20 +102,15 @@ class Reporter:
             paragraphs = [overview(report), *report.warnings[:_MOST_WARNINGS]]
             artifact = ArtifactCreate(
                 type="table",
-                key="placement",
+                key=_PLACEMENT_KEY,
                 data=json.dumps(rows),
                 description="\n\n".join(map(as_markdown, paragraphs)),
                 flow_run_id=self._run.id,
             )
             self._call(lambda client: client.create_artifact(artifact))
 
-    def _call(self, request: Callable[[SyncPrefectClient], T]) -> T | None:
-        """Call the API. A run must not fail because an artifact does."""
-        try:
-            if isinstance(self._client, SyncPrefectClient):
-                return request(self._client)
-            with get_client(sync_client=True) as client:
-                return request(client)
-        except Exception as error:
-            run_logger().warning("An artifact could not be published: %s", redact(str(error)))
-            return None
+    def _call(self, request: Callable[[SyncPrefectClient], T]) -> T:
+        if isinstance(self._client, SyncPrefectClient):
+            return request(self._client)
+        with get_client(sync_client=True) as client:
+            return request(client)
