@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from prefect_hetero import HeteroError, PlacementError
-from prefect_hetero.placement.admission import Lease, admit, grant
+from prefect_hetero.placement.admission import Lease, TaskQueue, grant
 from prefect_hetero.placement.pools import CPU_POOL, WorkerInfo, explain_no_worker
 from prefect_hetero.placement.tags import need_of
 from prefect_hetero.run_store.records import COPIES_PER_RUN, Run, WorkerLog
@@ -72,7 +72,10 @@ def test_refusal_gives_need_workers_and_command_even_after_pickling():
 )
 def test_admission_overfills_no_worker_and_leaves_no_usable_room(needs, offers):
     free = {f"w{i}": {"GPU": amount} for i, amount in enumerate(offers)}
-    admitted = admit([(str(i), {"GPU": n}) for i, n in enumerate(needs)], free, closed={"w0"})
+    queue = TaskQueue()
+    for i, n in enumerate(needs):
+        queue.add(str(i), {"GPU": n}, priority=(i,))
+    admitted = queue.admit(free, closed={"w0"})
     used = Counter()
     for key, worker in admitted.items():
         used[worker] += needs[int(key)]
@@ -80,6 +83,16 @@ def test_admission_overfills_no_worker_and_leaves_no_usable_room(needs, offers):
     assert "w0" not in used
     assert all(room >= 0 for room in left)
     assert all(n > max(left, default=0) for i, n in enumerate(needs) if str(i) not in admitted)
+
+
+def test_the_queue_goes_by_priority_and_forgets_what_has_left_it():
+    queue = TaskQueue()
+    for priority, key in enumerate("abcde"):
+        queue.add(key, {"GPU": 2 if key == "c" else 1}, priority=(priority,))
+    queue.discard("a")
+    queue.add("b", {"GPU": 1}, priority=(9,))
+    order = [list(queue.admit({"w": {"GPU": free}}, closed=())) for free in (1, 3, 3, 3)]
+    assert order == [["d"], ["c", "e"], ["b"], []]
 
 
 @given(most=st.none() | st.integers(1, 5), busy=st.sets(st.sampled_from("abcd")))

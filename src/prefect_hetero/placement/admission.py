@@ -4,8 +4,11 @@ Dask sends a task to any worker that declares its resources, even if they are in
 can have a queue while another idles. We hold such tasks on the scheduler and decide here.
 """
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+import heapq
+import itertools
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from prefect_hetero.placement.pools import GPU, Resources, fits
 
@@ -34,30 +37,59 @@ class Lease:
     turn: float = 0
 
 
-def admit(
-    waiting: Iterable[tuple[str, Resources]], free: Mapping[str, Resources], closed: Collection[str]
-) -> dict[str, str]:
-    """Give waiting tasks, in order, to workers whose resources are free.
+class TaskQueue:
+    """The tasks that wait for resources. The cost of a decision does not grow with their number.
 
-    Workers in `closed` take no task that would hold a GPU.
-
-    >>> admit([("a", {"GPU": 1}), ("b", {"GPU": 1})], {"w": {"GPU": 1}}, closed=())
-    {'a': 'w'}
+    >>> queue = TaskQueue()
+    >>> queue.add("later", {"GPU": 1}, priority=(2,))
+    >>> queue.add("sooner", {"GPU": 1}, priority=(1,))
+    >>> queue.admit({"w": {"GPU": 1}}, closed=())
+    {'sooner': 'w'}
     """
-    left = {worker: dict(resources) for worker, resources in free.items()}
-    admitted = {}
-    refused: list[Resources] = []
-    for key, need in waiting:
-        if need in refused:
-            continue
-        able = [w for w in left if fits(need, left[w]) and not (need.get(GPU) and w in closed)]
-        if not able:
-            refused.append(need)
-            continue
-        admitted[key] = worker = max(able, key=lambda w: sum(left[w][name] for name in need))
-        for name, amount in need.items():
-            left[worker][name] -= amount
-    return admitted
+
+    def __init__(self) -> None:
+        # One heap for each need. An entry counts only while `_turns` has its turn for its key.
+        self._heaps: dict[frozenset[tuple[str, float]], list[tuple[Any, int, str]]] = {}
+        self._turns: dict[str, int] = {}
+        self._counter = itertools.count()
+
+    def __len__(self) -> int:
+        return len(self._turns)
+
+    def add(self, key: str, need: Resources, priority: tuple[Any, ...]) -> None:
+        self._turns[key] = turn = next(self._counter)
+        heapq.heappush(self._heaps.setdefault(frozenset(need.items()), []), (priority, turn, key))
+
+    def discard(self, key: str) -> None:
+        self._turns.pop(key, None)
+        if not self._turns:
+            self._heaps.clear()
+
+    def admit(self, free: Mapping[str, Resources], closed: Collection[str]) -> dict[str, str]:
+        """Take tasks off the queue, by priority, and give them to workers with free resources.
+
+        Workers in `closed` take no task that would hold a GPU.
+        """
+        left = {worker: dict(resources) for worker, resources in free.items()}
+        admitted = {}
+        heaps = self._heaps
+        while heaps := {kind: heap for kind, heap in heaps.items() if self._has_task(heap)}:
+            kind, heap = min(heaps.items(), key=lambda item: item[1][0])
+            need = dict(kind)
+            able = [w for w in left if fits(need, left[w]) and not (need.get(GPU) and w in closed)]
+            if not able:
+                del heaps[kind]
+                continue
+            self.discard(key := heapq.heappop(heap)[2])
+            admitted[key] = worker = max(able, key=lambda w: sum(left[w][name] for name in need))
+            for name, amount in need.items():
+                left[worker][name] -= amount
+        return admitted
+
+    def _has_task(self, heap: list[tuple[Any, int, str]]) -> bool:
+        while heap and self._turns.get(heap[0][2]) != heap[0][1]:
+            heapq.heappop(heap)
+        return bool(heap)
 
 
 def grant(lease: Lease, members: Sequence[str], busy: Collection[str]) -> tuple[str, ...]:

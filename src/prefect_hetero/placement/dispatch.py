@@ -6,7 +6,7 @@ from distributed import Scheduler
 from distributed.scheduler import TaskState
 
 from prefect_hetero.placement import restrictions
-from prefect_hetero.placement.admission import Lease, admit, grant
+from prefect_hetero.placement.admission import Lease, TaskQueue, grant
 from prefect_hetero.placement.annotation import PlacementAnnotation
 from prefect_hetero.placement.policy import RunPolicy
 from prefect_hetero.placement.pools import GPU, explain_no_worker, fits, show_need
@@ -22,29 +22,33 @@ class Dispatcher:
         self.leases: dict[str, Lease] = {}
         self.remark = ""
         self.gated: set[TaskState] = set()
+        self._queue = TaskQueue()
         self._unplaceable_since: dict[TaskState, float] = {}
 
     def gate(self, ts: TaskState) -> None:
         self.gated.add(ts)
         ts.worker_restrictions = {GATE}
 
+    def follow(self, ts: TaskState) -> None:
+        """Keep a gated task in the queue for as long as it lacks nothing but a worker."""
+        if ts.state == "no-worker":
+            self._queue.add(str(ts.key), ts.resource_restrictions or {}, ts.priority or ())
+        else:
+            self._queue.discard(str(ts.key))
+
     def dispatch(self) -> None:
         """Grant the leases and start the tasks whose turn has come. Safe to repeat."""
         closed = self._grant_leases()
-        queue = sorted(
-            (ts for ts in self.gated if ts.state == "no-worker"), key=lambda ts: ts.priority or ()
-        )
-        if not queue:
+        if not self._queue:
             return
         free = {
             ws.address: {r: n - ws.used_resources.get(r, 0) for r, n in ws.resources.items()}
             for ws in self._scheduler.running
         }
-        waiting = {str(ts.key): ts for ts in queue}
-        needs = [(key, ts.resource_restrictions or {}) for key, ts in waiting.items()]
-        for key, address in admit(needs, free, closed).items():
-            waiting[key].worker_restrictions = {address}
-            restrictions.start(self._scheduler, waiting[key])
+        for key, address in self._queue.admit(free, closed).items():
+            ts = self._scheduler.tasks[key]
+            ts.worker_restrictions = {address}
+            restrictions.start(self._scheduler, ts)
 
     def _grant_leases(self) -> set[str]:
         """Grant leases strictly in order, and return the workers that are taken or spoken for."""
