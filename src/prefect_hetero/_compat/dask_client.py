@@ -31,6 +31,7 @@ with private_imports():
     from dask._expr import Expr, SingletonExpr
     from dask.dataframe.dask_expr._expr import Expr as FrameExpr
     from distributed.client import _current_client as current_client
+    from distributed.client import done_callback
     from distributed.worker import _worker_cvar
 
 require(
@@ -40,6 +41,8 @@ require(
     "distributed:Client._send_to_scheduler",
     "distributed:Client._start._ensure_connected",
     "distributed:Client._stream_handlers",
+    "distributed:Future._state",
+    "distributed.client:FutureState.exception",
     "distributed:get_worker._worker_cvar",
 )
 
@@ -170,6 +173,19 @@ def send_to_scheduler(client: Client, message: dict[str, Any]) -> None:
 def on_scheduler_message(client: Client, operation: str, handler: Callable[..., None]) -> None:
     """Handle a kind of message that a scheduler plugin sends on the client's stream."""
     client._stream_handlers[operation] = handler
+
+
+def when_done(future: Future[Any], callback: Callable[[], None]) -> None:
+    """Call `callback` on the client's event loop.
+
+    `add_done_callback` uses one thread for the whole process, which any other callback can block.
+    """
+    Context().run(future.client.loop.add_callback, done_callback, future, lambda _: callback())
+
+
+def error_of(future: Future[Any]) -> BaseException | None:
+    """Return why a future failed or was cancelled, without its client's loop, which may be gone."""
+    return future._state.exception if future._state else None
 
 
 def worker_only_context() -> Context:

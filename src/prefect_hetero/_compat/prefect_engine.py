@@ -3,6 +3,7 @@
 Prefect assumes one server for each process, and has no hook for a task that is called directly.
 """
 
+import copy
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -183,6 +184,10 @@ def _retire(service: Any) -> Any:
 
 def record_state(task: Task[Any, Any], task_run_id: UUID, state: State[Any]) -> State[Any]:
     """Give a task run its last state from here, when no worker is left to do it."""
+    # The engine first looks up where results are stored, which may be just what has failed.
+    task = copy.copy(task)
+    task.result_storage = task.result_serializer = None
+    task.cache_policy = NO_CACHE
     engine: Any = task_engine.SyncTaskRunEngine(task=task)
     with engine.initialize_run(task_run_id=task_run_id):
         # The server keeps the newest state, and starting the engine has reported one.

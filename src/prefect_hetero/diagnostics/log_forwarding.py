@@ -20,7 +20,7 @@ from prefect.logging.handlers import APILogHandler
 
 from prefect_hetero._compat.python_hooks import stdout_patch
 from prefect_hetero.placement.annotation import PlacementAnnotation
-from prefect_hetero.placement.confinement import annotation_of_dask_task
+from prefect_hetero.placement.ownership import annotation_of_dask_task
 from prefect_hetero.placement.run_state import run_states
 from prefect_hetero.run_store.log_buffer import LogLine, Throttle
 from prefect_hetero.run_store.plugin import LINE

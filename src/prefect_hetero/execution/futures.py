@@ -3,7 +3,7 @@
 import pickle
 import threading
 from collections.abc import Callable
-from contextlib import suppress
+from contextvars import Context
 from typing import Any, TypeVar
 from uuid import UUID
 
@@ -13,7 +13,8 @@ from prefect.futures import PrefectFuture
 from prefect.states import Crashed
 
 from prefect_hetero._compat.prefect_dask import ResubmittableFuture
-from prefect_hetero.execution.outcomes import Failure, Outcome
+from prefect_hetero.diagnostics.progress import run_logger
+from prefect_hetero.execution.outcomes import Failure, Outcome, describe
 from prefect_hetero.placement.context import PlacementContext
 
 R = TypeVar("R")
@@ -54,10 +55,18 @@ class HeteroFuture(ResubmittableFuture[R]):
             self.local_outcome, self._copy = local_outcome, copy
             self._settled.set()
             callbacks, self._callbacks = self._callbacks, []
+        if callbacks:
+            # A callback may wait for another future, which the calling thread has yet to settle.
+            thread = threading.Thread(target=self._call, args=[callbacks], daemon=True)
+            Context().run(thread.start)
+
+    def _call(self, callbacks: list[Callable[[PrefectFuture[R]], None]]) -> None:
         for callback in callbacks:
-            # As with concurrent.futures, one caller's error must not stop the other callbacks.
-            with suppress(Exception):
+            try:
                 callback(self)
+            except BaseException:
+                # As with concurrent.futures, one caller's error must not stop the other callbacks.
+                run_logger().exception("A callback of the task run %s failed.", self.task_run_id)
 
     def add_done_callback(self, fn: Callable[[PrefectFuture[R]], None]) -> None:
         with self._lock:
@@ -101,7 +110,7 @@ class HeteroFuture(ResubmittableFuture[R]):
             return outcome.open(self.context)
         except Exception as error:
             state: State[Any] = Crashed(
-                message=f"The result could not be loaded: {error}", data=error
+                message=f"The result could not be loaded: {describe(error)}", data=error
             )
             state.state_details.task_run_id = self.task_run_id
             return state

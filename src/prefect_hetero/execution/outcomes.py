@@ -3,7 +3,7 @@
 import pickle
 import traceback
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import cloudpickle
@@ -17,12 +17,14 @@ from prefect_hetero.execution.serialization import SerializedValue, pack
 from prefect_hetero.placement.annotation import PlacementAnnotation
 from prefect_hetero.placement.context import PlacementContext
 
+_LONGEST_MESSAGE = 500
+
 
 @dataclass(frozen=True)
 class Failure:
     """An exception that arrives even if it cannot be pickled, or unpickled at the other end."""
 
-    data: bytes
+    data: bytes = field(repr=False)
     text: str
 
     @classmethod
@@ -32,7 +34,7 @@ class Failure:
             pickling_support.install(error)
             data = cloudpickle.dumps(error)
         lines = traceback.format_exception(error)
-        return cls(data, f"{type(error).__name__}: {error}\n\n{''.join(lines)}")
+        return cls(data, f"{describe(error)}\n\n{''.join(lines)}")
 
     def error(self) -> BaseException:
         try:
@@ -40,6 +42,21 @@ class Failure:
         except Exception:
             return HeteroError(f"A task raised an error that cannot leave its worker. {self.text}")
         return error
+
+
+class NoOutcome(Exception):
+    """What Dask gets in place of an error that Prefect's engine has not turned into a state.
+
+    A `SystemExit` would close the worker, and an error that does not unpickle would be garbled.
+    """
+
+    def __init__(self, failure: Failure) -> None:
+        super().__init__(failure)
+        self.failure = failure
+
+    def __str__(self) -> str:
+        # Dask replaces an error whose message is long.
+        return self.failure.text[:_LONGEST_MESSAGE]
 
 
 @dataclass(frozen=True)
@@ -93,6 +110,17 @@ class Outcome:
 
     def __repr__(self) -> str:
         return f"<Outcome of {self.__sizeof__()} bytes>"
+
+
+def describe(error: BaseException) -> str:
+    """Return an error's type and message, even if its own `__str__` fails.
+
+    >>> describe(KeyError("label"))
+    "KeyError: 'label'"
+    """
+    with suppress(Exception):
+        return f"{type(error).__name__}: {error}"
+    return type(error).__name__
 
 
 def _with_data(state: State[Any], data: Any) -> State[Any]:

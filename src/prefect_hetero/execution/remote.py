@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 from uuid import UUID
 
-from distributed import get_worker
+from distributed import Reschedule, get_worker
 from prefect import State
 from prefect.states import Crashed
 from prefect.task_engine import run_task_async, run_task_sync
@@ -14,7 +14,7 @@ from prefect.task_engine import run_task_async, run_task_sync
 from prefect_hetero._compat import prefect_engine
 from prefect_hetero._compat.dask_client import worker_only_context
 from prefect_hetero.errors import HeteroError
-from prefect_hetero.execution.outcomes import Outcome
+from prefect_hetero.execution.outcomes import Failure, NoOutcome, Outcome
 from prefect_hetero.execution.run_context import RunContext, entered
 from prefect_hetero.execution.serialization import SerializedValue
 from prefect_hetero.execution.task_body import TaskBody, profiled_as
@@ -59,7 +59,14 @@ class TaskPayload:
 
 def run_prefect_task(header: TaskHeader, *upstream: Outcome) -> Outcome:
     with profiled_as(None):
-        return worker_only_context().run(_run_once, header, upstream)
+        try:
+            return worker_only_context().run(_run_once, header, upstream)
+        except Reschedule:
+            raise
+        except BaseException as error:
+            failure = Failure.of(error)
+    # Outside the handler, so that the error does not travel along as this one's context.
+    raise NoOutcome(failure)
 
 
 def _run_once(header: TaskHeader, upstream: tuple[Outcome, ...]) -> Outcome:

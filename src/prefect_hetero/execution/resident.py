@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from prefect_hetero.clusters.gpus import free_cupy_pool
-from prefect_hetero.placement.confinement import annotation_of_dask_task
 from prefect_hetero.placement.context import current_context
+from prefect_hetero.placement.ownership import owner_of_thread
 from prefect_hetero.placement.run_state import UNKNOWN_RUN, run_states
 
 
@@ -21,10 +21,9 @@ class _Slot:
 
 
 def this_run() -> str:
-    """Return the run that this thread works for, if it runs a Prefect task or a Dask task."""
-    context = current_context()
-    annotation = context.annotation if context else annotation_of_dask_task()
-    return annotation.run if annotation else UNKNOWN_RUN
+    """Return the run that this thread works for, if it works for a Prefect task or a Dask task."""
+    owner = current_context() or owner_of_thread()
+    return owner.annotation.run if owner else UNKNOWN_RUN
 
 
 def get(run: str, name: str, load: Callable[[], Any]) -> Any:

@@ -79,9 +79,13 @@ def pack(
     on_future: Callable[[PrefectFuture[Any]], Reduced] | None = None,
     plan: CodePlan | None = None,
     repeats: RepeatedValues | None = None,
+    futures: list[Future[Any]] | None = None,
 ) -> SerializedValue:
-    """Pickle a value. A Prefect future in it becomes its result, unless `on_future` says how."""
-    keys: dict[Key, None] = {}
+    """Pickle a value. A Prefect future in it becomes its result, unless `on_future` says how.
+
+    The Dask futures in it are added to `futures`, as the pickle has only their keys.
+    """
+    keys: dict[Key, Future[Any]] = {}
     collections: list[Any] = []
     buffers: list[Buffer | Shared[Buffer]] = []
 
@@ -97,6 +101,8 @@ def pack(
 
     body = dump(value, collections, buffer_callback=stays_inside)
     apart = dump([portable(each, producer) for each in collections], None) if collections else b""
+    if futures is not None:
+        futures += keys.values()
     return SerializedValue(body, apart, tuple(keys), producer, tuple(buffers))
 
 
@@ -112,7 +118,7 @@ class _Pickler(Pickler):
     def __init__(
         self,
         file: io.BytesIO,
-        keys: dict[Key, None],
+        keys: dict[Key, Future[Any]],
         collections: list[Any] | None,
         on_future: Callable[[PrefectFuture[Any]], Reduced],
         plan: CodePlan | None,
@@ -123,7 +129,7 @@ class _Pickler(Pickler):
 
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, Future):
-            self._keys[obj.key] = None
+            self._keys[obj.key] = obj
             return _future, (obj.key,)
         if isinstance(obj, PrefectFuture):
             return self._on_future(obj)

@@ -72,9 +72,9 @@ class RunnerSession:
                     if error[0] is None and self._ended_well():
                         # A worker that cannot start is an error, even if it was not needed.
                         self.connection()
-                        self._submitter.wait_all()
+                        self._submitter.pending.wait_all()
                 finally:
-                    self._submitter.close()
+                    self._submitter.pending.close()
         finally:
             # A generator flow may be left in another context than it was entered in.
             with suppress(ValueError):

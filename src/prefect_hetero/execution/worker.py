@@ -13,11 +13,13 @@ from dask.typing import Key
 from distributed import Worker, threadpoolexecutor
 
 import prefect_hetero.execution.remote  # noqa: F401
+from prefect_hetero._compat import dask_worker
 from prefect_hetero.clusters.gpus import free_cupy_pool
 from prefect_hetero.diagnostics.log_forwarding import forwarding_logs
 from prefect_hetero.execution import gpu_graphs
 from prefect_hetero.placement import confinement
-from prefect_hetero.placement.confinement import annotation_on_worker
+from prefect_hetero.placement.context import current_context
+from prefect_hetero.placement.ownership import annotation_on_worker, following_threads
 from prefect_hetero.placement.worker import PoolMember
 from prefect_hetero.utils.waiting import async_wait_until
 
@@ -32,7 +34,10 @@ class HeteroWorkerPlugin(PoolMember):
     async def setup(self, worker: Worker) -> None:
         confinement.install(gpu_graphs.for_scheduler)
         gpu_graphs.in_worker = True
-        worker.executors.setdefault(EXECUTOR, TaskThreadPoolExecutor())
+        if EXECUTOR not in worker.executors:
+            worker.executors[EXECUTOR] = TaskThreadPoolExecutor()
+            dask_worker.keep_context_from_other_tasks(worker, current_context)
+            dask_worker.fail_only_unreadable_inputs(worker, annotation_on_worker)
         # This comes last, as the worker gets our tasks once it has its markers.
         await super().setup(worker)
 
@@ -41,6 +46,7 @@ class HeteroWorkerPlugin(PoolMember):
         task = self.worker.state.tasks.get(key) if finish == "executing" else None
         if annotation := annotation_on_worker(task):
             self.runs[annotation.run].resource(forwarding_logs)
+            self.runs[annotation.run].resource(following_threads)
 
     async def end_run(self, run: str) -> None:
         await super().end_run(run)

@@ -1,6 +1,5 @@
 """Annotates all that a task submits to Dask, and frees the task's slot while it waits."""
 
-import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable
@@ -9,14 +8,15 @@ from functools import cache, partial
 from typing import Any
 
 import dask
-from distributed import Client, Future, Worker, get_worker
+from distributed import Client, Future, get_worker
 from distributed.utils import thread_state
-from distributed.worker_state_machine import SecedeEvent, TaskState
+from distributed.worker_state_machine import SecedeEvent
 
 from prefect_hetero._compat import dask_client
 from prefect_hetero._compat.dask_client import Expr, Futures, SubmitGraph, current_client
-from prefect_hetero.placement.annotation import APPLIED, SENT, PlacementAnnotation
+from prefect_hetero.placement.annotation import SENT, PlacementAnnotation
 from prefect_hetero.placement.context import PlacementContext, current_context
+from prefect_hetero.placement.ownership import owner_of_thread
 from prefect_hetero.placement.run_state import run_states
 
 # The annotation for what a flow itself computes, for each client of the flow's process.
@@ -38,15 +38,13 @@ def install(prepare: Callable[[Expr], Expr]) -> None:
 
 def free_slot() -> None:
     """Let the worker start other work while this task waits. Its resources stay held."""
-    context = current_context()
-    if context is None or context.flow_client or not context.lineage:
+    if (owner := owner_of_thread()) is None or owner.context is None:
         return
-    key = context.lineage[-1]
-    task = run_states[context.annotation.run].tasks.get(key)
+    task = run_states[owner.annotation.run].tasks.get(str(owner.key))
     if task and not task.has_seceded:
         task.has_seceded = True
-        worker, stimulus = get_worker(), f"secede-{time.time()}"
-        event = SecedeEvent(key=key, compute_duration=_SECEDED_DURATION, stimulus_id=stimulus)
+        worker, stimulus = owner.worker, f"secede-{time.time()}"
+        event = SecedeEvent(key=owner.key, compute_duration=_SECEDED_DURATION, stimulus_id=stimulus)
         Context().run(worker.loop.add_callback, worker.handle_stimulus, event)
 
 
@@ -62,26 +60,10 @@ def this_task_is_cancelled() -> bool:
     return state is None or state.state == "cancelled"
 
 
-def annotation_on_worker(task: TaskState | None) -> PlacementAnnotation | None:
-    """Return the annotation of a worker's task, or None if the task is not ours."""
-    annotation = task.annotations.get(APPLIED) if task and task.annotations else None
-    return PlacementAnnotation.from_dict(annotation) if annotation else None
-
-
-def annotation_of_dask_task() -> PlacementAnnotation | None:
-    """Return the annotation of the Dask task that this thread runs."""
-    key = getattr(thread_state, "key", None)
-    worker = _this_worker() if key else None
-    return annotation_on_worker(worker.state.tasks.get(key)) if key and worker else None
-
-
 def _submit_annotated(
     prepare: Callable[[Expr], Expr], client: Client, expr: Expr, submit: SubmitGraph
 ) -> Futures:
-    context = current_context() or _context_of_plain_thread()
-    annotation = (
-        context.annotation if context else annotation_of_dask_task() or flow_annotations.get(client)
-    )
+    context, annotation = _sender(client)
     if annotation is None or SENT in dask.get_annotations():
         return submit(expr)
     if context:
@@ -97,22 +79,16 @@ def _submit_annotated(
 
 def _expression_owner() -> str | None:
     """Return the task, or else the run, that is building a Dask expression."""
-    if context := current_context():
-        return context.lineage[-1] if context.lineage else context.annotation.run
-    annotation = (client := current_client.get()) and flow_annotations.get(client)
+    context, annotation = _sender(current_client.get())
+    if context and context.lineage:
+        return context.lineage[-1]
     return annotation.run if annotation else None
 
 
-def _this_worker() -> Worker | None:
-    try:
-        return get_worker()
-    except ValueError:
-        return None
-
-
-def _context_of_plain_thread() -> PlacementContext | None:
-    """Guess the owner of a thread that a task started, which inherits no context."""
-    if _this_worker() or flow_annotations or threading.current_thread() is threading.main_thread():
-        return None
-    latest = max(run_states.running_tasks(), key=lambda task: task.started, default=None)
-    return latest.context if latest else None
+def _sender(client: Client | None) -> tuple[PlacementContext | None, PlacementAnnotation | None]:
+    """Return the context and the annotation of what this thread submits through a client."""
+    if context := current_context():
+        return context, context.annotation
+    if owner := owner_of_thread():
+        return owner.context, owner.annotation
+    return None, flow_annotations.get(client) if client else None

@@ -9,7 +9,6 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from distributed import Client, Future, get_client
-from distributed.utils import thread_state
 
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.placement.annotation import PlacementAnnotation
@@ -99,10 +98,7 @@ _context: ContextVar[PlacementContext | None] = ContextVar("hetero_context", def
 
 def current_context() -> PlacementContext | None:
     """Return the running task's context, or None outside a `HeteroTaskRunner`'s tasks."""
-    context = _context.get()
-    # Dask lets a context leak into the tasks that a worker starts when another one secedes.
-    key = getattr(thread_state, "key", None)
-    return None if context and key and key not in context.lineage[-1:] else context
+    return _context.get()
 
 
 def require_context(what: str) -> PlacementContext:

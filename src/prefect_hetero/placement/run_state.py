@@ -4,11 +4,10 @@ On a worker, our worker plugin closes it. In the flow's process, the run's conne
 """
 
 import threading
-import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TypeVar, cast
 
 from distributed import Client
@@ -30,7 +29,6 @@ class RunningTask:
     context: PlacementContext
     cancel: Callable[[], None]
     has_seceded: bool = False
-    started: float = field(default_factory=time.monotonic)
 
 
 class RunState:
@@ -84,11 +82,6 @@ class RunStates:
                     return RunState(is_closed=True)
                 self._open[run] = RunState()
             return self._open[run]
-
-    def running_tasks(self) -> list[RunningTask]:
-        return [
-            task for state in self._open.copy().values() for task in state.tasks.copy().values()
-        ]
 
     def close(self, run: str) -> None:
         """Release all that the run holds. This may block, so call it off the event loop."""

@@ -81,6 +81,7 @@ class PlacementPlugin(SchedulerPlugin):
             ]:
                 del dispatcher.leases[name]
         if ts in dispatcher.gated:
+            dispatcher.follow(ts)
             if finish in ("memory", "forgotten"):
                 dispatcher.gated.discard(ts)
                 # A finished task comes back only to recall its result, which any worker can do.
@@ -129,6 +130,13 @@ class PlacementPlugin(SchedulerPlugin):
     def workers(self, run: str, pool: Resources) -> list[WorkerInfo]:
         resolved = self._runs[run].resolve(pool) if run in self._runs else pool
         return restrictions.members(self._scheduler, resolved)
+
+    def want(self, run: str, client: str, keys: list[Key]) -> list[Key]:
+        """Have a client want the keys that exist, and return the others."""
+        scheduler = self._scheduler
+        if client in scheduler.clients:
+            scheduler.client_desires_keys([key for key in keys if key in scheduler.tasks], client)
+        return [key for key in keys if key not in scheduler.tasks]
 
     def lease(self, run: str, name: str, request: Lease) -> tuple[str, ...]:
         """Join the queue for workers, or ask again. Return the workers once they are granted."""

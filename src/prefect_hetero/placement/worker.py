@@ -17,7 +17,7 @@ from distributed import Reschedule, Worker, WorkerPlugin
 
 from prefect_hetero._compat.dask_cluster import drop_idle_connections, fail_dependents
 from prefect_hetero.placement.calls import call_async
-from prefect_hetero.placement.confinement import annotation_on_worker
+from prefect_hetero.placement.ownership import annotation_on_worker
 from prefect_hetero.placement.pools import CPU_MARKER, GPU, GPU_MARKER, SITE_PREFIX
 from prefect_hetero.placement.run_state import run_states
 from prefect_hetero.placement.scheduler import RUN_ENDED, PlacementPlugin
