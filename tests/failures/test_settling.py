@@ -6,6 +6,7 @@ import threading
 from contextlib import closing, contextmanager
 from datetime import date
 
+import prefect
 import pytest
 from distributed import Event, get_client, wait
 from prefect import flow, states, task
@@ -141,11 +142,32 @@ def test_an_unreadable_dependency_fails_its_own_task_and_no_other(cluster, kind)
     assert_clean(cluster)
 
 
+def servers_database():
+    """Open the SQLite file of the tests' own Prefect server."""
+    url = get_current_settings().server.database.connection_url.get_secret_value()
+    return closing(sqlite3.connect(url.partition(":///")[2], timeout=60))
+
+
+def test_a_tag_needs_a_write_to_the_servers_database_only_if_it_has_a_limit(cluster):
+    api, limited = prefect.get_client(sync_client=True), ["limited", "also? limited"]
+    for tag in limited:
+        api.create_concurrency_limit(tag, 0)
+
+    @flow(task_runner=cluster.runner())
+    def run():
+        for tag in limited:
+            with pytest.raises(Exception, match="concurrency slots"):
+                task(here, tags=["gpu", tag]).submit().result(timeout=30)
+        with servers_database() as database:
+            database.execute("BEGIN IMMEDIATE")
+            return task(here, tags=["gpu", "unlimited"]).submit().result(timeout=30)
+
+    assert run().startswith("gpu")
+
+
 @contextmanager
 def refusing_artifacts():
-    """Have the database of the tests' Prefect server reject every new artifact."""
-    url = get_current_settings().server.database.connection_url.get_secret_value()
-    with closing(sqlite3.connect(url.partition(":///")[2], timeout=60)) as database:
+    with servers_database() as database:
         database.execute(
             "CREATE TRIGGER refuse BEFORE INSERT ON artifact BEGIN SELECT RAISE(ABORT, 'no'); END"
         )
