@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from prefect_hetero.data.listing import INCOMPLETE
+from prefect_hetero.data.write_journal import WriteJournal
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.storage.failures import on_this_worker, tidy_after_failure
 from prefect_hetero.storage.stores import Store, explained, is_local, redact
@@ -23,6 +24,7 @@ from prefect_hetero.utils.urls import WEB, protocol_of
 SUCCESS = "_SUCCESS"
 _STAGING_PREFIX = ".hetero-writing-"
 _STARTED = "_STARTED"
+_REPLACED = "-replaced"
 _THREADS = 16
 
 
@@ -58,7 +60,8 @@ class StagedWrite:
                 f"Cannot write to {redact(url)}. Use a path, hdfs://, s3:// or gs://."
             )
         self.url = os.path.realpath(url) if is_local(url) else url.rstrip("/")
-        self.is_file, self.overwrite = is_file, overwrite
+        self._journal = WriteJournal(self.url)
+        self.is_file, self.overwrite = is_file, overwrite or self._journal.owns_target
         self.fs, self.path = store.open(self.url)
         with explained(self.url):
             self._check_target()
@@ -70,6 +73,7 @@ class StagedWrite:
         self.staged = store.open(self.stage.url)[1]
 
     def __enter__(self) -> "StagedWrite":
+        self._journal.note_stage(self.staged)
         with explained(self.url):
             if _has_folders(self.url):
                 try:
@@ -82,16 +86,19 @@ class StagedWrite:
         return self
 
     def __exit__(self, failure: type[BaseException] | None, *details: object) -> None:
+        stages = self._journal.stages
         if failure:
-            tidy_after_failure(self.url, self._remove_stage)
+            tidy_after_failure(self.url, lambda: self._discard(stages))
         else:
-            self._remove_stage()
+            # An attempt that was killed between its two renames has left the old output too.
+            self._discard([*stages, *(f"{stage}{_REPLACED}" for stage in stages[:-1])])
 
-    def _remove_stage(self) -> None:
+    def _discard(self, folders: Collection[str]) -> None:
         # Leftovers are hidden, and a failure to remove them must not mask the write's own outcome.
-        with suppress(Exception):
-            self.fs.invalidate_cache()
-            self.fs.rm(self.staged, recursive=True)
+        for folder in folders:
+            with suppress(Exception):
+                self.fs.invalidate_cache()
+                self.fs.rm(folder, recursive=True)
 
     def commit(self, names: Collection[str]) -> None:
         """Replace the target with these files from the staging folder."""
@@ -103,6 +110,7 @@ class StagedWrite:
                     f"{min(missing)} was written for {redact(self.url)}, but is gone. Nothing "
                     "was replaced. Write again."
                 )
+            self._journal.note_commit()
             if self.is_file:
                 self._commit_file(f"{self.staged}/{next(iter(names))}")
             elif self.by_rename:
@@ -165,7 +173,7 @@ class StagedWrite:
         if not self.fs.exists(self.path):
             self._rename(staged, self.path)
             return
-        backup = f"{self.staged}-replaced"
+        backup = f"{self.staged}{_REPLACED}"
         self._rename(self.path, backup)
         try:
             self._rename(staged, self.path)
