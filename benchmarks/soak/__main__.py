@@ -138,6 +138,8 @@ class Soak:
         if not wait_until(lambda: not left(), CLEAN_UP_SECONDS, interval=0.3):
             note(Problem.LEFT, str(sorted(found := left())))
             self.known_leftovers |= found
+            for event in self.client.story(*(name.partition(": ")[2] for name in found)):
+                print(f"    {event}")
         self.ended.append((plan, result))
         while self.bystander.problems:
             note(Problem.BYSTANDER, self.bystander.problems.pop(0))

@@ -2,6 +2,7 @@
 
 import json
 import statistics
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -81,7 +82,9 @@ def _training_problems(result: Result, train: xgboost.DMatrix) -> Iterator[str]:
     refresh = {"process_type": "update", "updater": "refresh", "nthread": 1}
     replayed: dict[str, dict[str, list[float]]] = {}
     watch = {"evals": [(train, "train")], "evals_result": replayed, "verbose_eval": False}
-    again = xgboost.train(PARAMS | refresh, train, ROUNDS, xgb_model=booster.copy(), **watch)
+    # XGBoost warns of any updater that is chosen by hand.
+    with warnings.catch_warnings(action="ignore", category=UserWarning):
+        again = xgboost.train(PARAMS | refresh, train, ROUNDS, xgb_model=booster.copy(), **watch)
     if wrong := _differing(history["rmse"], replayed["train"]["rmse"], 1e-5):
         yield f"In the rounds {wrong}, the history is not that of the training half."
     pairs = zip(_nodes(booster), _nodes(again), strict=True)

@@ -8,13 +8,13 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
-from distributed import futures_of, wait
+from distributed import futures_of, get_worker, wait
 from prefect import flow
 
 from prefect_hetero import HeteroError, split_data
 from prefect_hetero.data import splitting
 from prefect_hetero.data.hashing import hash_rows
-from tests.failures.helpers import assert_clean
+from tests.failures.helpers import assert_clean, die, first_time
 from tests.support import wait_until
 
 REPEATING = pd.DataFrame({"key": np.arange(400) % 10, "zero": 0})
@@ -150,3 +150,30 @@ def test_halves_that_are_computed_again_have_the_same_rows_or_fail(start_cluster
 
     run()
     assert_clean(cluster)
+
+
+def test_a_worker_lost_in_a_random_shuffle_cannot_mix_two_draws(start_cluster, tmp_path):
+    cluster = start_cluster(cpu=3, gpu=0)
+    rows = pd.DataFrame({"n": range(600), "draw": 0.0})
+
+    def split_with_a_loss(seed):
+        def draw(part):
+            return part.assign(draw=np.random.default_rng(seed).random(len(part)))
+
+        def lose_a_worker(part):
+            runs_the_split = get_worker().state.long_running
+            if not runs_the_split and first_time(tmp_path / str(seed)):
+                die()
+            return part
+
+        frame = dd.from_pandas(rows, npartitions=6).map_partitions(draw, meta=rows).shuffle("draw")
+        return split_data.submit(frame.map_partitions(lose_a_worker, meta=rows)).result()
+
+    @flow(task_runner=cluster.runner())
+    def run():
+        assert sorted(dd.concat(list(split_with_a_loss(seed=1))).n.compute()) == list(rows.n)
+        with pytest.raises(HeteroError, match="is not deterministic"):
+            split_with_a_loss(seed=None)
+
+    run()
+    assert len(cluster.workers()) == 1

@@ -30,6 +30,7 @@ from prefect_hetero.data.hashing import hash_rows, hash_values, mix
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.execution.cudf_frames import InPlace
 from prefect_hetero.placement.builtin import builtin
+from prefect_hetero.placement.context import current_context
 from prefect_hetero.placement.pinning import is_repeatable
 
 _FEISTEL_ROUNDS = 6
@@ -65,10 +66,13 @@ def split_data(
     if group is not None:
         (group,) = find([group], dtypes_of(frame), "group")
     same_columns = {"meta": meta_of(frame), "enforce_metadata": False}
+    workers = _workers()
     with given.computing():
         # Persisting a bare Parquet read merges its partitions, but keeps the old `npartitions`.
         held = frame.map_partitions(_identity, **same_columns).persist()
         choices = _choose(held, test, seed, group, is_repeatable(frame.expr))
+        if not workers <= _workers():
+            _verify_from_source(frame, choices)
         each_choice = dd.from_map(_identity, choices, label="split_choice", **_NOT_A_FRAME)
         pairs = held.map_partitions(
             _split, each_choice, token="split_data", **_NOT_A_FRAME
@@ -162,6 +166,26 @@ def _choose(
             *(record(k, c, *more) for k, c, more in zip(keys, checksums, arguments, strict=True))
         )
     )
+
+
+def _workers() -> set[str]:
+    context = current_context()
+    return {worker.address for worker in context.workers()} if context else set()
+
+
+def _verify_from_source(frame: dd.DataFrame, choices: Sequence[_Choice]) -> None:
+    """Compute all partitions once more, because a worker was lost before they were first seen.
+
+    If they share a step, such as a shuffle, some may come from its first run and some from its
+    second. No single partition would show that.
+    """
+    again = frame.map_partitions(_checksum, token="split_checksum", **_NOT_A_FRAME).persist()
+    for choice, found in zip(choices, dask.compute(*again.to_delayed()), strict=True):
+        choice.checksum.verify(found)
+
+
+def _checksum(partition: Any) -> _Checksum:
+    return _Checksum.of(_sort_rows(partition)[0])
 
 
 def _identity(value: Any) -> Any:
