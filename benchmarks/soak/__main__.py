@@ -89,7 +89,7 @@ class Soak:
             self.report.control.append(plain)
         elif result.error:
             raise RuntimeError("A flow failed without any fault.")
-        else:
+        if not result.error:
             for stage, following in pairwise((*STAGES, DONE)):
                 seconds = markers.began(following) - markers.began(stage)
                 self.stage_seconds[stage] = min(self.stage_seconds[stage], seconds)
