@@ -18,18 +18,18 @@ from prefect.context import FlowRunContext
 
 from prefect_hetero.clusters.gpus import current_gpu, current_gpu_now
 from prefect_hetero.data.devices import is_on_gpu, moved
+from prefect_hetero.diagnostics.waits import ask_workers, register_on_workers
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.execution import resident
 from prefect_hetero.execution.session import flow_context
 from prefect_hetero.placement.context import PlacementContext, current_context
 from prefect_hetero.placement.pools import CPU_POOL, GPU_POOL
-from prefect_hetero.placement.scheduler import PlacementPlugin
 from prefect_hetero.runner import HeteroTaskRunner
 
 T = TypeVar("T")
 
 # Importing PyTorch from a network disk can take a minute.
-_TIMEOUT_SECONDS = 180
+_IMPORT_SECONDS = 180
 
 
 def load_once(name: str, load: Callable[[], T]) -> T:
@@ -55,7 +55,7 @@ def offload(name: str | None = None) -> None:
     resident.drop(run := resident.this_run(), name)
     if current_context() or (not run and _flow_has_cluster()):
         context = _context("offload")
-        _on_workers(context, "offload", None, resident.drop, context.annotation.run, name)
+        _on_workers(context, None, resident.drop, context.annotation.run, name)
 
 
 def in_batches(partition: Any, function: Callable[[Any], Any], size: int = 1024) -> Any:
@@ -94,7 +94,8 @@ def seed_workers(seed: int) -> None:
     context, plugin = _context("seed_workers"), _SeedPlugin(int(seed))
     _seed(int(seed), may_import=context.flow_client is None)
     # The scheduler removes a plugin whose name contains a run's id when that run ends.
-    context.client.register_plugin(plugin, name=f"prefect-hetero-seed-{context.annotation.run}")
+    name = f"prefect-hetero-seed-{context.annotation.run}"
+    register_on_workers(context, plugin, name, _IMPORT_SECONDS)
 
 
 def gpu_memory() -> dict[str, dict[str, Any]]:
@@ -105,7 +106,7 @@ def gpu_memory() -> dict[str, dict[str, Any]]:
     """
     context = _context("gpu_memory")
     names = {worker.address: worker.name for worker in context.workers(GPU_POOL)}
-    found = _on_workers(context, "gpu_memory", list(names), current_gpu_now)
+    found = _on_workers(context, list(names), current_gpu_now)
     return {
         name: {
             "card": gpu.name,
@@ -135,26 +136,15 @@ def _flow_has_cluster() -> bool:
 
 def _on_workers(
     context: PlacementContext,
-    what: str,
     addresses: list[str] | None,
     function: Callable[..., T],
     *args: Any,
 ) -> dict[str, T]:
-    responsive = [
-        at for at in context.ask(PlacementPlugin.responsive) if addresses is None or at in addresses
-    ]
-    client = context.client
-    try:
-        answers: dict[str, T] = client.run(
-            asyncio.to_thread,
-            function,
-            *args,
-            workers=responsive,
-            callback_timeout=_TIMEOUT_SECONDS,
-        )
-    except TimeoutError:
-        raise HeteroError(f"A worker did not answer {what} in {_TIMEOUT_SECONDS} s.") from None
-    return answers
+    if addresses is None:
+        addresses = [worker.address for worker in context.workers()]
+    return ask_workers(
+        context, addresses, asyncio.to_thread, function, *args, min_seconds=_IMPORT_SECONDS
+    )
 
 
 class _SeedPlugin(WorkerPlugin):

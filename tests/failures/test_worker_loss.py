@@ -157,7 +157,7 @@ def test_a_lost_scheduler_is_named(start_cluster, tmp_path, blow):
         (tmp_path / "started").touch()
         wait_until(lambda: False, "ever", 120)
 
-    @flow(task_runner=cluster.runner())
+    @flow(task_runner=cluster.runner(silence_seconds=5))
     def run():
         seen.append(this_run())
         future = busy.submit()

@@ -73,8 +73,8 @@ class ClusterSettings(StrictBlock):
         gt=0,
         allow_inf_nan=False,
         title="Silence (Seconds)",
-        description="How long a worker that holds the run's work may miss its heartbeats before "
-        "it counts as frozen, and the run fails.",
+        description="How long the scheduler, or a worker that the run needs, may be silent before "
+        "the run fails. It is also the limit for a worker that Dask has paused.",
     )
     require_gpu: bool = Field(
         default=False,

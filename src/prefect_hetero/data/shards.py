@@ -16,12 +16,12 @@ from prefect_hetero.data.metadata import show_some
 from prefect_hetero.data.options import FileOptions
 from prefect_hetero.data.scanning import run_on_workers
 from prefect_hetero.data.sources import SourceFile
+from prefect_hetero.diagnostics.waits import wait_logged
 from prefect_hetero.errors import HeteroError, PlacementError
 from prefect_hetero.placement.annotation import PlacementAnnotation
 from prefect_hetero.placement.context import PlacementContext
 from prefect_hetero.placement.pools import CPU_POOL, GPU_POOL, WorkerInfo
 from prefect_hetero.storage.stores import Store
-from prefect_hetero.utils.waiting import wait_until
 
 _NETWORK_FILE_SYSTEMS = ("nfs", "nfs4", "lustre", "gpfs", "beegfs", "ceph", "cifs", "smb3")
 _START_SECONDS = 120
@@ -88,7 +88,7 @@ def _started_workers(context: PlacementContext) -> list[WorkerInfo]:
         workers[:] = context.workers()
         return all(worker.site for worker in workers)
 
-    if not wait_until(all_started, _START_SECONDS, sleep=context.sleep):
+    if not wait_logged(context, all_started, _START_SECONDS, "the workers to finish starting"):
         starting = [worker.name for worker in workers if not worker.site]
         raise PlacementError(
             f"node_local=True needs every worker to list its shards, but {show_some(starting)} "

@@ -15,8 +15,10 @@ from rich.progress import Progress as Bars
 from prefect_hetero.diagnostics.progress import run_logger
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.placement.context import PlacementContext
+from prefect_hetero.placement.stalls import Stall
 from prefect_hetero.run_store.plugin import RunStore
 from prefect_hetero.run_store.records import Notice, Progress, Status, Updates
+from prefect_hetero.utils.waiting import Stopwatch, wait_until
 
 # Everything that a run tells its user, from whatever process. The command line listens here.
 news = logging.getLogger("prefect_hetero.news")
@@ -25,6 +27,7 @@ news.addHandler(logging.NullHandler())
 
 _POLL_SECONDS = 0.25
 _ANNOUNCE_WAIT_SECONDS = 2
+_ANNOUNCE_SILENCE_SECONDS = 10
 _LINE_SECONDS = 10
 _LAST_UPDATE_SECONDS = 20
 _LOST_SECONDS = 5
@@ -40,8 +43,9 @@ class Watched(Protocol):
     """A run's connection to its cluster."""
 
     context: PlacementContext
+    address: str
 
-    def fail(self, error: Exception) -> None: ...
+    def abandon(self, error: Exception) -> None: ...
 
     def is_lost(self) -> bool: ...
 
@@ -55,6 +59,10 @@ class Monitor:
         self._notices_seen = 0
         self._stop = threading.Event()
         self._waiting_since: dict[tuple[str, str], float] = {}
+        # It stands still while this process is stalled, and while the scheduler does not answer.
+        self._clock = Stopwatch()
+        self._stalled_since: dict[Stall, float] = {}
+        self._announced: set[Stall] = set()
         self._display = _Terminal() if sys.stderr.isatty() else _Lines()
         self._thread = threading.Thread(
             target=contextvars.copy_context().run, args=[self._watch], name="hetero", daemon=True
@@ -66,8 +74,18 @@ class Monitor:
 
     def __exit__(self, *_: object) -> None:
         self._stop.set()
-        self._thread.join(_LOST_SECONDS if self._connection.is_lost() else _LAST_UPDATE_SECONDS)
+        with suppress(HeteroError):
+            wait_until(self._has_ended, _LAST_UPDATE_SECONDS, interval=0, is_quick=True)
+        if self._connection.is_lost():
+            self._thread.join(_LOST_SECONDS)
         self._display.show({})
+
+    def _has_ended(self) -> bool:
+        self._thread.join(_POLL_SECONDS)
+        if self._thread.is_alive():
+            # The last update is worth waiting for a busy scheduler.
+            self._context.workers()
+        return not self._thread.is_alive()
 
     def _watch(self) -> None:
         try:
@@ -77,41 +95,72 @@ class Monitor:
                 status = self._context.ask(RunStore.status, self._notices_seen)
                 self._show(status)
                 self._publisher.publish(status.updates, last)
-                self._check_workers(status)
+                self._check_workers(status.stalls)
         except RuntimeError:
             # The client's event loop closes when the run stops waiting for this thread.
             if not self._stop.is_set():
                 raise
         except HeteroError as error:
             if not self._stop.is_set():
-                run_logger().error("%s", error)
-                self._connection.fail(error)
-                # This ends whatever else the flow is waiting for, and frees the cluster.
-                with suppress(OSError):
-                    self._context.client.close(timeout=2)
+                self._connection.abandon(error)
 
     def _show(self, status: Status) -> None:
         self._notices_seen += len(status.notices)
         for notice in status.notices:
-            _announce(notice)
+            announce(notice)
         self._display.show(status.progress)
         now = time.monotonic()
         since = {wait: self._waiting_since.get(wait, now) for wait in status.waiting.items()}
         due = [wait for wait, start in since.items() if now - start > _ANNOUNCE_WAIT_SECONDS]
         for name, reason in {(key.rpartition("-")[0], reason) for key, reason in due}:
-            _announce(Notice(logging.INFO, f"{name or 'The flow'} is waiting for {reason}."))
+            announce(Notice(logging.INFO, f"{name or 'The flow'} is waiting for {reason}."))
         self._waiting_since = since | dict.fromkeys(due, float("inf"))
 
-    def _check_workers(self, status: Status) -> None:
-        if status.frozen:
-            raise HeteroError(
-                f"The worker {status.frozen[0]} holds this run's work, but has been silent for "
-                f"over {self._silence_seconds:g} s. Restart it; if it is only busy in "
-                "code that holds the GIL, raise silence_seconds."
-            )
+    def _check_workers(self, stalls: set[Stall]) -> None:
+        now, limit = self._clock.read(), self._silence_seconds
+        self._stalled_since = {stall: self._stalled_since.get(stall, now) for stall in stalls}
+        self._announced &= stalls
+        for stall, since in self._stalled_since.items():
+            is_silent = stall.kind == "silent"
+            patience = seconds_until_announced(limit) if is_silent else _ANNOUNCE_WAIT_SECONDS
+            if now - since > min(patience, limit) and stall not in self._announced:
+                self._announced.add(stall)
+                announce(_notice_of(stall, limit))
+            if now - since > limit and stall.kind != "busy":
+                raise _error_of(stall, limit)
 
 
-def _announce(notice: Notice) -> None:
+def seconds_until_announced(silence_seconds: float) -> float:
+    """Return after how long a silence is logged."""
+    return min(_ANNOUNCE_SILENCE_SECONDS, silence_seconds / 2)
+
+
+def _notice_of(stall: Stall, limit: float) -> Notice:
+    wait = f"The run waits for it for up to {limit:g} s."
+    if stall.kind == "silent":
+        return Notice(logging.INFO, f"The worker {stall.worker} is silent. {wait}")
+    if stall.kind == "busy":
+        wait = "The run's next tasks wait for those that are running."
+    paused = f"Dask has paused the worker {stall.worker}, which is short of memory."
+    return Notice(logging.WARNING, f"{paused} {wait}")
+
+
+def _error_of(stall: Stall, limit: float) -> HeteroError:
+    if stall.kind == "silent":
+        return HeteroError(
+            f"The worker {stall.worker} holds this run's work, but has been silent for over "
+            f"{limit:g} s. Restart it; if it is only busy in code that holds the GIL, raise "
+            "silence_seconds."
+        )
+    return HeteroError(
+        f"This run needs the worker {stall.worker}, but Dask has kept it paused for over "
+        f"{limit:g} s because it is short of memory. Restart it, raise its memory limit or use "
+        "smaller partitions; to wait longer, raise silence_seconds."
+    )
+
+
+def announce(notice: Notice) -> None:
+    """Tell the user, from the flow's process and without the scheduler."""
     news.log(notice.level, "%s", notice.text)
     if not notice.logged:
         run_logger().log(notice.level, "%s", notice.text)

@@ -23,14 +23,18 @@ from prefect.context import FlowRunContext, SettingsContext
 from prefect.settings import PREFECT_API_URL
 
 from prefect_hetero.errors import HeteroError
+from prefect_hetero.placement.calls import start_call
 from prefect_hetero.placement.context import PlacementContext
+from prefect_hetero.placement.scheduler import PlacementPlugin
 from prefect_hetero.run_store.plugin import RunStore
 from prefect_hetero.run_store.records import Notice
 from prefect_hetero.run_store.relay import RELAY, End, splice
 from prefect_hetero.utils.urls import redact
+from prefect_hetero.utils.waiting import wait_until
 
 _CONNECT_SECONDS = 4
 _ANSWER_SECONDS = 20
+_RETRY_SECONDS = 1
 _CHUNK = 2**16
 
 
@@ -70,7 +74,7 @@ def relay_api(context: PlacementContext) -> Iterator[None]:
             task.cancel()
 
     loop: Any = client.loop
-    listener = sync(loop, start, callback_timeout=_ANSWER_SECONDS)
+    listener = start_call(client, start).result()
     try:
         yield
     finally:
@@ -82,29 +86,56 @@ def find_api(
     settings: SettingsContext, flow_run: UUID | None, context: PlacementContext, stack: ExitStack
 ) -> SettingsContext:
     """On a worker, return settings whose API answers. Closing `stack` closes any tunnel."""
-    url = str(settings.settings.api.url)
-    if not (problem := _unreachable(url) or _check(settings, flow_run)):
-        return settings
-    api = urlsplit(url)
-    if api.scheme == "http" and flow_run:
-        port = stack.enter_context(_tunnel(context.annotation.run))
-        user = api.netloc.rpartition("@")[0]
-        nearby = api._replace(netloc=f"{user}@127.0.0.1:{port}".lstrip("@")).geturl()
-        changed = settings.settings.copy_with_update({PREFECT_API_URL: nearby})
-        settings = SettingsContext(profile=settings.profile, settings=changed)
-        if not _check(settings, flow_run):
-            text = (
-                f"Some workers cannot reach the Prefect API at {redact(url)}, so their task states "
-                "and logs go through the Dask scheduler and this process."
-            )
-            context.ask(RunStore.put_notice, Notice(logging.INFO, text))
+    url, problem = str(settings.settings.api.url), ""
+    can_relay = urlsplit(url).scheme == "http" and flow_run
+
+    def find() -> SettingsContext | None:
+        nonlocal problem
+        if not (problem := _unreachable(url) or _check(settings, flow_run) or ""):
             return settings
-        stack.close()
+        return _relayed(settings, flow_run, context, stack) if can_relay else None
+
+    if found := find():
+        return found
+    waited = ""
+    if flow_run:
+        # The flow has reached it, so it may only be away. Without a relay, it may be out of reach.
+        limit = PlacementPlugin.silence_seconds if can_relay else PlacementPlugin.wait_seconds
+        seconds = context.ask(limit)
+        text = (
+            f"The worker {get_worker().name} waits for up to {seconds:g} s for the Prefect API at "
+            f"{redact(url)} ({redact(problem)})."
+        )
+        context.ask(RunStore.put_notice, Notice(logging.WARNING, text))
+        if found := wait_until(find, seconds, interval=_RETRY_SECONDS, sleep=context.sleep):
+            return found
+        waited = f" after {seconds:g} s"
     raise HeteroError(
-        f"The Dask worker {get_worker().name} cannot reach the Prefect API at {redact(url)} "
-        f"({redact(problem)}). Workers report their own task states and logs: set the flow's "
-        "PREFECT_API_URL to an address that they can reach."
+        f"The Dask worker {get_worker().name} cannot reach the Prefect API at {redact(url)}"
+        f"{waited} ({redact(problem)}). Workers report their own task states and logs: check that "
+        "it is running, and set the flow's PREFECT_API_URL to an address that they can reach."
     )
+
+
+def _relayed(
+    settings: SettingsContext, flow_run: UUID | None, context: PlacementContext, stack: ExitStack
+) -> SettingsContext | None:
+    """Return settings that lead through the flow's process, if the API answers that way."""
+    url = str(settings.settings.api.url)
+    api, port = urlsplit(url), stack.enter_context(_tunnel(context.annotation.run))
+    user = api.netloc.rpartition("@")[0]
+    nearby = api._replace(netloc=f"{user}@127.0.0.1:{port}".lstrip("@")).geturl()
+    changed = settings.settings.copy_with_update({PREFECT_API_URL: nearby})
+    relayed = SettingsContext(profile=settings.profile, settings=changed)
+    if _check(relayed, flow_run):
+        stack.close()
+        return None
+    text = (
+        f"Some workers cannot reach the Prefect API at {redact(url)}, so their task states "
+        "and logs go through the Dask scheduler and this process."
+    )
+    context.ask(RunStore.put_notice, Notice(logging.INFO, text))
+    return relayed
 
 
 def _unreachable(url: str) -> str | None:

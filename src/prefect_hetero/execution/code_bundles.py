@@ -4,18 +4,16 @@
 edit nor another project's `tasks` can be mistaken for it. The scheduler imports this module too.
 """
 
-import asyncio
 import functools
 import hashlib
 import os
-import pickle
 import re
 import socket
 import sys
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from importlib import import_module
 from importlib.abc import Loader, MetaPathFinder, SourceLoader
@@ -29,8 +27,6 @@ from distributed import Scheduler, SchedulerPlugin, Worker, WorkerPlugin
 from prefect_hetero._compat.python_hooks import import_patch
 
 PREFIX = "_project_"
-
-_SEND_SECONDS = 30
 
 
 def _this_process() -> tuple[str, int]:
@@ -50,8 +46,8 @@ class Bundle:
         return PREFIX + digest.hexdigest()[:12]
 
 
-class BundleUpload(SchedulerPlugin):
-    """Keeps a bundle on the scheduler and on all workers, late ones too, until its run ends."""
+class BundleOnScheduler(SchedulerPlugin):
+    """Keeps a bundle on the scheduler until its run ends."""
 
     def __init__(self, bundle: Bundle, run: str) -> None:
         # PlacementPlugin removes the worker plugins whose names end in that of a finished run.
@@ -60,11 +56,6 @@ class BundleUpload(SchedulerPlugin):
     async def start(self, scheduler: Scheduler) -> None:
         self._stack = ExitStack()
         self._stack.enter_context(_importable(self._bundle))
-        plugin = pickle.dumps(_BundleOnWorker(self._bundle))
-        sending = scheduler.register_worker_plugin(None, plugin, self.name, idempotent=True)
-        # A frozen or dying worker must not hold the run up.
-        with suppress(OSError):
-            await asyncio.wait_for(sending, _SEND_SECONDS)
 
     def remove_client(self, scheduler: Scheduler, client: str) -> None:
         if client == self._run:
@@ -72,7 +63,9 @@ class BundleUpload(SchedulerPlugin):
             self._stack.close()
 
 
-class _BundleOnWorker(WorkerPlugin):
+class BundleOnWorker(WorkerPlugin):
+    """Keeps a bundle on a worker. It is registered under the name of the scheduler's plugin."""
+
     def __init__(self, bundle: Bundle) -> None:
         self._bundle = bundle
 

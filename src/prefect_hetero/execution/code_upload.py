@@ -22,6 +22,7 @@ from prefect.context import FlowRunContext
 
 from prefect_hetero._compat.dask_client import current_client
 from prefect_hetero.clusters.versions import run_on_workers
+from prefect_hetero.diagnostics.waits import WorkerSilent, register_on_workers
 from prefect_hetero.execution import code_bundles
 from prefect_hetero.execution.code_pickling import CachedFunction, CodePlan, Pickler
 from prefect_hetero.execution.import_graph import ImportGraph
@@ -158,9 +159,11 @@ class ProjectCode:
 
     def _adopt(self, plan: CodePlan) -> None:
         if (bundle := plan.bundle) and bundle.name not in self._sent:
-            self.context.client.register_plugin(
-                code_bundles.BundleUpload(bundle, self.context.annotation.run)
-            )
+            plugin = code_bundles.BundleOnScheduler(bundle, self.context.annotation.run)
+            self.context.client.register_plugin(plugin)
+            # A frozen worker fails the run only if it gets some of its work.
+            with suppress(WorkerSilent):
+                register_on_workers(self.context, code_bundles.BundleOnWorker(bundle), plugin.name)
             self._sent.add(bundle.name)
         self._plan, self._planned_for = plan, self._imports()
 

@@ -3,6 +3,7 @@
 import logging
 import os
 import sys
+import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
@@ -12,12 +13,15 @@ from typing import Any, cast
 from distributed import Client, SchedulerPlugin, WorkerPlugin
 
 from prefect_hetero._compat import dask_client
+from prefect_hetero._compat.dask_comms import allow_stall
 from prefect_hetero.clusters.adaptive.requests import growing_pools
 from prefect_hetero.clusters.base import ClusterSettings, Target, shown_address
 from prefect_hetero.clusters.rmm import dask_cuda_options
 from prefect_hetero.clusters.rmm_setup import RMMInstaller
 from prefect_hetero.clusters.versions import check_cluster
 from prefect_hetero.diagnostics.progress import log_notice, run_logger, warn
+from prefect_hetero.diagnostics.waits import register_on_workers, wait_logged
+from prefect_hetero.diagnostics.watchdog import Watchdog
 from prefect_hetero.errors import HeteroError, PlacementError
 from prefect_hetero.execution import gpu_graphs
 from prefect_hetero.execution.api_route import relay_api
@@ -25,7 +29,7 @@ from prefect_hetero.execution.code_upload import ProjectCode, dumps_with_code
 from prefect_hetero.execution.worker import HeteroWorkerPlugin
 from prefect_hetero.placement import confinement
 from prefect_hetero.placement.annotation import PlacementAnnotation
-from prefect_hetero.placement.calls import SchedulerLost
+from prefect_hetero.placement.calls import STALL_SECONDS, SchedulerLost, abandoned
 from prefect_hetero.placement.context import PlacementContext
 from prefect_hetero.placement.policy import RunPolicy
 from prefect_hetero.placement.pools import (
@@ -43,7 +47,7 @@ from prefect_hetero.run_store.plugin import RunStore, collect_results
 from prefect_hetero.utils.waiting import wait_until
 
 _FLUSH_SECONDS = 25
-# A worker's first run makes it import Prefect, which is slow on a busy machine.
+# A process's first run makes it import our plugins, which is slow on a busy machine.
 _SET_UP_SECONDS = 60
 
 _patches_checked = False
@@ -69,6 +73,7 @@ class Connection:
         self.address: str = address_of(context.client)
         self.fixed_workers: tuple[RunPolicy, list[WorkerInfo]] | None = None
         self._failure: Exception | None = None
+        self._abandoning = threading.Lock()
 
     def wait_until_started(self) -> None:
         if self.unfinished:
@@ -90,19 +95,34 @@ class Connection:
 
     def is_lost(self) -> bool:
         """Say whether the cluster is beyond use. All pending tasks have a state if it is."""
+        if failure := self._known_failure():
+            self.fail(failure)
+        return failure is not None
+
+    def _known_failure(self) -> Exception | None:
         if self._failure is None and self.context.client.status != "running":
             self._failure = SchedulerLost(
                 f"The connection to the Dask scheduler at {self.address} was lost. "
                 "Check that it is running, then run the flow again."
             )
-        if self._failure:
-            self.fail(self._failure)
-        return self._failure is not None
+        return self._failure
 
     def fail(self, error: Exception) -> None:
         self._failure = self._failure or error
         for notify in list(self.on_failure):
             notify(self._failure)
+
+    def abandon(self, error: Exception) -> None:
+        """Fail the run, end whatever the flow is waiting for, and free the cluster. Only once."""
+        if not self._abandoning.acquire(blocking=False):
+            return
+        self._failure = abandoned[self.context.client] = self._known_failure() or error
+        run_logger().error("%s", self._failure)
+        try:
+            self.fail(error)
+        finally:
+            with suppress(OSError, RuntimeError):
+                self.context.client.close(timeout=2)
 
 
 @contextmanager
@@ -110,8 +130,14 @@ def connect(target: Target, settings: ClusterSettings) -> Iterator[Connection]:
     """Join a cluster for one run. Leaving releases all that the run holds there."""
     install_patches()
     with ExitStack() as stack:
+        if not isinstance(target.cluster, str):
+            # This scheduler is known to be there.
+            target.client_options.setdefault(
+                "timeout", max(settings.silence_seconds, _SET_UP_SECONDS)
+            )
         client = open_client(target)
         stack.callback(_close, client)
+        _allow_stalls(client)
         _check_patches_once(client)
         context = PlacementContext(
             PlacementAnnotation(client.id),
@@ -121,14 +147,19 @@ def connect(target: Target, settings: ClusterSettings) -> Iterator[Connection]:
             flow_client=client,
         )
         connection = Connection(context)
-        if not target.local:
-            check_cluster(client)
-        _register(client, PlacementPlugin(), "scheduler", settings.silence_seconds)
-        _register(client, RunStore(), "scheduler", settings.silence_seconds)
+        stack.enter_context(
+            watchdog := Watchdog(connection, max(settings.silence_seconds, _SET_UP_SECONDS))
+        )
         policy = RunPolicy(settings.wait_seconds, settings.silence_seconds)
+        with _explaining_failure(connection):
+            if not target.local:
+                check_cluster(client)
+            _register(context, PlacementPlugin())
+            _register(context, RunStore())
+        watchdog.silence_seconds = settings.silence_seconds
         context.ask(PlacementPlugin.open_run, policy)
         context.ask(RunStore.open_run)
-        _register(client, HeteroWorkerPlugin(), "workers", settings.silence_seconds)
+        _register(context, HeteroWorkerPlugin())
         is_early = bool(target.starting and target.expect.get("cpu"))
         first = {"cpu": target.expect["cpu"]} if is_early else target.expect
         if target.starting and not is_early:
@@ -150,8 +181,7 @@ def connect(target: Target, settings: ClusterSettings) -> Iterator[Connection]:
         if target.local:
             connection.project = ProjectCode(context, tuple(sys.path))
         if settings.rmm and dask_cuda_options(settings.rmm) and not target.rmm_applied:
-            installer = RMMInstaller(client.id, settings.rmm)
-            _register(client, installer, "workers", settings.silence_seconds)
+            _register(context, RMMInstaller(client.id, settings.rmm))
 
         def finish(workers: list[WorkerInfo] = workers) -> None:
             if target.starting and is_early:
@@ -226,16 +256,31 @@ def _check_patches_once(client: Client) -> None:
         _patches_checked = True
 
 
-def _register(
-    client: Client, plugin: SchedulerPlugin | WorkerPlugin, where: str, seconds: float
-) -> None:
+def _allow_stalls(client: Client) -> None:
+    """Leave it to the watchdog, and not to Dask's limits, when the scheduler is given up."""
+    allow_stall(getattr(client.scheduler_comm, "comm", None), STALL_SECONDS)
+    if not client.direct_to_workers:
+        client.rpc.timeout = STALL_SECONDS
+
+
+@contextmanager
+def _explaining_failure(connection: Connection) -> Iterator[None]:
+    """Dask's own calls say no more than that their connection was closed."""
     try:
-        client.sync(client.register_plugin, plugin, callback_timeout=max(seconds, _SET_UP_SECONDS))
-    except TimeoutError:
-        raise HeteroError(
-            f"The Dask {where} at {address_of(client)} did not take the run's settings in "
-            "time. Restart any process there that is frozen, or raise silence_seconds."
-        ) from None
+        yield
+    except Exception:
+        connection.is_lost()
+        connection.check()
+        raise
+
+
+def _register(context: PlacementContext, plugin: SchedulerPlugin | WorkerPlugin) -> None:
+    where = "workers" if isinstance(plugin, WorkerPlugin) else "scheduler"
+    try:
+        if isinstance(plugin, WorkerPlugin):
+            register_on_workers(context, plugin, min_seconds=_SET_UP_SECONDS)
+        else:
+            context.client.register_plugin(plugin)
     except ImportError as error:
         raise HeteroError(
             f"prefect-hetero must be installed on the Dask {where} too, but: {error}. "
@@ -267,7 +312,8 @@ def _wait_for_workers(
         # The start has a time limit of its own.
         wait_until(lambda: starting.done() or have_joined())
         timeout = max(seconds, _SET_UP_SECONDS)
-    if not wait_until(have_joined, timeout) and (short := short_pool()):
+    joining = "the run's workers to join the cluster"
+    if not wait_logged(context, have_joined, timeout, joining) and (short := short_pool()):
         what = f"The run, which waits for {expect[short]} of them,"
         pool = CPU_POOL if short == "cpu" else GPU_POOL
         address = address_of(context.client)

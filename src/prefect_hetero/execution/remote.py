@@ -18,6 +18,7 @@ from prefect_hetero.execution.outcomes import Outcome
 from prefect_hetero.execution.run_context import RunContext, entered
 from prefect_hetero.execution.serialization import SerializedValue
 from prefect_hetero.execution.task_body import TaskBody, profiled_as
+from prefect_hetero.execution.worker_client import open_worker_client
 from prefect_hetero.placement import confinement
 from prefect_hetero.placement.annotation import PlacementAnnotation
 from prefect_hetero.placement.context import PlacementContext
@@ -70,6 +71,7 @@ def _run_once(header: TaskHeader, upstream: tuple[Outcome, ...]) -> Outcome:
     attempts = context.ask(RunStore.begin, key)
     if attempts.finished:
         return _recall(header, attempts)
+    open_worker_client()
     body = TaskBody(context, attempts.count)
     running = run_states[context.annotation.run].tasks
     running[key] = RunningTask(context, body.cancel)
@@ -138,7 +140,7 @@ def _store(outcome: Outcome, context: PlacementContext) -> None:
         return {future.key for future in context.futures if not future.done()}.isdisjoint(unknown)
 
     if unknown:
-        wait_until(is_kept, _KEEP_SECONDS, interval=0.01)
+        wait_until(is_kept, _KEEP_SECONDS, interval=0.01, is_quick=True)
     copy = pickle.dumps(outcome) if outcome.__sizeof__() <= LARGEST_COPY else None
     context.ask(RunStore.finish, key, copy)
 

@@ -19,6 +19,7 @@ from prefect_hetero.clusters.gpus import current_gpu
 from prefect_hetero.data.reading import read_data
 from prefect_hetero.data.writing import write_data
 from prefect_hetero.dataset.partitions import even_sizes
+from prefect_hetero.diagnostics.waits import ask_workers
 from prefect_hetero.errors import HeteroError, PlacementError
 from prefect_hetero.inference.prediction import predict
 from prefect_hetero.models.model import internals_of
@@ -72,7 +73,7 @@ def select_workers(context: PlacementContext, count: int) -> tuple[Resources, di
         set_size(context, "gpu", min(-(-count // limits.workers), limits.maximum))
     workers = wait_for_pool(context.using(GPU_POOL), "The sweep", count)
     addresses = [worker.address for worker in workers[:count]]
-    kinds = set(context.client.run(_hardware, workers=addresses).values())
+    kinds = set(ask_workers(context, addresses, _hardware).values())
     description = {
         "hardware": " and ".join(sorted(kinds)),
         "pool": "whole" if len(workers) == count else "subset",

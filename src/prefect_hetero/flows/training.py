@@ -10,8 +10,8 @@ from distributed import get_worker
 from distributed.comm import get_address_host
 from prefect.futures import PrefectFuture
 
-from prefect_hetero.clusters.versions import run_on_workers
 from prefect_hetero.diagnostics.progress import warn
+from prefect_hetero.diagnostics.waits import ask_workers
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.execution.session import flow_context
 from prefect_hetero.flows.preparing import PREPARE_NOTE, RowReader
@@ -219,15 +219,13 @@ def _workers_can_write(target: Folder, resume: bool) -> bool:
 
 
 def _hosts_without_access(path: str, context: PlacementContext) -> list[str]:
-    """Return the hosts whose CPU workers are not known to be able to write to a file."""
+    """Return the hosts whose CPU workers cannot write to a file."""
     workers = [worker.address for worker in context.workers(CPU_POOL)]
-    answers = run_on_workers(context.client, os.access, path, os.W_OK, workers=workers)
+    answers = ask_workers(context, workers, os.access, path, os.W_OK)
     if not answers:
-        # The pool is still empty, or busy. A Dask task waits for a worker, and makes the pool grow.
+        # The pool is still empty. A Dask task waits for a worker, and makes the pool grow.
         answers = dict([context.client.submit(_can_write, path, pure=False).result()])
-    # A worker that is too busy to answer is assumed to have the same access as others on its host.
-    unanswered = {*map(get_address_host, workers)} - {*map(get_address_host, answers)}
-    return sorted(unanswered | {get_address_host(at) for at, can in answers.items() if not can})
+    return sorted({get_address_host(at) for at, can in answers.items() if not can})
 
 
 def _can_write(path: str) -> tuple[str, bool]:

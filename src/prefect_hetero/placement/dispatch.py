@@ -1,7 +1,5 @@
 """Work that has no worker yet: it is admitted, kept waiting or, in the end, refused."""
 
-import time
-
 from distributed import Scheduler
 from distributed.scheduler import TaskState
 
@@ -11,6 +9,7 @@ from prefect_hetero.placement.annotation import PlacementAnnotation
 from prefect_hetero.placement.policy import RunPolicy
 from prefect_hetero.placement.pools import GPU, explain_no_worker, fits, show_need
 from prefect_hetero.placement.restrictions import GATE, annotation_of, is_gated, members
+from prefect_hetero.utils.waiting import Stopwatch
 
 
 class Dispatcher:
@@ -23,6 +22,8 @@ class Dispatcher:
         self.remark = ""
         self.gated: set[TaskState] = set()
         self._unplaceable_since: dict[TaskState, float] = {}
+        # No worker can join while the scheduler is busy.
+        self._clock = Stopwatch()
 
     def gate(self, ts: TaskState) -> None:
         self.gated.add(ts)
@@ -68,7 +69,7 @@ class Dispatcher:
 
     def review(self) -> None:
         """Refuse work that has had no fitting worker for longer than its run allows."""
-        now = time.monotonic()
+        now = self._clock.read()
         since, self._unplaceable_since = self._unplaceable_since, {}
         for ts, annotation, run in self._unplaced():
             if ts.state != "no-worker":

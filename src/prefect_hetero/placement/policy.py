@@ -11,7 +11,7 @@ class RunPolicy:
 
     Attributes:
         wait_seconds: How long work may have no fitting worker.
-        silence_seconds: How long a worker with this run's work may miss its heartbeats.
+        silence_seconds: How long the scheduler, or a worker that the run needs, may be silent.
         gpus_only: Whether the GPU workers serve as the CPU pool too.
         task_names: The name of each Prefect task, by Dask key, for errors.
     """

@@ -10,14 +10,16 @@ from distributed.scheduler import TaskState
 from tornado.ioloop import PeriodicCallback
 
 from prefect_hetero._compat.dask_cluster import drop_events
+from prefect_hetero._compat.dask_comms import allow_stall
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.placement import restrictions
 from prefect_hetero.placement.admission import Lease
-from prefect_hetero.placement.calls import serve
+from prefect_hetero.placement.calls import STALL_SECONDS, serve
 from prefect_hetero.placement.dispatch import Dispatcher
 from prefect_hetero.placement.policy import RunPolicy
 from prefect_hetero.placement.pools import Resources, WorkerInfo
 from prefect_hetero.placement.restrictions import annotation_of
+from prefect_hetero.placement.stalls import Stall, find_stalls
 
 RUN_ENDED = "prefect_hetero_run_ended"
 # The annotation that describes a Prefect task. Its first item is the task's name.
@@ -116,6 +118,10 @@ class PlacementPlugin(SchedulerPlugin):
         self._dispatcher.remark = text
 
     def worker_ready(self, address: str) -> None:
+        # Across hosts, Dask's own limit is what notices a worker whose host is gone.
+        stream = self._scheduler.stream_comms.get(address)
+        if stream is not None and stream.comm and stream.comm.same_host:
+            allow_stall(stream.comm, STALL_SECONDS)
         for barrier in self._barriers:
             restrictions.pin_shuffle(self._scheduler, barrier)
         if (ws := self._scheduler.workers.get(address)) in self._scheduler.running:
@@ -125,6 +131,10 @@ class PlacementPlugin(SchedulerPlugin):
 
     def open_run(self, run: str, policy: RunPolicy) -> None:
         self._runs[run] = policy
+        if (stream := self._scheduler.client_comms.get(run)) is not None and stream.comm:
+            # If the flow's host is gone, this is how long the run keeps its workers.
+            is_near = stream.comm.same_host
+            allow_stall(stream.comm, STALL_SECONDS if is_near else policy.silence_seconds)
 
     def workers(self, run: str, pool: Resources) -> list[WorkerInfo]:
         resolved = self._runs[run].resolve(pool) if run in self._runs else pool
@@ -158,18 +168,9 @@ class PlacementPlugin(SchedulerPlugin):
         """Say what each Prefect task that cannot start yet is waiting for, by Dask key."""
         return self._dispatcher.waiting(self._run(run))
 
-    def frozen(self, run: str) -> list[str]:
-        """Name the workers that hold this run's work and have fallen silent."""
-        since = time.time() - self._run(run).silence_seconds
-        return [
-            str(ws.name)
-            for ws in self._scheduler.workers.values()
-            if ws.last_seen < since
-            and any(
-                (annotation := annotation_of(ts)) and annotation.run == run
-                for ts in (*ws.processing, *ws.has_what)
-            )
-        ]
+    def stalls(self, run: str) -> set[Stall]:
+        """Return the silent and the paused workers that this run is waiting for."""
+        return find_stalls(self._scheduler, run, self._barriers)
 
     def _run(self, run: str) -> RunPolicy:
         if run not in self._runs:

@@ -157,7 +157,7 @@ class RunStore(SchedulerPlugin):
         return Status(
             progress=dict(record.progress),
             waiting=placement.waiting(run),
-            frozen=placement.frozen(run),
+            stalls=placement.stalls(run),
             notices=record.notices[notices_seen:],
             updates=record.take_updates(),
         )

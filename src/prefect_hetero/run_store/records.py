@@ -3,6 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
+from prefect_hetero.placement.stalls import Stall
 from prefect_hetero.run_store.log_buffer import LogBuffer, LogLine
 
 # Results up to this size are copied to the scheduler, so that losing a worker does not lose them.
@@ -153,12 +154,12 @@ class Status:
 
     Attributes:
         waiting: What each task that cannot start yet is waiting for, by Dask key.
-        frozen: The names of workers that hold this run's work and have fallen silent.
+        stalls: The silent and the paused workers that the run is waiting for.
     """
 
     progress: dict[str, Progress]
     waiting: dict[str, str]
-    frozen: list[str]
+    stalls: set[Stall]
     notices: list[Notice]
     updates: Updates
 

@@ -14,8 +14,6 @@ from distributed.comm import Comm
 
 RELAY = "prefect_hetero_relay"
 
-_ANSWER_SECONDS = 30
-
 # How to get the next bytes from one end, and how to hand it some. No bytes means that it is closed.
 End = tuple[Callable[[], Awaitable[Any]], Callable[[Any], Awaitable[Any]]]
 
@@ -24,7 +22,7 @@ class Relay:
     """The scheduler's part."""
 
     def __init__(self) -> None:
-        self._listeners: dict[str, Comm] = {}
+        self._listeners: dict[str, tuple[Comm, asyncio.Future[Any]]] = {}
         self._calls: dict[str, tuple[asyncio.Future[Comm], asyncio.Event]] = {}
 
     async def handle(self, comm: Comm, action: str, name: str) -> None:
@@ -35,20 +33,25 @@ class Relay:
             await comm.close()
 
     async def _listen(self, comm: Comm, run: str) -> None:
-        self._listeners[run] = comm
+        _, left = self._listeners[run] = comm, asyncio.Future[Any]()
         try:
             await comm.write("listening")
             await comm.read()
         finally:
             del self._listeners[run]
+            left.set_result(None)
 
     async def _dial(self, comm: Comm, run: str) -> None:
         call = uuid.uuid4().hex
         answer, over = self._calls[call] = asyncio.Future[Comm](), asyncio.Event()
         try:
-            await self._listeners[run].write(call)
-            other = await asyncio.wait_for(answer, _ANSWER_SECONDS)
-            await splice((comm.read, comm.write), (other.read, other.write))
+            listener, left = self._listeners[run]
+            await listener.write(call)
+            # A flow that is stalled answers later.
+            await asyncio.wait([answer, left], return_when=asyncio.FIRST_COMPLETED)
+            if answer.done():
+                other = answer.result()
+                await splice((comm.read, comm.write), (other.read, other.write))
         finally:
             del self._calls[call]
             over.set()

@@ -22,15 +22,15 @@ from prefect_hetero.clusters.gpus import (
 )
 from prefect_hetero.clusters.rmm import in_bytes
 from prefect_hetero.clusters.rmm_setup import settings_of, trim_rmm_pool
-from prefect_hetero.clusters.versions import run_on_workers
 from prefect_hetero.data.devices import is_on_gpu
 from prefect_hetero.dataset.capacity import Memory
 from prefect_hetero.dataset.partitions import Partition
 from prefect_hetero.diagnostics.progress import log_notice
+from prefect_hetero.diagnostics.waits import ask_workers, wait_logged
 from prefect_hetero.errors import HeteroError, PlacementError
 from prefect_hetero.placement.admission import Lease
 from prefect_hetero.placement.context import PlacementContext
-from prefect_hetero.placement.pools import GPU_MARKER, WorkerInfo, explain_no_worker
+from prefect_hetero.placement.pools import GPU_MARKER, WorkerInfo, explain_no_worker, show_need
 from prefect_hetero.placement.scheduler import PlacementPlugin
 from prefect_hetero.utils.waiting import wait_until
 
@@ -69,7 +69,9 @@ class WorkerGroup:
         workers = wait_for_pool(context, purpose) if workers is None else workers
         by_address = {worker.address: worker for worker in workers}
         on_gpu_pool = GPU_MARKER in context.annotation.pool
-        answers = _inspect_workers(context, list(by_address), measure) if on_gpu_pool else {}
+        answers: dict[str, _Inspection] = (
+            ask_workers(context, by_address, _inspect, measure) if on_gpu_pool else {}
+        )
         without = [by_address[address].name for address, (gpu, _) in answers.items() if not gpu]
         for name in without:
             fall_back_to_cpu(context, name)
@@ -146,7 +148,8 @@ def wait_for_pool(context: PlacementContext, what: str, min_workers: int = 1) ->
         workers = context.workers(pool)
         return workers if len(workers) >= min_workers else []
 
-    if workers := wait_until(enough_workers, patience, sleep=context.sleep):
+    wanted = f"{min_workers} workers" if min_workers > 1 else show_need(pool)
+    if workers := wait_logged(context, enough_workers, patience, f"{wanted} to join"):
         return workers
     if min_workers > 1:
         what += f", which runs on no fewer than {min_workers} workers,"
@@ -219,34 +222,7 @@ def xgboost_uses_rmm() -> bool:
     return bool(xgboost.build_info().get("USE_RMM"))
 
 
-def _inspect_workers(
-    context: PlacementContext, addresses: list[str], measure: bool
-) -> dict[str, _Inspection]:
-    """Ask until each worker has answered or has left the cluster."""
-    silence = context.ask(PlacementPlugin.silence_seconds)
-    answers: dict[str, _Inspection] = {}
-    silent: list[WorkerInfo] = []
-
-    def all_answered() -> bool:
-        asked = [worker.address for worker in silent] or addresses
-        # Measuring can block on a busy GPU, so a worker that was silent is not asked to again.
-        found = run_on_workers(context.client, _inspect, measure and not silent, workers=asked)
-        for answer in found.values():
-            if isinstance(answer, HeteroError):
-                raise answer
-        answers.update(found)
-        silent[:] = [w for w in context.workers() if w.address in asked and w.address not in found]
-        return not silent
-
-    if not wait_until(all_answered, silence, sleep=context.sleep):
-        raise HeteroError(
-            f"The GPU worker {silent[0].name} has been silent for over {silence:g} s. "
-            "Restart it; if it is only busy in code that holds the GIL, raise silence_seconds."
-        )
-    return answers
-
-
-def _inspect(measure: bool, dask_worker: Worker) -> _Inspection | HeteroError:
+def _inspect(measure: bool, dask_worker: Worker) -> _Inspection:
     try:
         if not usable_gpu():
             return None, None
@@ -256,7 +232,9 @@ def _inspect(measure: bool, dask_worker: Worker) -> _Inspection | HeteroError:
                 os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
         gpu = current_gpu_now()
     except HeteroError as error:
-        return HeteroError(f"The GPU worker {dask_worker.name} cannot use its GPU. {error}")
+        raise HeteroError(
+            f"The GPU worker {dask_worker.name} cannot use its GPU. {error}"
+        ) from None
     if gpu and measure:
         # If measuring fails, the free memory that the GPU reported is used.
         with suppress(Exception):

@@ -17,7 +17,7 @@ from prefect_hetero.clusters.adaptive.policy import PoolLimits
 from prefect_hetero.clusters.rpc import SchedulerRPC
 from prefect_hetero.diagnostics.progress import run_logger
 from prefect_hetero.errors import HeteroError, PlacementError
-from prefect_hetero.utils.waiting import wait_until
+from prefect_hetero.utils.waiting import Stopwatch, wait_until
 
 _STEP_SECONDS = 0.5
 _DIAGNOSIS_SECONDS = 3
@@ -76,12 +76,16 @@ class AdaptiveController:
 
     def start_minimum(self) -> None:
         """Start each pool's minimum and wait for it to join. Nothing that fails is retried."""
-        deadline = time.monotonic() + self._join_timeout
+        waited = Stopwatch()
         late: list[str] = []
         logged: set[str] = set()
 
-        def have_joined() -> bool:
-            recommendation, units = self._wait_for_recommendation(deadline - time.monotonic())
+        def seconds_left() -> float:
+            # A call to the platform takes seconds. Anything longer is a stall.
+            return self._join_timeout - waited.read(_DIAGNOSIS_SECONDS)
+
+        def is_over() -> bool:
+            recommendation, units = self._wait_for_recommendation(seconds_left())
             for pool, count in recommendation.start.items():
                 self._platform.start(pool, count)
             joined = recommendation.joined
@@ -90,17 +94,17 @@ class AdaptiveController:
                 for text in set(self._diagnose(late)) - logged:
                     logged.add(text)
                     run_logger().info("%s", text)
-            return not (late or recommendation.start)
+            # Units that were started at the deadline are not yet known to be late.
+            return not (late or recommendation.start) or (bool(late) and seconds_left() <= 0)
 
-        # Units that were started at the deadline are not yet known to be late, so ask once more.
-        while not wait_until(have_joined, deadline - time.monotonic()):
-            if late:
-                reason = next(iter(self._diagnose(late)), f"{late[0]} runs, but has not connected.")
-                raise PlacementError(
-                    f"{len(late)} of the cluster's {len(self._platform.units())} workers did not "
-                    f"join within {self._join_timeout:g} s. {reason} Change the cluster's Block, "
-                    "or raise wait_seconds."
-                )
+        wait_until(is_over)
+        if late:
+            reason = next(iter(self._diagnose(late)), f"{late[0]} runs, but has not connected.")
+            raise PlacementError(
+                f"{len(late)} of the cluster's {len(self._platform.units())} workers did not "
+                f"join within {self._join_timeout:g} s. {reason} Change the cluster's Block, "
+                "or raise wait_seconds."
+            )
 
     def _diagnose(self, units: list[str]) -> list[str]:
         """Return why these units have not joined, or raise if one of them never will."""

@@ -1,16 +1,16 @@
 """The scaling requests that a flow or a task can make."""
 
-import time
 from collections.abc import Callable
 
 from prefect_hetero.clusters.adaptive.plugin import SCALING, AdaptivePlugin, PoolState
 from prefect_hetero.clusters.adaptive.policy import PoolLimits
 from prefect_hetero.diagnostics.progress import warn
+from prefect_hetero.diagnostics.waits import wait_logged
 from prefect_hetero.errors import ScalingError
 from prefect_hetero.placement.calls import call_scheduler
 from prefect_hetero.placement.context import PlacementContext
 from prefect_hetero.placement.scheduler import PlacementPlugin
-from prefect_hetero.utils.waiting import wait_until
+from prefect_hetero.utils.waiting import Stopwatch
 
 _POLL_SECONDS = 0.2
 # wait_seconds may be set very low, to refuse tasks quickly. Processes still need time to start.
@@ -58,9 +58,10 @@ def fill_pool(context: PlacementContext) -> None:
     if not any(growing_pools(context).values()):
         return
     task, need = context.annotation.task, context.annotation.pool
-    timeout, started = context.ask(PlacementPlugin.wait_seconds), time.monotonic()
+    timeout, waited = context.ask(PlacementPlugin.wait_seconds), Stopwatch()
 
     def unfilled_pool() -> PoolState | None:
+        waited.read()
         states = call_scheduler(context.client, AdaptivePlugin.request_maximum, task, need)
         growing = (
             s for s in states if s.pinned_size is None and s.limits.minimum < s.limits.maximum
@@ -69,7 +70,7 @@ def fill_pool(context: PlacementContext) -> None:
 
     # Wait for the first worker, and then a shorter time for the rest.
     _wait(context, lambda: (pool := unfilled_pool()) is None or pool.ready, timeout)
-    timeout = min(timeout - (time.monotonic() - started), _STRAGGLER_SECONDS)
+    timeout = min(timeout - waited.read(), _STRAGGLER_SECONDS)
     is_full = _wait(context, lambda: unfilled_pool() is None, timeout)
     if not is_full and (state := unfilled_pool()) and state.ready:
         size = f"{state.ready} of its {state.limits.maximum}"
@@ -87,4 +88,5 @@ def _state(context: PlacementContext, pool: str) -> PoolState:
 
 
 def _wait(context: PlacementContext, condition: Callable[[], object], timeout: float) -> bool:
-    return bool(wait_until(condition, timeout, interval=_POLL_SECONDS, sleep=context.sleep))
+    what = "the pool to reach its size"
+    return bool(wait_logged(context, condition, round(timeout, 1), what, _POLL_SECONDS))

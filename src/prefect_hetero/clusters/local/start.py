@@ -161,7 +161,7 @@ def _wait_for_launchers(
                 raise HeteroError(f"A local worker failed to start. {status or 'See its output.'}")
         return not pending or bool(abandoned and abandoned.is_set())
 
-    wait_until(is_done, seconds, interval=0)
+    wait_until(is_done, seconds, interval=0, is_quick=True)
     if pending:
         raise HeteroError(
             f"The local workers did not start within {seconds:g} s. Look at their output above, "

@@ -22,6 +22,7 @@ from prefect_hetero.dataset import capacity
 from prefect_hetero.dataset.dataset import Dataset, count_rows
 from prefect_hetero.dataset.partitions import Partition, join_features
 from prefect_hetero.diagnostics.progress import warn
+from prefect_hetero.diagnostics.waits import ask_workers
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.models.columns import check_numeric
 from prefect_hetero.placement.context import PlacementContext
@@ -162,7 +163,7 @@ def _centred_features(partitions: list[Partition], on_gpu: bool, origin: Any) ->
 
 def _check_libraries(group: WorkerGroup) -> None:
     client, needed = group.context.client, _GPU_LIBRARIES if group.has_gpus else _CPU_LIBRARIES
-    answers = client.run(_missing, needed, workers=group.addresses)
+    answers = ask_workers(group.context, group.addresses, _missing, needed)
     missing = {f"the worker {group.workers[at].name}": names for at, names in answers.items()}
     if group.has_gpus:
         # cuML has the scheduler unpickle its functions, and make the id of its communicator.

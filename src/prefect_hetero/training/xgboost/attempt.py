@@ -16,12 +16,12 @@ from distributed.utils import get_ip
 from xgboost.core import XGBoostError
 from xgboost.tracker import RabitTracker
 
-from prefect_hetero.clusters.versions import run_on_workers
 from prefect_hetero.dataset import capacity
 from prefect_hetero.dataset.capacity import Memory, Tier, Workload
 from prefect_hetero.dataset.dataset import Dataset, count_rows
 from prefect_hetero.dataset.partitions import Partition, to_host
 from prefect_hetero.diagnostics.progress import ProgressReporter, log_notice, warn
+from prefect_hetero.diagnostics.waits import ask_workers
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.placement import confinement
 from prefect_hetero.placement.context import PlacementContext
@@ -193,7 +193,7 @@ def _await_earlier_ranks(group: WorkerGroup, silence: float) -> None:
     stuck: list[str] = []
 
     def all_idle() -> bool:
-        answers = run_on_workers(context.client, rank.is_training, workers=group.addresses)
+        answers = ask_workers(context, group.addresses, rank.is_training)
         stuck[:] = [address for address, is_training in answers.items() if is_training]
         return not stuck
 
@@ -203,7 +203,7 @@ def _await_earlier_ranks(group: WorkerGroup, silence: float) -> None:
     if all_idle():
         return
     log_notice(f"Training waits up to {silence:g} s for an earlier attempt to end on {names()}.")
-    if wait_until(all_idle, silence, sleep=context.sleep):
+    if wait_until(all_idle, silence, sleep=context.sleep, is_quick=True):
         return
     found = f"An earlier attempt at training has held the GPU of {names()} for over {silence:g} s"
     known = context.client.scheduler_info(n_workers=-1)["workers"]
