@@ -22,6 +22,7 @@ from prefect_hetero.clusters.lifecycle import open_as_dask_would, open_cluster
 from prefect_hetero.clusters.local import LocalMixedCluster
 from prefect_hetero.diagnostics.monitor import Monitor
 from prefect_hetero.diagnostics.progress import run_logger
+from prefect_hetero.diagnostics.waits import logged_if_slow
 from prefect_hetero.execution import buffers, sending
 from prefect_hetero.execution.connection import Connection, connect
 from prefect_hetero.execution.cudf_frames import receive
@@ -162,7 +163,8 @@ class HeteroTaskRunner(DaskTaskRunner):
         with ExitStack() as stack:
             if isinstance(choice, ClusterBlock):
                 settings: ClusterSettings = choice
-                target = stack.enter_context(open_cluster(choice, worker_preload(), wait=False))
+                with logged_if_slow("the cluster to start"):
+                    target = stack.enter_context(open_cluster(choice, worker_preload(), wait=False))
             else:
                 live = None if isinstance(choice, tuple) else choice
                 # Dask's arguments describe the runner's cluster, and not that of a parameter.

@@ -1,9 +1,11 @@
-"""Waits for workers that are logged and have a limit, and in which only their own delay counts."""
+"""Waits that are logged and have a limit, in which only the other side's own delay counts."""
 
 import asyncio
+import contextvars
 import copy
-from collections.abc import Callable, Iterable
-from contextlib import ExitStack, suppress
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from inspect import isawaitable
 from typing import Any, TypeVar
@@ -12,7 +14,7 @@ from distributed import Client, Worker, WorkerPlugin
 from distributed.comm import CommClosedError
 from distributed.utils import has_arg
 
-from prefect_hetero.diagnostics.progress import log_notice
+from prefect_hetero.diagnostics.progress import log_notice, run_logger
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.placement.calls import start_call
 from prefect_hetero.placement.confinement import free_slot
@@ -29,6 +31,19 @@ _RETRY_SECONDS = 0.5
 
 class WorkerSilent(HeteroError):
     """A worker has not answered within the run's limit."""
+
+
+@contextmanager
+def logged_if_slow(what: str) -> Iterator[None]:
+    """Log a wait that has a limit of its own, and during which there may be no scheduler to ask."""
+    arguments = [run_logger().info, "Waiting for %s.", what]
+    timer = threading.Timer(_ANNOUNCE_SECONDS, contextvars.copy_context().run, arguments)
+    timer.daemon = True
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
 
 
 def wait_logged(

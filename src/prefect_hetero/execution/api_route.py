@@ -20,7 +20,7 @@ from distributed.comm import Comm, connect
 from distributed.utils import sync
 from prefect import get_client
 from prefect.context import FlowRunContext, SettingsContext
-from prefect.settings import PREFECT_API_URL
+from prefect.settings import PREFECT_API_URL, PREFECT_CLIENT_MAX_RETRIES
 
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.placement.calls import start_call
@@ -154,8 +154,11 @@ def _unreachable(url: str) -> str | None:
 def _check(settings: SettingsContext, flow_run: UUID | None) -> str | None:
     """Ask for the flow run, as the same loopback address may hold another server here."""
     options = {"timeout": _ANSWER_SECONDS}
+    # Prefect's own retries would spend a minute on one route, while the other may work.
+    once = settings.settings.copy_with_update({PREFECT_CLIENT_MAX_RETRIES: 0})
+    trying = SettingsContext(profile=settings.profile, settings=once)
     try:
-        with settings.model_copy(), get_client(sync_client=True, httpx_settings=options) as client:
+        with trying, get_client(sync_client=True, httpx_settings=options) as client:
             if flow_run:
                 client.read_flow_run(flow_run)
             else:

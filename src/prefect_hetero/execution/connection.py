@@ -20,7 +20,7 @@ from prefect_hetero.clusters.rmm import dask_cuda_options
 from prefect_hetero.clusters.rmm_setup import RMMInstaller
 from prefect_hetero.clusters.versions import check_cluster
 from prefect_hetero.diagnostics.progress import log_notice, run_logger, warn
-from prefect_hetero.diagnostics.waits import register_on_workers, wait_logged
+from prefect_hetero.diagnostics.waits import logged_if_slow, register_on_workers, wait_logged
 from prefect_hetero.diagnostics.watchdog import Watchdog
 from prefect_hetero.errors import HeteroError, PlacementError
 from prefect_hetero.execution import gpu_graphs
@@ -49,6 +49,7 @@ from prefect_hetero.utils.waiting import wait_until
 _FLUSH_SECONDS = 25
 # A process's first run makes it import our plugins, which is slow on a busy machine.
 _SET_UP_SECONDS = 60
+_STARTING = "the cluster's workers to start"
 
 _patches_checked = False
 
@@ -116,7 +117,8 @@ class Connection:
         """Fail the run, end whatever the flow is waiting for, and free the cluster. Only once."""
         if not self._abandoning.acquire(blocking=False):
             return
-        self._failure = abandoned[self.context.client] = self._known_failure() or error
+        self._failure = self._known_failure() or error
+        abandoned[self.context.client] = str(self._failure)
         run_logger().error("%s", self._failure)
         try:
             self.fail(error)
@@ -135,7 +137,8 @@ def connect(target: Target, settings: ClusterSettings) -> Iterator[Connection]:
             target.client_options.setdefault(
                 "timeout", max(settings.silence_seconds, _SET_UP_SECONDS)
             )
-        client = open_client(target)
+        with logged_if_slow("the Dask scheduler to accept the connection"):
+            client = open_client(target)
         stack.callback(_close, client)
         _allow_stalls(client)
         _check_patches_once(client)
@@ -163,7 +166,8 @@ def connect(target: Target, settings: ClusterSettings) -> Iterator[Connection]:
         is_early = bool(target.starting and target.expect.get("cpu"))
         first = {"cpu": target.expect["cpu"]} if is_early else target.expect
         if target.starting and not is_early:
-            target.starting.result()
+            with logged_if_slow(_STARTING):
+                target.starting.result()
         workers = _wait_for_workers(context, first, settings.wait_seconds, target.starting)
         possible = [*workers, *target.on_demand]
         gpus_only = bool(possible) and all(worker.pool == "gpu" for worker in possible)
@@ -185,7 +189,8 @@ def connect(target: Target, settings: ClusterSettings) -> Iterator[Connection]:
 
         def finish(workers: list[WorkerInfo] = workers) -> None:
             if target.starting and is_early:
-                target.starting.result()
+                with logged_if_slow(_STARTING):
+                    target.starting.result()
                 workers = _wait_for_workers(context, target.expect, settings.wait_seconds)
             if target.fixed:
                 connection.fixed_workers = (policy, [*workers, *target.on_demand])
@@ -310,7 +315,8 @@ def _wait_for_workers(
     timeout = seconds
     if starting and not starting.done():
         # The start has a time limit of its own.
-        wait_until(lambda: starting.done() or have_joined())
+        with logged_if_slow(_STARTING):
+            wait_until(lambda: starting.done() or have_joined())
         timeout = max(seconds, _SET_UP_SECONDS)
     joining = "the run's workers to join the cluster"
     if not wait_logged(context, have_joined, timeout, joining) and (short := short_pool()):

@@ -31,7 +31,7 @@ STALL_SECONDS = 3600
 _POLL_SECONDS = 0.1
 
 # Why a flow has given up its connection, for all that is waiting on it.
-abandoned: weakref.WeakKeyDictionary[Client | Worker, Exception] = weakref.WeakKeyDictionary()
+abandoned: weakref.WeakKeyDictionary[Client | Worker, str] = weakref.WeakKeyDictionary()
 
 
 class SchedulerLost(HeteroError):
@@ -145,9 +145,11 @@ def _check_connected(node: Client | Worker) -> None:
         raise _lost(node)
 
 
-def _lost(node: Client | Worker, reason: str = "") -> Exception:
+def _lost(node: Client | Worker, reason: str = "") -> SchedulerLost:
+    if node in abandoned:
+        return SchedulerLost(abandoned[node])
     address = getattr(node.scheduler, "address", "")
-    return abandoned.get(node) or SchedulerLost(
+    return SchedulerLost(
         f"The connection to the Dask scheduler{address and f' at {address}'} was lost"
         f"{reason and f' ({reason})'}. Check that it is running, then run the flow again."
     )
