@@ -95,6 +95,11 @@ def test_data_is_kept_wherever_in_the_arguments_it_is_and_whoever_submits(cluste
 
 
 def test_the_data_goes_when_the_task_has_ended_although_its_future_lives(cluster):
+    def is_gone():
+        gc.collect()
+        held = cluster.keys()
+        return "argument" not in held
+
     @flow(task_runner=cluster.runner())
     def run():
         task(lambda: None).submit().wait()
@@ -102,7 +107,7 @@ def test_the_data_goes_when_the_task_has_ended_although_its_future_lives(cluster
         works = task(lambda value: value.result(), name="works").submit(data)
         fails = task(lambda value: 1 / 0, name="fails").submit(data)
         del data
-        wait_until(lambda: (gc.collect(), "argument" not in cluster.keys())[1], "the data to go")
+        wait_until(is_gone, "the data to go")
         return works.result(), type(fails.result(raise_on_failure=False))
 
     assert run() == (1, ZeroDivisionError)

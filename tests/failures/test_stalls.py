@@ -9,17 +9,18 @@ from contextlib import contextmanager
 from urllib.parse import urlsplit
 
 import dask
+import numpy as np
 import pytest
 from distributed import get_client
 from prefect import flow, task
 from prefect.context import get_run_context
 from prefect.settings import PREFECT_API_URL, temporary_settings
 
-from prefect_hetero import HeteroError, seed_workers
+from prefect_hetero import HeteroError, make_dmatrix, seed_workers, train_xgboost
 from prefect_hetero.diagnostics.monitor import news
 from prefect_hetero.utils import waiting
 from tests.clusters import ProcessCluster
-from tests.failures.helpers import assert_clean
+from tests.failures.helpers import assert_clean, rows
 from tests.failures.test_prefect_features import Relay
 from tests.project.helpers import imported, write_files
 from tests.support import wait_until
@@ -136,6 +137,33 @@ def test_the_time_in_which_the_flow_is_stalled_is_nobodys_silence(cluster, tmp_p
         return future.result()
 
     assert run()
+
+
+@pytest.mark.timeout(300)
+def test_a_training_outlasts_stalls_that_are_longer_than_dasks_timeouts(cluster, tmp_path):
+    def gradients(scores, matrix):
+        (tmp_path / "started").touch()
+        wait_until((tmp_path / "go").exists, "leave to go on", 200)
+        return scores - matrix.get_label(), np.ones_like(scores)
+
+    @flow(task_runner=cluster.runner())
+    def run():
+        matrix = make_dmatrix.submit(rows.submit(), label="y")
+        model = train_xgboost.submit(matrix, objective=gradients, rounds=3)
+        wait_until((tmp_path / "started").exists, "the training to start")
+        with stopped(cluster, "gpu-0", "gpu-1"):
+            beside = on_cpu.submit()
+            time.sleep(4)
+            # A plain function runs in the scheduler's event loop, and so blocks it.
+            cluster.client.run_on_scheduler(lambda: time.sleep(31))
+        hold_the_gil(31)
+        (tmp_path / "go").touch()
+        return model.result().booster.num_boosted_rounds(), beside.result(), this_run()
+
+    rounds, worker, run_id = run()
+    assert (rounds, worker) == (3, "cpu-0")
+    wait_until(lambda: "is silent. The run waits for it" in log_of(run_id), "the logged wait")
+    assert_clean(cluster)
 
 
 def test_a_silent_scheduler_is_named_and_no_worker_is_blamed(cluster):

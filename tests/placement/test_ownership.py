@@ -57,11 +57,12 @@ def test_a_plain_task_and_its_threads_are_untouched_by_a_task_on_the_same_worker
         def submit(name):
             return client.submit(int, 1, key=f"plain-{name}")
 
+        copied = contextvars.copy_context()
         with vars(builtins).pop("shared_pool") as pool:
             futures = [
                 submit("itself"),
                 in_thread(lambda: submit("thread")),
-                in_thread(lambda run=contextvars.copy_context().run: run(submit, "context")),
+                in_thread(lambda: copied.run(submit, "context")),
                 pool.submit(submit, "pool").result(),
             ]
         secede()

@@ -140,7 +140,8 @@ class PendingTasks:
             return self._end(future, state, blocker.local_outcome.failure)
         future.rewrap(submission.variables.copy().run(self._resend, submission))
         if submission.ending.locked():
-            return future.wrapped_future.release()
+            future.wrapped_future.release()
+            return None
         return self._watch(future)
 
     def _end(
