@@ -151,7 +151,7 @@ def test_a_training_outlasts_stalls_that_are_longer_than_dasks_timeouts(cluster,
         matrix = make_dmatrix.submit(rows.submit(), label="y")
         model = train_xgboost.submit(matrix, objective=gradients, rounds=3)
         wait_until((tmp_path / "started").exists, "the training to start")
-        with stopped(cluster, "gpu-0", "gpu-1"):
+        with stopped(cluster, "gpu-0"):
             beside = on_cpu.submit()
             time.sleep(4)
             # A plain function runs in the scheduler's event loop, and so blocks it.

@@ -74,7 +74,7 @@ class Connection:
         self.address: str = address_of(context.client)
         self.fixed_workers: tuple[RunPolicy, list[WorkerInfo]] | None = None
         self._failure: Exception | None = None
-        self._abandoning = threading.Lock()
+        self._abandoning, self._closing = threading.Lock(), threading.Lock()
 
     def wait_until_started(self) -> None:
         if self.unfinished:
@@ -123,8 +123,12 @@ class Connection:
         try:
             self.fail(error)
         finally:
-            with suppress(OSError, RuntimeError):
-                self.context.client.close(timeout=2)
+            self.close()
+
+    def close(self) -> None:
+        """Dask's client fails if two threads close it at once, so they take turns."""
+        with self._closing:
+            _close(self.context.client)
 
 
 @contextmanager
@@ -139,9 +143,6 @@ def connect(target: Target, settings: ClusterSettings) -> Iterator[Connection]:
             )
         with logged_if_slow("the Dask scheduler to accept the connection"):
             client = open_client(target)
-        stack.callback(_close, client)
-        _allow_stalls(client)
-        _check_patches_once(client)
         context = PlacementContext(
             PlacementAnnotation(client.id),
             os.getcwd(),
@@ -150,6 +151,9 @@ def connect(target: Target, settings: ClusterSettings) -> Iterator[Connection]:
             flow_client=client,
         )
         connection = Connection(context)
+        stack.callback(connection.close)
+        _allow_stalls(client)
+        _check_patches_once(client)
         stack.enter_context(
             watchdog := Watchdog(connection, max(settings.silence_seconds, _SET_UP_SECONDS))
         )
@@ -343,5 +347,5 @@ def _flush_workers(connection: Connection) -> None:
 
 
 def _close(client: Client) -> None:
-    with suppress(OSError):
+    with suppress(OSError, RuntimeError):
         client.close(timeout=5)
