@@ -28,10 +28,14 @@ def empty(index: int, argument: Any = None) -> int:
     return index
 
 
-def run_tasks(runner: Any, count: int, parameter: Any = None, argument: Any = None) -> UUID:
+def run_tasks(
+    runner: Any, count: int, parameter: Any = None, argument: Any = None, pool: str | None = None
+) -> UUID:
+    tagged = empty.with_options(tags=[pool]) if pool else empty
+
     @flow(task_runner=runner)
     def many(parameter: Any) -> UUID:
-        if empty.map(range(count), unmapped(argument)).result() != list(range(count)):
+        if tagged.map(range(count), unmapped(argument)).result() != list(range(count)):
             raise RuntimeError("The tasks gave wrong results.")
         return flow_run.id
 
@@ -107,6 +111,12 @@ def main() -> int:
             )
             targets.at_most("Large parameter over small", parameter / small, 1.5)
             targets.at_most("Large argument over small", argument / small, 1.5)
+
+        with warm_cluster(cpu_workers=1, gpu_workers=1) as address:
+            on_gpu = partial(run_tasks, HeteroTaskRunner(address=address), pool="gpu")
+            on_gpu(10)
+            few, many = compare({f"{n} gpu tasks": partial(on_gpu, n) for n in (100, 1000)})
+            targets.at_most("Ten times as many gpu tasks", many / few, 11)
 
         options = {"n_workers": WORKERS + 1, "threads_per_worker": 1}
         options["dashboard_address"] = "127.0.0.1:0"
