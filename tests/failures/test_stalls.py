@@ -12,9 +12,11 @@ import dask
 import numpy as np
 import pytest
 from distributed import get_client
+from distributed.worker import thread_state
 from prefect import flow, task
 from prefect.context import get_run_context
 from prefect.settings import PREFECT_API_URL, temporary_settings
+from xgboost.core import XGBoostError
 
 from prefect_hetero import HeteroError, make_dmatrix, seed_workers, train_xgboost
 from prefect_hetero.diagnostics.monitor import news
@@ -164,6 +166,61 @@ def test_a_training_outlasts_stalls_that_are_longer_than_dasks_timeouts(cluster,
     assert (rounds, worker) == (3, "cpu-0")
     wait_until(lambda: "is silent. The run waits for it" in log_of(run_id), "the logged wait")
     assert_clean(cluster)
+
+
+class SlowToLoad:
+    """An objective that holds up the rank on gpu-1, before that joins the others."""
+
+    def __init__(self, folder):
+        self.folder = folder
+
+    def __setstate__(self, state):
+        vars(self).update(state)
+        if str(getattr(thread_state, "key", "")).startswith("train_xgboost_rank"):
+            (self.folder / here()).touch()
+            if here() == "gpu-1":
+                wait_until((self.folder / "go").exists, "leave to go on")
+
+    def __call__(self, scores, matrix):
+        return scores - matrix.get_label(), np.ones_like(scores)
+
+
+def test_a_rank_that_is_frozen_while_it_waits_for_its_peer_still_trains(start_cluster, tmp_path):
+    cluster = start_cluster(gpu=2)
+
+    @flow(task_runner=cluster.runner())
+    def run():
+        matrix = make_dmatrix.submit(rows.submit(), label="y")
+        model = train_xgboost.submit(matrix, objective=SlowToLoad(tmp_path), rounds=3)
+        wait_until(lambda: len(list(tmp_path.glob("gpu-*"))) == 2, "the ranks to start")
+        for _ in range(10):
+            with stopped(cluster, "gpu-0"):
+                time.sleep(0.05)
+            time.sleep(0.05)
+        (tmp_path / "go").touch()
+        return model.result().booster.num_boosted_rounds()
+
+    assert run() == 3
+    # XGBoost's tracker aborts its process if a rank leaves while they connect.
+    assert sorted(cluster.workers().values()) == ["cpu-0", "gpu-0", "gpu-1"]
+    assert_clean(cluster)
+
+
+def test_a_broken_connection_between_ranks_costs_an_attempt(cluster, tmp_path):
+    @flow(task_runner=cluster.runner())
+    def run(breaks):
+        def gradients(scores, matrix):
+            if (count := len(list(tmp_path.iterdir()))) < breaks:
+                (tmp_path / str(count)).touch()
+                raise XGBoostError("[socket.h:79|00:00:00]: recv Interrupted system call")
+            return scores - matrix.get_label(), np.ones_like(scores)
+
+        matrix = make_dmatrix.submit(rows.submit(), label="y")
+        return train_xgboost.submit(matrix, objective=gradients, rounds=3).result()
+
+    assert run(1).booster.num_boosted_rounds() == 3
+    with pytest.raises(HeteroError, match=r"Interrupted system call.* 4 times.* reach each other"):
+        run(100)
 
 
 def test_a_silent_scheduler_is_named_and_no_worker_is_blamed(cluster):

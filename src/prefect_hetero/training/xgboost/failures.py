@@ -23,6 +23,18 @@ class CollectiveTimeout(WorkerLost):
     remedy = "If a step of it can take that long on one worker, raise silence_seconds."
 
 
+class CollectiveBroken(WorkerLost):
+    """A connection between the ranks failed, though no worker was lost.
+
+    That may pass. XGBoost gives up a socket call that a signal interrupts, even SIGCONT.
+    """
+
+    remedy = (
+        "The GPU workers must be able to reach each other on any port; "
+        "`prefect-hetero doctor` shows their interfaces."
+    )
+
+
 def first_line(error: BaseException) -> str:
     """Return XGBoost's message, without its timestamp, source position and C++ stack."""
     lines = _LOG_PREFIX.sub("", _message(error).strip()).splitlines()
@@ -45,10 +57,7 @@ def explain(error: BaseException, nccl_timeout: int | None) -> BaseException:
         return HeteroError(f"XGBoost stopped: {first_line(error)}")
     if nccl_timeout and "timeout" in _message(error).lower():
         return CollectiveTimeout(f"The GPU workers waited over {nccl_timeout} s for each other.")
-    return HeteroError(
-        f"Training was interrupted: {first_line(error)}. The GPU workers must be able to reach "
-        "each other on any port; `prefect-hetero doctor` shows their interfaces."
-    )
+    return CollectiveBroken(f"Training was interrupted: {first_line(error).rstrip('.')}.")
 
 
 def _message(error: BaseException) -> str:

@@ -108,8 +108,7 @@ def train_xgboost_rank(
         # Inside the communicator, this would be merged with the other ranks' copies.
         reference = edges.reference(max_bin_of(params), config.feature_types) if edges else None
         if rank.communicator:
-            if on_gpu:
-                _await_peers(config, rank)
+            _await_peers(config, rank)
             task = f"{rank.number:06d}"
             stack.enter_context(
                 collective.CommunicatorContext(**rank.communicator, dmlc_task_id=task)
@@ -149,7 +148,7 @@ def train_xgboost_rank(
 
 
 def _await_peers(config: TrainConfig, rank: RankConfig) -> None:
-    """Other work may delay a rank's start, and the communicator's timeout runs from the first."""
+    """Wait here for a rank that starts late, as a wait in XGBoost times out and is hard to end."""
     context, task = PlacementContext(config.annotation, folder=""), config.annotation.task
     context.ask(RunStore.put_note, task, f"{rank.error_key}-{rank.number}", b"here")
 
