@@ -108,6 +108,7 @@ class Soak:
             if not running.done() and time.monotonic() > deadline:
                 # The flow's process prints the stack of each of its threads.
                 os.kill(self.flow_pid, signal.SIGUSR1)
+                print(*self.client.run_on_scheduler(checks.unfinished_tasks), sep="\n")
                 raise Hang(f"In {markers.current()}. Workers run: {self.client.call_stack()}")
             return running.done()
 

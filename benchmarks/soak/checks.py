@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import numpy as np
 import pandas as pd
 import xgboost
-from distributed import Client
+from distributed import Client, Scheduler
 from prefect import get_client
 from prefect.client.schemas.filters import FlowRunFilter
 
@@ -108,6 +108,15 @@ def left_behind(client: Client, outputs: Path) -> set[str]:
     names = {f"{kind}: {name}" for kind, names in held.items() for name in names}
     files = {f"file: {path.relative_to(outputs)}" for path in outputs.rglob(".*")}
     return {name for name in names if PREFIX not in name} | files
+
+
+def unfinished_tasks(dask_scheduler: Scheduler) -> list[str]:
+    """Describe each task that has yet to end, and what it waits for."""
+    return [
+        f"    {ts} on {ts.worker_restrictions or 'any worker'}, after {ts.waiting_on or 'nothing'}"
+        for ts in dask_scheduler.tasks.values()
+        if ts.state not in ("memory", "released", "erred")
+    ]
 
 
 def wrong_states(plan: FlowPlan, result: Result) -> list[str]:
