@@ -1,5 +1,6 @@
 """Workers and schedulers that die or freeze under ordinary tasks."""
 
+import os
 import signal
 import socket
 import threading
@@ -7,7 +8,7 @@ import threading
 import dask.dataframe as dd
 import pandas as pd
 import pytest
-from distributed import get_client
+from distributed import get_client, wait
 from prefect import flow, task
 
 from prefect_hetero import (
@@ -51,6 +52,49 @@ def test_a_killed_cpu_worker_costs_no_rows(start_cluster, tmp_path, stage):
 
     assert run() == list(range(4000))
     assert len(cluster.workers()) == 2
+    assert_clean(cluster)
+
+
+def test_a_lost_result_fails_if_its_input_has_failed_since(start_cluster, tmp_path):
+    cluster = start_cluster(cpu=3, gpu=0)
+
+    def works_once():
+        if not first_time(tmp_path / "ran"):
+            raise ValueError("not again")
+        return 1
+
+    @task
+    def lose_in_turn():
+        client = get_client()
+        pids = client.run(os.getpid)
+        first, second = (at for at, pid in pids.items() if pid != os.getpid())
+        on_first, on_second = (
+            {"workers": [at], "allow_other_workers": True, "pure": False} for at in (first, second)
+        )
+        source = client.submit(works_once, **on_first)
+        wait(source)
+        near = client.submit(abs, source, **on_second)
+        far = client.submit(abs, client.submit(abs, source, **on_second), **on_second)
+        wait([near, far])
+        # The source is lost only if the second worker gives up its copy.
+        client.run_on_scheduler(
+            lambda dask_scheduler, key: dask_scheduler.request_remove_replicas(
+                second, [key], stimulus_id="test"
+            ),
+            key=source.key,
+        )
+        os.kill(pids[first], signal.SIGKILL)
+        wait_until(lambda: source.status == "error", "the source to fail")
+        assert near.status == far.status == "finished"
+        os.kill(pids[second], signal.SIGKILL)
+        wait_until(lambda: near.status == far.status == "error", "the lost results to fail")
+        return [str(future.exception()) for future in (near, far)]
+
+    @flow(task_runner=cluster.runner())
+    def run():
+        return lose_in_turn.submit().result()
+
+    assert run() == ["not again"] * 2
     assert_clean(cluster)
 
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from dask.typing import Key
 from distributed import Client, Scheduler, Worker
+from distributed.scheduler import TaskState as SchedulerTaskState
 from distributed.worker_state_machine import TaskErredMsg, TaskState
 
 from prefect_hetero._compat.verify import require
@@ -39,6 +40,25 @@ def fail_dependents(worker: Worker, key: Key, is_ours: Callable[[TaskState], obj
         if task.state == "waiting" and is_ours(task):
             message = TaskErredMsg.from_task(failed, task.run_id, f"fetch-failed-{time.time()}")
             worker.batched_send(replace(message, key=task.key, startstops=[]).to_dict())
+
+
+def failed_inputs(ts: SchedulerTaskState) -> list[SchedulerTaskState]:
+    return [dependency for dependency in ts.dependencies if dependency.state == "erred"]
+
+
+def fail_with_inputs(scheduler: Scheduler, ts: SchedulerTaskState) -> None:
+    """Fail a lost result that is needed, if one of its inputs has failed since it was computed.
+
+    Dask passes a failure on only to the tasks that have no result at that moment.
+    """
+    is_needed = ts.state == "waiting" or (ts.state == "released" and (ts.who_wants or ts.waiters))
+    if not is_needed or not (failed := failed_inputs(ts)):
+        return
+    for dependency in failed:
+        # Dask would release an input that loses its last waiter, and forget its error.
+        dependency.waiters = None
+    ts.exception_blame = failed[0].exception_blame
+    scheduler.transitions({ts.key: "erred"}, stimulus_id=f"input-failed-{time.time()}")
 
 
 def drop_events(scheduler: Scheduler, topic: str) -> None:

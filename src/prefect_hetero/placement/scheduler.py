@@ -9,7 +9,7 @@ from distributed import Scheduler, SchedulerPlugin
 from distributed.scheduler import TaskState
 from tornado.ioloop import PeriodicCallback
 
-from prefect_hetero._compat.dask_cluster import drop_events
+from prefect_hetero._compat.dask_cluster import drop_events, fail_with_inputs, failed_inputs
 from prefect_hetero._compat.dask_comms import allow_stall
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.placement import restrictions
@@ -72,6 +72,8 @@ class PlacementPlugin(SchedulerPlugin):
             return
         if finish == "forgotten":
             self._barriers.discard(ts)
+        elif finish in ("waiting", "released") and failed_inputs(ts):
+            asyncio.get_running_loop().call_soon(fail_with_inputs, self._scheduler, ts)
         if key == annotation.task:
             self._follow_prefect_task(ts, start, finish)
 
