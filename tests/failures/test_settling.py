@@ -3,9 +3,11 @@
 import sqlite3
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from datetime import date
 
+import dask
 import prefect
 import pytest
 from distributed import Event, get_client, wait
@@ -117,6 +119,24 @@ def test_futures_settle_when_the_flow_closes_its_own_client(cluster):
 
     assert run() == "Crashed"
     assert_clean(cluster)
+    assert dask.delayed(7).compute() == 7
+
+
+def test_dask_computes_locally_again_after_runs_that_overlapped(cluster):
+    first_began, second_began = threading.Event(), threading.Event()
+
+    @flow(task_runner=cluster.runner())
+    def run(began, until):
+        task(here).submit().wait()
+        began()
+        wait_until(until, "the other run")
+
+    with ThreadPoolExecutor(1) as thread:
+        first = thread.submit(run, first_began.set, second_began.is_set)
+        wait_until(first_began.is_set, "the first run")
+        run(second_began.set, first.done)
+        first.result()
+    assert dask.delayed(7).compute() == 7
 
 
 @pytest.mark.parametrize("kind", [ValueError, OSError, EOFError])

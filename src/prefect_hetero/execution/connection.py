@@ -10,7 +10,8 @@ from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, cast
 
-from distributed import Client, SchedulerPlugin, WorkerPlugin
+import dask
+from distributed import Client, SchedulerPlugin, WorkerPlugin, default_client
 
 from prefect_hetero._compat import dask_client
 from prefect_hetero._compat.dask_comms import allow_stall
@@ -349,3 +350,9 @@ def _flush_workers(connection: Connection) -> None:
 def _close(client: Client) -> None:
     with suppress(OSError, RuntimeError):
         client.close(timeout=5)
+    try:
+        default_client()
+    except ValueError:
+        # Dask leaves this behind if the flow closed its client, or if runs ended out of order.
+        if dask.config.get("scheduler", None) == "dask.distributed":
+            dask.config.set(scheduler=None)
