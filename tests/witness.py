@@ -106,7 +106,8 @@ def task_states(run):
         task_runs = task_runs_of(run, client)
     states = {}
     for task_run in task_runs:
-        states.setdefault(task_name(task_run), []).append(task_run.state.name)
+        # On SQLite, a task run is committed before its `state` is.
+        states.setdefault(task_name(task_run), []).append(task_run.state_name)
     return {name: sorted(names) for name, names in states.items()}
 
 
