@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
@@ -28,7 +29,7 @@ from prefect_hetero.execution.connection import Connection, connect
 from prefect_hetero.execution.cudf_frames import receive
 from prefect_hetero.execution.session import RunnerSession, current_session
 from prefect_hetero.execution.temporary_client import open_temporary_client
-from prefect_hetero.placement.builtin import builtin_of
+from prefect_hetero.placement.builtin import builtin_of, computes_once
 from prefect_hetero.placement.context import current_context
 from prefect_hetero.placement.pools import CPU_POOL, pool_of
 from prefect_hetero.preload import worker_preload
@@ -211,9 +212,10 @@ def _call_directly(run_task: Callable[..., Any], *args: Any, **kwargs: Any) -> A
     # Our own tasks only direct work, which can still go to the right pool.
     outer = outer or session.connection().context
     context = outer.using(pool_of(need))
+    receiver = replace(context, computes_once=computes_once(task.fn))
     kwargs["parameters"] = {
-        name: receive(value, outer.annotation, context) if dask.is_dask_collection(value) else value
-        for name, value in kwargs["parameters"].items()
+        name: receive(each, outer.annotation, receiver) if dask.is_dask_collection(each) else each
+        for name, each in kwargs["parameters"].items()
     }
     with context.entered():
         result = run_task(*args, **kwargs)

@@ -1,6 +1,7 @@
 """Rows that are computed again are the same as before, or the run says that they are not."""
 
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import dask.dataframe as dd
@@ -10,9 +11,10 @@ import pytest
 from distributed import get_worker
 from prefect import flow, task
 
-from prefect_hetero import HeteroError, make_dmatrix, train_xgboost
+from prefect_hetero import HeteroError, make_dmatrix, split_data, train_kmeans, train_xgboost
 from tests.failures.helpers import assert_clean, first_time
 from tests.support import wait_until
+from tests.witness import pool
 
 ROWS = 20_000
 
@@ -124,3 +126,73 @@ def test_a_shuffle_that_is_run_twice_gives_each_row_once(start_cluster, tmp_path
     else:
         run()
         assert np.sort(labels_in(tmp_path)[0]).tolist() == list(range(ROWS))
+
+
+REORDERINGS = {
+    "shuffle": shuffled_by_value,
+    "sort": lambda frame: frame.sort_values("x"),
+    "index": lambda frame: frame.assign(key=-frame.y).set_index("key"),
+    "merge": lambda frame: frame.merge(frame[["y"]].assign(z=1), on="y", broadcast=False),
+    "groups": lambda frame: frame.groupby("y").sum(split_out=4).reset_index(),
+    "distinct": lambda frame: frame.drop_duplicates(),
+}
+
+
+@pytest.mark.parametrize("name", REORDERINGS)
+def test_a_reordered_frame_is_packed_in_its_own_pool(cluster, tmp_path, name):
+    def noted(rows):
+        (tmp_path / f"on-{pool()}").touch()
+        return rows
+
+    def step(frame):
+        return REORDERINGS[name](frame.map_partitions(noted, meta=frame._meta))
+
+    @flow(task_runner=cluster.runner())
+    def run():
+        matrix = make_dmatrix.submit(prepare.submit(step), label="y", features=["x"])
+        train_xgboost.submit(matrix, rounds=1, objective=saving_labels(tmp_path)).result()
+
+    run()
+    assert np.sort(np.concatenate(labels_in(tmp_path))).tolist() == list(range(ROWS))
+    assert [file.name for file in tmp_path.glob("on-*")] == ["on-cpu"]
+
+
+CONSUMERS = {
+    "make_dmatrix": ("cpu", lambda frame: make_dmatrix.submit(frame, label="y").result()),
+    "a direct call": ("cpu", lambda frame: make_dmatrix(frame.result(), label="y")),
+    "train_kmeans": ("cpu", lambda frame: train_kmeans.submit(frame, clusters=2).result()),
+    "split_data": ("gpu", lambda frame: split_data.submit(frame).result()),
+}
+
+
+@pytest.mark.parametrize("name", CONSUMERS)
+def test_a_departure_has_a_shuffle_from_the_other_pool_run_again(start_cluster, tmp_path, name):
+    """The worker leaves before any row is shuffled, so only the check can repeat the shuffle."""
+    cluster = start_cluster(cpu=1, gpu=1)
+    cluster.add_worker("spare", resources="GPU=0.001")
+    producer, consume = CONSUMERS[name]
+
+    def held_up(rows):
+        (tmp_path / f"on-{pool()}").touch()
+        wait_until((tmp_path / "left").exists, "the spare worker to leave")
+        return rows
+
+    def step(frame):
+        return shuffled_across(frame.map_partitions(held_up, meta=frame._meta))
+
+    def remove_spare():
+        wait_until(lambda: list(tmp_path.glob("on-*")), "the first partition")
+        cluster.kill("spare")
+        wait_until(lambda: len(cluster.workers()) == 2, "the worker to be missed")
+        (tmp_path / "left").touch()
+
+    @flow(task_runner=cluster.runner())
+    def run():
+        consume(prepare.with_options(tags=[producer]).submit(step))
+
+    with ThreadPoolExecutor() as threads:
+        removed = threads.submit(remove_spare)
+        with pytest.raises(HeteroError, match="is not deterministic"):
+            run()
+        removed.result()
+    assert [file.name for file in tmp_path.glob("on-*")] == [f"on-{producer}"]

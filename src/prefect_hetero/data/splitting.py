@@ -29,7 +29,7 @@ from prefect_hetero.data.devices import is_on_gpu, moved
 from prefect_hetero.data.hashing import hash_rows, hash_values, mix
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.execution.cudf_frames import InPlace
-from prefect_hetero.placement.builtin import builtin
+from prefect_hetero.placement.builtin import Builtin
 from prefect_hetero.placement.context import current_context
 from prefect_hetero.placement.pinning import is_repeatable
 
@@ -40,7 +40,7 @@ _NOT_A_FRAME: dict[str, Any] = {"meta": (None, object), "enforce_metadata": Fals
 
 
 @task(cache_policy=NO_CACHE, persist_result=False)
-@builtin
+@Builtin(computes_once=True)
 def split_data(
     frame: Any, *, test: float = 0.2, seed: int = 0, group: Hashable | None = None
 ) -> tuple[dd.DataFrame, dd.DataFrame]:

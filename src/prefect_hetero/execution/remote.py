@@ -2,7 +2,7 @@
 
 import asyncio
 import pickle
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 from uuid import UUID
 
@@ -52,10 +52,12 @@ class TaskPayload:
 
     Attributes:
         call: The task, its parameters, and the context that is its own.
+        computes_once: As in `Builtin`. It is needed before `call` is opened.
     """
 
     call: SerializedValue = field(repr=False)
     wait_for: SerializedValue | None
+    computes_once: bool
 
 
 def run_prefect_task(header: TaskHeader, *upstream: Outcome) -> Outcome:
@@ -107,9 +109,10 @@ def _run(
     context: PlacementContext,
     body: TaskBody,
 ) -> State[Any]:
+    receiver = replace(context, computes_once=payload.computes_once)
     try:
         task, parameters, dependencies, own = payload.call.open(
-            context, lambda i: upstream[i].open(context)
+            receiver, lambda i: upstream[i].open(receiver)
         )
         wait_for = payload.wait_for and payload.wait_for.open(
             context, lambda i: upstream[i].bare_state()

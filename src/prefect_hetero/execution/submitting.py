@@ -43,6 +43,7 @@ from prefect_hetero.execution.serialization import (
 )
 from prefect_hetero.execution.settling import PendingTasks, Submission
 from prefect_hetero.placement.annotation import PlacementAnnotation
+from prefect_hetero.placement.builtin import computes_once
 from prefect_hetero.placement.pools import CPU_POOL, Resources, pool_of
 from prefect_hetero.run_store.shared import Shared
 
@@ -76,6 +77,7 @@ class Submitter:
         payload = TaskPayload(
             self._pack(task, call, upstream, futures, needs),
             self._pack(task, wait_for, upstream, futures, needs) if wait_for else None,
+            computes_once(task.fn),
         )
         submission = Submission(
             task,

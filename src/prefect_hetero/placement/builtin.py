@@ -16,9 +16,11 @@ class Builtin:
 
     Attributes:
         starts_early: Says, given its parameters, whether it can run while GPU workers still start.
+        computes_once: Whether it computes each frame that it is given once, and checks the rows.
     """
 
     starts_early: Callable[[Mapping[str, Any]], bool] | None = None
+    computes_once: bool = False
 
     def __call__(self, function: F) -> F:
         vars(function)["hetero_builtin"] = self
@@ -31,3 +33,7 @@ builtin = Builtin()
 def builtin_of(function: object) -> Builtin | None:
     """Return the declaration of one of our task functions, or None for any other function."""
     return getattr(function, "hetero_builtin", None)
+
+
+def computes_once(function: object) -> bool:
+    return (builtin_of(function) or builtin).computes_once

@@ -36,6 +36,7 @@ class PlacementContext:
         flow_client: The client to use in the flow's process. On a worker it is the worker's own.
         cancelled: Set once nobody waits for this task any more.
         futures: The Dask futures made in this context, which are released when it ends.
+        computes_once: Whether frames from another pool will be computed once, so can stay lazy.
     """
 
     annotation: PlacementAnnotation
@@ -46,6 +47,7 @@ class PlacementContext:
     flow_client: Client | None = None
     cancelled: threading.Event = field(default_factory=threading.Event)
     futures: weakref.WeakSet[Future[Any]] = field(default_factory=weakref.WeakSet)
+    computes_once: bool = False
 
     @property
     def client(self) -> Client:

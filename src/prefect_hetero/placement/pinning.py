@@ -48,5 +48,9 @@ def hand_over(collection: C, producer: PlacementAnnotation, context: PlacementCo
         return collection
     if isinstance(collection, FrameBase) and not is_repeatable(collection.expr):
         with context.on_behalf_of(producer).entered():
-            collection = context.client.persist(collection.optimize())
+            collection = collection.optimize()
+            # After a worker is lost, persisted partitions may come from two runs of a shuffle.
+            # A task that checks its rows can only tell if it can run the shuffle itself.
+            if not context.computes_once:
+                collection = context.client.persist(collection)
     return pin(collection, producer)

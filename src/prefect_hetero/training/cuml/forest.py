@@ -17,7 +17,7 @@ from prefect_hetero.diagnostics.progress import log_notice
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.models.forest import MISSING, ForestEngine, import_treelite, missing_goes_left
 from prefect_hetero.models.model import Model
-from prefect_hetero.placement.builtin import builtin
+from prefect_hetero.placement.builtin import Builtin
 from prefect_hetero.placement.context import require_context
 from prefect_hetero.training.cuml import settings
 from prefect_hetero.training.cuml.fitting import (
@@ -34,7 +34,7 @@ _NAMES = {"regressor": "RandomForestRegressor", "classifier": "RandomForestClass
 
 
 @task(tags=["gpu"], cache_policy=NO_CACHE)
-@builtin
+@Builtin(computes_once=True)
 def train_forest(
     data: Any,
     *,

@@ -15,7 +15,7 @@ from prefect_hetero.dataset.ordered import pack_in_order
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.models.kmeans import KMeansEngine
 from prefect_hetero.models.model import Model
-from prefect_hetero.placement.builtin import builtin
+from prefect_hetero.placement.builtin import Builtin
 from prefect_hetero.placement.context import require_context
 from prefect_hetero.training.cuml import settings
 from prefect_hetero.training.cuml.fitting import (
@@ -30,7 +30,7 @@ from prefect_hetero.training.worker_group import WorkerGroup
 
 
 @task(tags=["gpu"], cache_policy=NO_CACHE)
-@builtin
+@Builtin(computes_once=True)
 def train_kmeans(
     frame: Any,
     *,

@@ -21,7 +21,7 @@ from prefect_hetero.dataset.ordered import pack_in_order
 from prefect_hetero.dataset.packing import as_pandas
 from prefect_hetero.dataset.partitions import Partition, repartition_spans
 from prefect_hetero.errors import HeteroError
-from prefect_hetero.placement.builtin import builtin
+from prefect_hetero.placement.builtin import Builtin
 from prefect_hetero.placement.context import PlacementContext, require_context
 from prefect_hetero.training.cuml import settings
 from prefect_hetero.training.cuml.fitting import (
@@ -42,7 +42,7 @@ Neighbors = tuple[Any, Any]
 
 
 @task(tags=["gpu"], cache_policy=NO_CACHE, persist_result=False)
-@builtin
+@Builtin(computes_once=True)
 def find_neighbors(
     frame: Any,
     queries: Any = None,

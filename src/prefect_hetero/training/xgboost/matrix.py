@@ -26,7 +26,7 @@ from prefect_hetero.errors import HeteroError
 from prefect_hetero.models import categories
 from prefect_hetero.models.columns import booster_names, choose_columns
 from prefect_hetero.models.metadata import ModelMetadata
-from prefect_hetero.placement.builtin import builtin
+from prefect_hetero.placement.builtin import Builtin
 from prefect_hetero.placement.context import require_context
 from prefect_hetero.training.worker_group import WorkerGroup
 
@@ -74,7 +74,7 @@ class HeteroDMatrix(PreparingDaskDMatrix):
 
 
 @task(name=COLLECTIVE_TASK_NAME, tags=["gpu"], cache_policy=NO_CACHE, persist_result=False)
-@builtin
+@Builtin(computes_once=True)
 def make_dmatrix(
     frame: Any,
     *,
