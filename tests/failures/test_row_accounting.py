@@ -169,7 +169,7 @@ CONSUMERS = {
 def test_a_departure_has_a_shuffle_from_the_other_pool_run_again(start_cluster, tmp_path, name):
     """The worker leaves before any row is shuffled, so only the check can repeat the shuffle."""
     cluster = start_cluster(cpu=1, gpu=1)
-    cluster.add_worker("spare", resources="GPU=0.001")
+    cluster.add_worker("gpu-spare", resources="GPU=0.001")
     producer, consume = CONSUMERS[name]
 
     def held_up(rows):
@@ -182,7 +182,7 @@ def test_a_departure_has_a_shuffle_from_the_other_pool_run_again(start_cluster, 
 
     def remove_spare():
         wait_until(lambda: list(tmp_path.glob("on-*")), "the first partition")
-        cluster.kill("spare")
+        cluster.kill("gpu-spare")
         wait_until(lambda: len(cluster.workers()) == 2, "the worker to be missed")
         (tmp_path / "left").touch()
 
