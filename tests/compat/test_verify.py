@@ -14,7 +14,7 @@ from distributed.utils import SyncMethodMixin
 from prefect_hetero import _compat
 from prefect_hetero._compat import dask_client, verify
 from prefect_hetero.errors import HeteroError
-from prefect_hetero.execution.connection import install_patches
+from prefect_hetero.execution.client import install_patches
 
 START_A_RUNNER = """
 from prefect_hetero import HeteroTaskRunner

@@ -14,7 +14,7 @@ from prefect_hetero.clusters.gpus import GPUInfo, incompatibility
 from prefect_hetero.clusters.lifecycle import open_cluster
 from prefect_hetero.clusters.local import LocalMixedCluster
 from prefect_hetero.clusters.versions import Mismatch, mismatches, probe_all
-from prefect_hetero.execution.connection import address_of, open_client
+from prefect_hetero.execution.client import address_of, open_client
 from prefect_hetero.placement.pools import (
     GPU,
     WorkerInfo,

@@ -10,13 +10,10 @@ from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, cast
 
-import dask
-from distributed import Client, SchedulerPlugin, WorkerPlugin, default_client
+from distributed import SchedulerPlugin, WorkerPlugin
 
-from prefect_hetero._compat import dask_client
-from prefect_hetero._compat.dask_comms import allow_stall
 from prefect_hetero.clusters.adaptive.requests import growing_pools
-from prefect_hetero.clusters.base import ClusterSettings, Target, shown_address
+from prefect_hetero.clusters.base import ClusterSettings, Target
 from prefect_hetero.clusters.rmm import dask_cuda_options
 from prefect_hetero.clusters.rmm_setup import RMMInstaller
 from prefect_hetero.clusters.versions import check_cluster
@@ -24,13 +21,20 @@ from prefect_hetero.diagnostics.progress import log_notice, run_logger, warn
 from prefect_hetero.diagnostics.waits import logged_if_slow, register_on_workers, wait_logged
 from prefect_hetero.diagnostics.watchdog import Watchdog
 from prefect_hetero.errors import HeteroError, PlacementError
-from prefect_hetero.execution import gpu_graphs
 from prefect_hetero.execution.api_route import relay_api
-from prefect_hetero.execution.code_upload import ProjectCode, dumps_with_code
+from prefect_hetero.execution.client import (
+    address_of,
+    allow_stalls,
+    check_patches_once,
+    close_client,
+    install_patches,
+    open_client,
+)
+from prefect_hetero.execution.code_upload import ProjectCode
 from prefect_hetero.execution.worker import HeteroWorkerPlugin
 from prefect_hetero.placement import confinement
 from prefect_hetero.placement.annotation import PlacementAnnotation
-from prefect_hetero.placement.calls import STALL_SECONDS, SchedulerLost, abandoned
+from prefect_hetero.placement.calls import SchedulerLost, abandoned
 from prefect_hetero.placement.context import PlacementContext
 from prefect_hetero.placement.policy import RunPolicy
 from prefect_hetero.placement.pools import (
@@ -51,8 +55,6 @@ _FLUSH_SECONDS = 25
 # A process's first run makes it import our plugins, which is slow on a busy machine.
 _SET_UP_SECONDS = 60
 _STARTING = "the cluster's workers to start"
-
-_patches_checked = False
 
 
 class Connection:
@@ -129,7 +131,7 @@ class Connection:
     def close(self) -> None:
         """Dask's client fails if two threads close it at once, so they take turns."""
         with self._closing:
-            _close(self.context.client)
+            close_client(self.context.client)
 
 
 @contextmanager
@@ -153,8 +155,8 @@ def connect(target: Target, settings: ClusterSettings) -> Iterator[Connection]:
         )
         connection = Connection(context)
         stack.callback(connection.close)
-        _allow_stalls(client)
-        _check_patches_once(client)
+        allow_stalls(client)
+        check_patches_once(client)
         stack.enter_context(
             watchdog := Watchdog(connection, max(settings.silence_seconds, _SET_UP_SECONDS))
         )
@@ -218,59 +220,6 @@ def connect(target: Target, settings: ClusterSettings) -> Iterator[Connection]:
                     logging.WARNING,
                 )
         yield connection
-
-
-class HeteroClient(dask_client.HandshakeTimeoutClient):
-    """The client of a flow run."""
-
-    def start(self, **options: Any) -> None:
-        try:
-            super().start(**options)
-        except Exception:
-            # Dask closes it only after an OSError. It would stay this process's default client.
-            _close(self)
-            raise
-
-
-def address_of(client: Client) -> str:
-    """Return the scheduler's address as a message may show it."""
-    return shown_address(str(cast(Any, client.scheduler).address))
-
-
-def open_client(target: Target) -> Client:
-    options = {**target.client_options, "set_as_default": True}
-    try:
-        return HeteroClient(target.cluster, **options)
-    except (OSError, RuntimeError, TypeError, ValueError) as error:
-        given = str(getattr(target.cluster, "scheduler_address", target.cluster))
-        reason = str(error.__cause__ or error) or "something listens there, but does not answer"
-        if (address := shown_address(given)) != given:
-            # Dask's own message quotes the address, or pieces of it.
-            reason = type(error.__cause__ or error).__name__
-        raise HeteroError(
-            f"Could not connect to a Dask scheduler at {address} ({reason}). Check the address "
-            "and any TLS files, and that `dask scheduler` is running there."
-        ) from None
-
-
-def install_patches() -> None:
-    """Hook into Dask's client in the flow's process. Doing so again changes nothing."""
-    confinement.install(gpu_graphs.for_scheduler)
-    dask_client.on_pickle(dumps_with_code)
-
-
-def _check_patches_once(client: Client) -> None:
-    global _patches_checked
-    if not _patches_checked:
-        dask_client.check_patches(client)
-        _patches_checked = True
-
-
-def _allow_stalls(client: Client) -> None:
-    """Leave it to the watchdog, and not to Dask's limits, when the scheduler is given up."""
-    allow_stall(getattr(client.scheduler_comm, "comm", None), STALL_SECONDS)
-    if not client.direct_to_workers:
-        client.rpc.timeout = STALL_SECONDS
 
 
 @contextmanager
@@ -345,14 +294,3 @@ def _flush_workers(connection: Connection) -> None:
                 on_error="ignore",
                 callback_timeout=_FLUSH_SECONDS,
             )
-
-
-def _close(client: Client) -> None:
-    with suppress(OSError, RuntimeError):
-        client.close(timeout=5)
-    try:
-        default_client()
-    except ValueError:
-        # Dask leaves this behind if the flow closed its client, or if runs ended out of order.
-        if dask.config.get("scheduler", None) == "dask.distributed":
-            dask.config.set(scheduler=None)

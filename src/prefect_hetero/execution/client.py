@@ -1,0 +1,82 @@
+"""Opens and closes the Dask client of a run."""
+
+from contextlib import suppress
+from typing import Any, cast
+
+import dask
+from distributed import Client, default_client
+
+from prefect_hetero._compat import dask_client
+from prefect_hetero._compat.dask_comms import allow_stall
+from prefect_hetero.clusters.base import Target, shown_address
+from prefect_hetero.errors import HeteroError
+from prefect_hetero.execution import gpu_graphs
+from prefect_hetero.execution.code_upload import dumps_with_code
+from prefect_hetero.placement import confinement
+from prefect_hetero.placement.calls import STALL_SECONDS
+
+_patches_checked = False
+
+
+class HeteroClient(dask_client.HandshakeTimeoutClient):
+    """The client of a flow run."""
+
+    def start(self, **options: Any) -> None:
+        try:
+            super().start(**options)
+        except Exception:
+            # Dask closes it only after an OSError. It would stay this process's default client.
+            close_client(self)
+            raise
+
+
+def address_of(client: Client) -> str:
+    """Return the scheduler's address as a message may show it."""
+    return shown_address(str(cast(Any, client.scheduler).address))
+
+
+def open_client(target: Target) -> Client:
+    options = {**target.client_options, "set_as_default": True}
+    try:
+        return HeteroClient(target.cluster, **options)
+    except (OSError, RuntimeError, TypeError, ValueError) as error:
+        given = str(getattr(target.cluster, "scheduler_address", target.cluster))
+        reason = str(error.__cause__ or error) or "something listens there, but does not answer"
+        if (address := shown_address(given)) != given:
+            # Dask's own message quotes the address, or pieces of it.
+            reason = type(error.__cause__ or error).__name__
+        raise HeteroError(
+            f"Could not connect to a Dask scheduler at {address} ({reason}). Check the address "
+            "and any TLS files, and that `dask scheduler` is running there."
+        ) from None
+
+
+def install_patches() -> None:
+    """Hook into Dask's client in the flow's process. Doing so again changes nothing."""
+    confinement.install(gpu_graphs.for_scheduler)
+    dask_client.on_pickle(dumps_with_code)
+
+
+def check_patches_once(client: Client) -> None:
+    global _patches_checked
+    if not _patches_checked:
+        dask_client.check_patches(client)
+        _patches_checked = True
+
+
+def allow_stalls(client: Client) -> None:
+    """Leave it to the watchdog, and not to Dask's limits, when the scheduler is given up."""
+    allow_stall(getattr(client.scheduler_comm, "comm", None), STALL_SECONDS)
+    if not client.direct_to_workers:
+        client.rpc.timeout = STALL_SECONDS
+
+
+def close_client(client: Client) -> None:
+    with suppress(OSError, RuntimeError):
+        client.close(timeout=5)
+    try:
+        default_client()
+    except ValueError:
+        # Dask leaves this behind if the flow closed its client, or if runs ended out of order.
+        if dask.config.get("scheduler", None) == "dask.distributed":
+            dask.config.set(scheduler=None)
