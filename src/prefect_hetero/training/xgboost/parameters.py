@@ -31,6 +31,8 @@ _ALSO_KNOWN = {
     *("eval_metric", "verbosity", "use_rmm", "use_cuda_async_pool", "silent"),
     *("scale_pos_weight", "num_class", "max_delta_step", "huber_slope", "tweedie_variance_power"),
 }
+# These say how a model is computed, not what it is, so they may differ when training resumes.
+MACHINE_PARAMETERS = ("device", "nthread", "n_jobs", "verbosity")
 
 
 def check_parameters(params: Mapping[str, Any]) -> None:

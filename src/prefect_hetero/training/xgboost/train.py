@@ -9,22 +9,21 @@ from typing import Any
 
 import xgboost
 from dask.base import tokenize
-from dask.typing import Key
 from prefect import task
+from prefect.blocks.core import Block
 from prefect.cache_policies import NO_CACHE
 from xgboost.callback import EarlyStopping, TrainingCallback
 from xgboost.dask import DaskDMatrix
 
-from prefect_hetero.data.columns import listed
 from prefect_hetero.dataset.dataset import Dataset
 from prefect_hetero.diagnostics.progress import ProgressReporter, log_notice, warn
 from prefect_hetero.errors import HeteroError
-from prefect_hetero.models import boosters, categories
+from prefect_hetero.models import boosters
 from prefect_hetero.models import history as histories
 from prefect_hetero.models.columns import booster_names
 from prefect_hetero.models.files import Folder
-from prefect_hetero.models.metadata import ENCODING, ModelMetadata
-from prefect_hetero.models.model import Model, as_model, internals_of
+from prefect_hetero.models.metadata import ENCODING
+from prefect_hetero.models.model import Model
 from prefect_hetero.placement.builtin import builtin
 from prefect_hetero.placement.context import PlacementContext, require_context
 from prefect_hetero.run_store.plugin import RunStore
@@ -36,9 +35,10 @@ from prefect_hetero.training.xgboost.config import Hooks, TrainConfig
 from prefect_hetero.training.xgboost.constraints import with_positions
 from prefect_hetero.training.xgboost.failures import WorkerLost
 from prefect_hetero.training.xgboost.fingerprint import UnknownCode
-from prefect_hetero.training.xgboost.matrix import HeteroDMatrix, check_in_memory, feature_types
+from prefect_hetero.training.xgboost.inputs import align_sets, distinct_datasets, inherit
+from prefect_hetero.training.xgboost.matrix import check_in_memory, feature_types
 from prefect_hetero.training.xgboost.parameters import (
-    check_fit,
+    MACHINE_PARAMETERS,
     check_parameters,
     choose_device,
     drops_trees,
@@ -49,8 +49,6 @@ from prefect_hetero.training.xgboost.parameters import (
 )
 
 _ATTEMPTS = 4
-# These say how a model is computed, not what it is, so they may differ when training resumes.
-_MACHINE_PARAMETERS = ("device", "nthread", "n_jobs", "verbosity")
 
 
 @task(tags=["gpu"], cache_policy=NO_CACHE)
@@ -63,7 +61,7 @@ def train_xgboost(
     evals: Mapping[str, DaskDMatrix] | None = None,
     early_stopping_rounds: int | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
-    storage: Any = None,
+    storage: Block | str | None = None,
     resume: bool = True,
     checkpoint_seconds: float = 5,
     checkpoint_rounds: int | None = None,
@@ -115,12 +113,12 @@ def train_xgboost(
     if not isinstance(params or {}, Mapping):
         raise HeteroError(f"`params` must be a dict, but is a {type(params).__name__}.")
     hooks = Hooks(objective, metric, callbacks or ())
-    datasets, sets = _distinct_datasets(matrix, evals or {"train": matrix})
+    datasets, sets = distinct_datasets(matrix, evals or {"train": matrix})
     # Taken before any re-encoding, which gives the partitions new keys in each attempt.
     keys = sorted(future.key for future in datasets[0].futures)
     base, inherited = None, {}
     if model is not None:
-        base, inherited, datasets[0] = _inherit(model, storage, datasets[0], context)
+        base, inherited, datasets[0] = inherit(model, storage, datasets[0], context)
     train = datasets[0]
     chosen, inferred = with_objective(
         inherited | dict(params or {}), train.metadata, train.statistics, objective is not None
@@ -139,7 +137,7 @@ def train_xgboost(
     if (workers, min_workers) != (1, 1) and (setting := needs_one_worker(chosen)):
         log_notice(f"Training uses one worker, as XGBoost cannot distribute {setting}.")
         workers = min_workers = 1
-    datasets = _align_sets(datasets, sets, chosen, context)
+    datasets = align_sets(datasets, sets, chosen, context)
     if not is_binned(chosen):
         for each in datasets:
             check_in_memory(each, "This booster or tree method")
@@ -151,7 +149,7 @@ def train_xgboost(
     origin = {
         "data": [sets, [each.fingerprint(context) for each in datasets] if folder else None],
         "features": _digest(encoding.encode()),
-        "parameters": {k: v for k, v in chosen.items() if k not in _MACHINE_PARAMETERS},
+        "parameters": {k: v for k, v in chosen.items() if k not in MACHINE_PARAMETERS},
         "code": _code_digest(hooks, folder, context),
         "starting model": base and _digest(base.save_raw("ubj")),
     }
@@ -186,78 +184,6 @@ def train_xgboost(
     metadata = replace(train.metadata, parameters=chosen, device=final.device)
     boosters.store_encoding(final.booster, metadata)
     return Model(final.booster, final.history, metadata)
-
-
-def _inherit(
-    given: Model | xgboost.Booster | str | os.PathLike[str],
-    storage: Any,
-    train: Dataset,
-    context: PlacementContext,
-) -> tuple[xgboost.Booster, dict[str, Any], Dataset]:
-    """Return the booster to add rounds to, its parameters, and the dataset in its encoding."""
-    model = internals_of(as_model(given, storage, "train_xgboost"))
-    if not isinstance(model.engine, boosters.XGBoostEngine):
-        raise HeteroError(f"XGBoost cannot add rounds to a {model.engine.kind} model.")
-    encoding = continued_encoding(model.metadata, train.metadata)
-    train = train.encoded_as(encoding, context, "the training set", "the model")
-    booster = boosters.without_categories(model.engine.best())
-    booster.feature_names = booster_names(train.metadata.features)
-    params = {k: v for k, v in model.metadata.parameters.items() if k not in _MACHINE_PARAMETERS}
-    # The booster has its own starting score, which a parameter would overwrite.
-    params.pop("base_score", None)
-    return booster, params, train
-
-
-def continued_encoding(model: ModelMetadata, data: ModelMetadata) -> ModelMetadata:
-    """Return the encoding for more rounds: the model's, with new categories after its own.
-
-    >>> old, new = (ModelMetadata(["c"], categories={"c": list(text)}) for text in ("bd", "ab"))
-    >>> continued_encoding(old, new).categories
-    {'c': ['b', 'd', 'a']}
-    """
-    features = model.features
-    if model.by_position and len(features) == len(data.features):
-        features = data.features
-    if added := [name for name in data.features if name not in features]:
-        raise HeteroError(
-            f"A model continues with the features that it has, {listed(features)}, but the matrix "
-            f"also has {listed(added)}. Give `features=model.features` to `make_dmatrix`."
-        )
-    if len(model.base_margin) != len(data.base_margin) and model.base_margin:
-        raise HeteroError(
-            f"The model was trained from the base margin {listed(model.base_margin)}, so more "
-            "rounds need it too. Give `base_margin` to `make_dmatrix`."
-        )
-    coded = {
-        name: levels + categories.absent(data.categories.get(name, []), levels)
-        for name, levels in model.categories.items()
-    }
-    return replace(data, features=features, categories=coded, classes=model.classes)
-
-
-def _align_sets(
-    datasets: list[Dataset], sets: dict[str, int], params: dict[str, Any], context: PlacementContext
-) -> list[Dataset]:
-    """Check that each dataset suits the objective, and encode the others as the training set."""
-    train, metadata = datasets[0], datasets[0].metadata
-    if len(metadata.classes) == 1:
-        raise HeteroError(
-            f"The label {metadata.label!r} is {metadata.classes[0]!r} in every row, so there is "
-            "nothing to learn. Check the column, and any filter before this step."
-        )
-    check_fit(params, metadata, train.statistics, "the training set")
-    names, aligned = {index: name for name, index in sets.items()}, [train]
-    for index, other in enumerate(datasets[1:], 1):
-        set_name = f"the set {names[index]!r}"
-        for argument in ("group", "base_margin"):
-            if bool(getattr(metadata, argument)) != bool(getattr(other.metadata, argument)):
-                raise HeteroError(
-                    f"Only one of the training set and {set_name} was made with `{argument}`. "
-                    "Give it to both."
-                )
-        aligned.append(other := other.encoded_as(metadata, context, set_name, "the training set"))
-        check_fit(params, other.metadata, other.statistics, set_name)
-    return aligned
 
 
 def _train_with_recovery(
@@ -336,23 +262,6 @@ def _check_counts(**counts: int | None) -> None:
         optional = count is None and name not in ("rounds", "min_workers")
         if not optional and not (isinstance(count, Integral) and count >= 1):
             raise HeteroError(f"{name} must be a whole number of at least 1, not {count!r}.")
-
-
-def _distinct_datasets(matrix: object, evals: object) -> tuple[list[Dataset], dict[str, int]]:
-    """Return the distinct datasets, with the training set first, and the index of each set."""
-    if not isinstance(evals, Mapping):
-        raise HeteroError('`evals` must map names to matrices, as in {"valid": matrix}.')
-    distinct: dict[Key, Dataset] = {}
-    indexes = []
-    for each in [matrix, *evals.values()]:
-        if not isinstance(each, HeteroDMatrix):
-            raise HeteroError(
-                f"train_xgboost needs matrices from `make_dmatrix`, but was given a "
-                f"{type(each).__name__}. Pass the frame through `make_dmatrix` first."
-            )
-        distinct.setdefault(key := each.dataset.futures[0].key, each.dataset)
-        indexes.append(list(distinct).index(key))
-    return list(distinct.values()), dict(zip(map(str, evals), indexes[1:], strict=True))
 
 
 def _digest(raw: bytes | bytearray) -> str:
