@@ -9,6 +9,7 @@ from typing import Any, BinaryIO, Literal
 import dask.dataframe as dd
 import pandas as pd
 from prefect import task
+from prefect.blocks.core import Block
 from prefect.cache_policies import NO_CACHE
 
 from prefect_hetero.clusters.sagemaker.channels import is_node_local
@@ -35,7 +36,7 @@ _Path = str | os.PathLike[str]
 def read_data(
     path: _Path | Sequence[_Path],
     *,
-    storage: Any = None,
+    storage: Block | str | None = None,
     storage_options: Mapping[str, Any] | None = None,
     format: str | None = None,
     columns: Sequence[str] | None = None,

@@ -13,6 +13,7 @@ import dask.dataframe as dd
 import numpy as np
 import pyarrow as pa
 from prefect import task
+from prefect.blocks.core import Block
 from prefect.cache_policies import NO_CACHE
 
 from prefect_hetero._compat.dataframes import meta_of
@@ -47,7 +48,7 @@ def write_data(
     frame: dd.DataFrame,
     path: str | os.PathLike[str],
     *,
-    storage: Any = None,
+    storage: Block | str | None = None,
     storage_options: Mapping[str, Any] | None = None,
     format: str | None = None,
     overwrite: bool = False,

@@ -81,7 +81,7 @@ def batching(task: object) -> Iterator[None]:
 def send(
     task: object,
     message: TaskMessage,
-    inputs: Sequence[Any],
+    inputs: Sequence[Future[Any]],
     need: Resources | None,
     context: PlacementContext,
 ) -> Future[Outcome]:
@@ -97,7 +97,7 @@ def send(
 
 def _submit(
     messages: Sequence[TaskMessage],
-    inputs: Sequence[Any],
+    inputs: Sequence[Future[Any]],
     need: Resources | None,
     context: PlacementContext,
 ) -> list[Future[Outcome]]:

@@ -10,7 +10,9 @@ from typing import Any, Literal
 import dask
 import numpy as np
 import xgboost
+from dask.delayed import Delayed
 from prefect import task
+from prefect.blocks.core import Block
 from prefect.cache_policies import NO_CACHE
 
 from prefect_hetero.data.backends import as_dask_frame
@@ -53,7 +55,7 @@ def evaluate(
     label: Hashable | None = None,
     metrics: Iterable[str] | None = None,
     weight: Hashable | None = None,
-    storage: Any = None,
+    storage: Block | str | None = None,
 ) -> dict[str, float]:
     """Return metrics by name, computed exactly over all rows. Only sums leave the workers.
 
@@ -201,7 +203,9 @@ def _add_up(partitions: Sequence[Any], names: list[str], band_scores: int) -> di
     return results
 
 
-def _auc(partitions: Sequence[Any], samples: Sequence[Any], band_scores: int) -> float:
+def _auc(
+    partitions: Sequence[Delayed], samples: Sequence[Sequence[tuple[int, Any]]], band_scores: int
+) -> float:
     """Return the AUC. For several classes it is one-vs-rest, weighted by prevalence."""
     areas = [
         [

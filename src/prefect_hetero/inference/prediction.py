@@ -9,6 +9,7 @@ from typing import Any
 import dask.dataframe as dd
 import xgboost
 from prefect import task
+from prefect.blocks.core import Block
 from prefect.cache_policies import NO_CACHE
 
 from prefect_hetero._compat.dataframes import meta_of
@@ -42,7 +43,7 @@ def predict(
     *,
     keep: Iterable[Hashable] = (),
     output: Output | None = None,
-    storage: Any = None,
+    storage: Block | str | None = None,
 ) -> dd.DataFrame:
     """Return a lazy dataframe of the `keep` columns and `prediction`, aligned with `frame`.
 

@@ -16,6 +16,8 @@ from prefect_hetero.storage.failures import tidy_after_failure
 from prefect_hetero.storage.stores import Store, explained, is_local, redact
 
 if TYPE_CHECKING:
+    from prefect.blocks.core import Block
+
     from prefect_hetero.placement.context import PlacementContext
 
 _POINTER_VERSION = 1
@@ -37,7 +39,9 @@ class Folder:
     A relative path is resolved against the working folder of the flow's process.
     """
 
-    def __init__(self, url: str | os.PathLike[str], storage: Any = None) -> None:
+    def __init__(
+        self, url: str | os.PathLike[str], storage: "Block | Store | str | None" = None
+    ) -> None:
         self.url = os.fspath(url)
         if is_local(self.url) and "://" not in self.url:
             context = task_context()

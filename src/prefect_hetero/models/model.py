@@ -5,7 +5,7 @@ import json
 import os
 from contextlib import suppress
 from dataclasses import asdict, dataclass
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import xgboost
 
@@ -20,7 +20,10 @@ from prefect_hetero.models.kmeans import KMeansEngine
 from prefect_hetero.models.metadata import ModelMetadata, json_default
 from prefect_hetero.placement.pools import CPU_POOL, GPU_MARKER
 from prefect_hetero.storage.failures import on_this_worker
-from prefect_hetero.storage.stores import is_local
+from prefect_hetero.storage.stores import Store, is_local
+
+if TYPE_CHECKING:
+    from prefect.blocks.core import Block
 
 FORMAT_VERSION = 1
 MANIFEST_FILE = "manifest.json"
@@ -94,13 +97,17 @@ class Model:
         count = {"binary": 2, "multiclass": self._engine.width}.get(self._engine.purpose, 0)
         return list(self._metadata.classes or range(count))
 
-    def save(self, folder: str | os.PathLike[str], storage: Any = None) -> None:
+    def save(
+        self, folder: str | os.PathLike[str], storage: "Block | Store | str | None" = None
+    ) -> None:
         """Write the estimator's file, such as `model.ubj`, and `manifest.json` to a folder."""
         raw, manifest = self._serialize()
         Folder(folder, storage).write({self._engine.file: raw, MANIFEST_FILE: manifest})
 
     @classmethod
-    def load(cls, folder: str | os.PathLike[str], storage: Any = None) -> Self:
+    def load(
+        cls, folder: str | os.PathLike[str], storage: "Block | Store | str | None" = None
+    ) -> Self:
         """Load a folder that `save` wrote, a pointer to one, or an XGBoost file, but no pickle."""
         source = Folder(folder, storage)
         with suppress(*_NOT_FOUND):
@@ -194,7 +201,7 @@ def internals_of(model: Model) -> ModelInternals:
     return model.__hetero_internals__()
 
 
-def as_model(model: object, storage: Any, task_name: str) -> Model:
+def as_model(model: object, storage: "Block | Store | str | None", task_name: str) -> Model:
     """Return a task's `model` argument as a Model, loading it if it is a path or a URL."""
     if isinstance(model, Model):
         return model

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from prefect.blocks.core import Block
 from prefect.runtime import flow_run
 
 from prefect_hetero._compat.prefect_engine import publish_markdown
@@ -39,7 +40,10 @@ def publish_model_card(model: "Model", key: str = "model-card") -> None:
 
 
 def write_report(
-    folder: str | os.PathLike[str], model: "Model | None" = None, *, storage: Any = None
+    folder: str | os.PathLike[str],
+    model: "Model | None" = None,
+    *,
+    storage: Block | str | None = None,
 ) -> dict[str, Any]:
     """Inside a flow, write `report.json` and `report.html`, and return the content of the first.
 

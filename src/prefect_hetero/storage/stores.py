@@ -16,6 +16,8 @@ from prefect_hetero.storage.hadoop.settings import from_options
 from prefect_hetero.utils.urls import KINDS, WEB, is_local, protocol_of, redact, split
 
 if TYPE_CHECKING:
+    from prefect.blocks.core import Block
+
     from prefect_hetero.run_store.shared import Shared
 
 __all__ = ["Store", "explained", "is_local", "redact"]
@@ -33,7 +35,7 @@ class Store:
     """
 
     def __init__(
-        self, storage: Any = None, storage_options: Mapping[str, Any] | None = None
+        self, storage: "Block | str | None" = None, storage_options: Mapping[str, Any] | None = None
     ) -> None:
         if storage_options is not None and not isinstance(storage_options, Mapping):
             raise HeteroError(
