@@ -19,7 +19,8 @@ from prefect_hetero.flows.settings import (
 )
 from prefect_hetero.flows.training import folder_at
 from prefect_hetero.inference.prediction import predict
-from prefect_hetero.models.model import Model, load_model
+from prefect_hetero.models.loading import load_model
+from prefect_hetero.models.model import Model
 from prefect_hetero.report.current import placement_report, reach
 from prefect_hetero.storage.stores import is_local, redact
 

@@ -38,7 +38,8 @@ from prefect_hetero.flows.training import (
 )
 from prefect_hetero.inference.evaluation import evaluate
 from prefect_hetero.models.files import Folder, Latest
-from prefect_hetero.models.model import Model, load_model
+from prefect_hetero.models.loading import load_model
+from prefect_hetero.models.model import Model
 from prefect_hetero.report.current import reach
 from prefect_hetero.training.xgboost.matrix import make_dmatrix
 from prefect_hetero.utils.urls import redact

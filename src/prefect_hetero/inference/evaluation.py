@@ -29,7 +29,8 @@ from prefect_hetero.inference.prediction import Scorer
 from prefect_hetero.models import categories
 from prefect_hetero.models.columns import check_numeric
 from prefect_hetero.models.engines import Score
-from prefect_hetero.models.model import Model, as_model, internals_of
+from prefect_hetero.models.loading import as_model
+from prefect_hetero.models.model import Model, internals_of
 from prefect_hetero.placement.builtin import builtin
 
 # AUC needs all scores sorted. They are split into bands by value, so that no task sorts many more

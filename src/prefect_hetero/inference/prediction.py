@@ -25,8 +25,9 @@ from prefect_hetero.diagnostics.progress import log_notice
 from prefect_hetero.execution.cudf_frames import InPlace
 from prefect_hetero.models import categories
 from prefect_hetero.models.columns import check_numeric
+from prefect_hetero.models.loading import as_model
 from prefect_hetero.models.metadata import ModelMetadata
-from prefect_hetero.models.model import Model, as_model, internals_of
+from prefect_hetero.models.model import Model, internals_of
 from prefect_hetero.models.scoring import Output, check_output, match_features, score_rows
 from prefect_hetero.placement.builtin import builtin
 from prefect_hetero.placement.context import current_context

@@ -24,6 +24,7 @@ class ModelMetadata:
         device: "cuda" or "cpu": the device that the model was actually trained on.
         sources: Each `path` that the training rows were read from. A table's entry also has its
             `format` and `version`.
+        diagnostics: A summary of its predictions on labelled rows, which the model card draws.
     """
 
     features: list[str] = field(default_factory=list)
@@ -38,6 +39,7 @@ class ModelMetadata:
     rows: int = 0
     device: str = ""
     sources: list[dict[str, Any]] = field(default_factory=list)
+    diagnostics: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Self:

@@ -14,14 +14,13 @@ from prefect_hetero.errors import HeteroError
 from prefect_hetero.models import history as histories
 from prefect_hetero.models.boosters import XGBoostEngine
 from prefect_hetero.models.engines import Engine
-from prefect_hetero.models.files import Folder, follow_pointer, task_context
+from prefect_hetero.models.files import Folder, follow_pointer
 from prefect_hetero.models.forest import ForestEngine
 from prefect_hetero.models.history import History
 from prefect_hetero.models.kmeans import KMeansEngine
 from prefect_hetero.models.metadata import ModelMetadata, json_default
-from prefect_hetero.placement.pools import CPU_POOL, GPU_MARKER
 from prefect_hetero.storage.failures import on_this_worker
-from prefect_hetero.storage.stores import Store, is_local
+from prefect_hetero.storage.stores import Store
 
 if TYPE_CHECKING:
     from prefect.blocks.core import Block
@@ -216,30 +215,6 @@ class Model:
 def internals_of(model: Model) -> ModelInternals:
     """Return a model's engine and metadata."""
     return model.__hetero_internals__()
-
-
-def as_model(model: object, storage: "Block | Store | str | None", task_name: str) -> Model:
-    """Return a task's `model` argument as a Model, loading it if it is a path or a URL."""
-    if isinstance(model, Model):
-        return model
-    if isinstance(model, xgboost.Booster):
-        return Model(model)
-    if not isinstance(model, str | os.PathLike):
-        raise HeteroError(
-            f"{task_name} needs a Model, an xgboost.Booster, or the path or URL of either, but was "
-            f"given a {type(model).__name__}."
-        )
-    source, context = Folder(model, storage), task_context()
-    if context is None or GPU_MARKER not in context.annotation.pool or is_local(source.url):
-        return Model.load(source.url, source.store)
-    # Load on a CPU worker, so that GPU workers need neither credentials nor access to the store.
-    with context.using(CPU_POOL).entered():
-        loaded: Model = context.client.submit(load_model, source, pure=False).result()
-    return loaded
-
-
-def load_model(source: Folder) -> Model:
-    return Model.load(source.url, source.store)
 
 
 def _spare_manifest(digest: str) -> str:

@@ -14,8 +14,9 @@ from prefect_hetero.dataset.dataset import Dataset
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.models import boosters, categories
 from prefect_hetero.models.columns import booster_names
+from prefect_hetero.models.loading import as_model
 from prefect_hetero.models.metadata import ModelMetadata
-from prefect_hetero.models.model import Model, as_model, internals_of
+from prefect_hetero.models.model import Model, internals_of
 from prefect_hetero.placement.context import PlacementContext
 from prefect_hetero.training.xgboost.matrix import HeteroDMatrix
 from prefect_hetero.training.xgboost.parameters import (
