@@ -1,0 +1,39 @@
+"""Turns a task's `model` argument into a `Model`, on a worker that may open its store."""
+
+import os
+from typing import TYPE_CHECKING
+
+import xgboost
+
+from prefect_hetero.errors import HeteroError
+from prefect_hetero.models.files import Folder, task_context
+from prefect_hetero.models.model import Model
+from prefect_hetero.placement.pools import CPU_POOL, GPU_MARKER
+from prefect_hetero.storage.stores import Store, is_local
+
+if TYPE_CHECKING:
+    from prefect.blocks.core import Block
+
+
+def as_model(model: object, storage: "Block | Store | str | None", task_name: str) -> Model:
+    """Return a task's `model` argument as a Model, loading it if it is a path or a URL."""
+    if isinstance(model, Model):
+        return model
+    if isinstance(model, xgboost.Booster):
+        return Model(model)
+    if not isinstance(model, str | os.PathLike):
+        raise HeteroError(
+            f"{task_name} needs a Model, an xgboost.Booster, or the path or URL of either, but was "
+            f"given a {type(model).__name__}."
+        )
+    source, context = Folder(model, storage), task_context()
+    if context is None or GPU_MARKER not in context.annotation.pool or is_local(source.url):
+        return Model.load(source.url, source.store)
+    # Load on a CPU worker, so that GPU workers need neither credentials nor access to the store.
+    with context.using(CPU_POOL).entered():
+        loaded: Model = context.client.submit(load_model, source, pure=False).result()
+    return loaded
+
+
+def load_model(source: Folder) -> Model:
+    return Model.load(source.url, source.store)
