@@ -59,7 +59,16 @@ def test_predictions_are_the_boosters_own_in_the_rows_order(models, name, tmp_pa
 
 
 @pytest.mark.parametrize(
-    "name", ["categories", "weights", "base-margin", "binary-text", "multiclass-text", "softmax"]
+    "name",
+    [
+        "categories",
+        "weights",
+        "base-margin",
+        "binary-text",
+        "multiclass-text",
+        "softmax",
+        "ranking",
+    ],
 )
 def test_validation_during_training_agrees_with_evaluate(models, name):
     case, metric = CASES[name], CASES[name].metric.removeprefix("m")
@@ -166,7 +175,7 @@ def test_rows_that_cannot_be_scored_are_refused(models, name, change, options, m
         ("regression", VALID.assign(value=np.nan), {}, "Every row needs a label"),
         ("regression", VALID[:0], {}, "no rows"),
         ("regression", VALID, {"metrics": ["accuracy"]}, "cannot be measured by 'accuracy'"),
-        ("ranking", VALID, {}, "needs `metrics` to be named"),
+        ("ranking", VALID, {"metrics": []}, "needs `metrics` to be named"),
     ],
 )
 def test_rows_that_cannot_be_measured_are_refused(models, name, frame, options, message):

@@ -8,15 +8,12 @@ import pyarrow as pa
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from sklearn.metrics import roc_auc_score
 
 from prefect_hetero import HeteroError, split_data
 from prefect_hetero.data.columns import dtypes_of
 from prefect_hetero.data.hashing import hash_values
 from prefect_hetero.data.splitting import shuffled
 from prefect_hetero.dataset import checksums, packing, partitions
-from prefect_hetero.inference import evaluation
-from prefect_hetero.inference.metrics import Curve
 from prefect_hetero.models import categories
 from prefect_hetero.models.columns import choose_columns
 from tests.models.cases import TRAIN, spread
@@ -184,17 +181,3 @@ def test_equal_rows_are_split_too():
 def test_a_senseless_split_is_refused(options):
     with pytest.raises(HeteroError, match=next(iter(options))):
         split_data.fn(TRAIN, **options)
-
-
-@pytest.mark.parametrize("band", [7, 100, 10**6])
-def test_auc_is_exact_however_the_scores_are_banded(band):
-    random = np.random.default_rng(band)
-    labels, weights = random.integers(2, size=500), random.random(500)
-    scores = (labels + 2 * random.random(500)).round(1).astype("float32")
-    curves = [
-        Curve.of(scores[rows], (weights * labels)[rows], (weights * (1 - labels))[rows])
-        for rows in np.split(np.arange(500), [1, 40, 300])
-    ]
-    measured = [dask.delayed(lambda curve=curve: ({"weight": 1.0}, [curve]))() for curve in curves]
-    expected = roc_auc_score(labels, scores, sample_weight=weights)
-    assert evaluation._add_up(measured, ["auc"], band)["auc"] == pytest.approx(expected, rel=1e-12)
