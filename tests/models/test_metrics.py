@@ -50,7 +50,7 @@ def cut(frame, cuts=(0, 7, 7, 60)):
     """Partition at these rows. Some partitions are empty."""
     edges = [0, *sorted(cuts), len(frame)]
     parts = [frame.iloc[a:b] for a, b in itertools.pairwise(edges)]
-    return dd.from_map(parts.__getitem__, range(len(parts)), meta=frame[:0], token=str(id(parts)))
+    return dd.from_delayed(list(map(dask.delayed, parts)), meta=frame[:0], verify_meta=False)
 
 
 def measure(model, frame, metrics, cuts=(0, 7, 7, 60), max_sorted=10**6, **options):
