@@ -189,7 +189,7 @@ def _areas(
     above = [np.zeros((2, len(of_class))) for of_class in bands]
     if "aucpr" in names and max(map(len, bands)) > 1:
         (each,) = dask.compute([dask.delayed(_weights_above)(one, bands) for one in partitions])
-        above = [sum(of_class) for of_class in zip(*each, strict=True)]
+        above = [np.sum(of_class, axis=0) for of_class in zip(*each, strict=True)]
     (areas,) = dask.compute(
         [
             [
