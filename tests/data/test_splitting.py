@@ -12,7 +12,7 @@ from distributed import futures_of, get_worker, wait
 from prefect import flow
 
 from prefect_hetero import HeteroError, split_data
-from prefect_hetero.data import splitting
+from prefect_hetero.data import split_at_random
 from prefect_hetero.data.hashing import hash_rows
 from tests.failures.helpers import assert_clean, die, first_time
 from tests.support import wait_until
@@ -42,7 +42,7 @@ def halves_of(frame, **options):
     ],
 )
 def test_rows_that_repeat_are_split_alike_in_any_partitions(step, keeps_index, monkeypatch):
-    monkeypatch.setattr(splitting, "_ROWS_PER_BUCKET", 150)
+    monkeypatch.setattr(split_at_random, "_ROWS_PER_BUCKET", 150)
     found = []
     for partitions in (1, 4, 40):
         with dask.config.set(scheduler="sync"):

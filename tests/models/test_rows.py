@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from prefect_hetero import HeteroError, split_data
 from prefect_hetero.data.columns import dtypes_of
 from prefect_hetero.data.hashing import hash_values
-from prefect_hetero.data.splitting import shuffled
+from prefect_hetero.data.split_at_random import shuffled
 from prefect_hetero.dataset import checksums, packing, partitions
 from prefect_hetero.models import categories
 from prefect_hetero.models.columns import choose_columns
