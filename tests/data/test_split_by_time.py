@@ -27,7 +27,7 @@ def frame_of(*partitions):
     parts = [pd.DataFrame({"t": values}) for values in partitions]
     with dask.config.set({"dataframe.convert-string": False}):
         return dd.from_map(
-            parts.__getitem__, range(len(parts)), meta=parts[0][:0], enforce_metadata=False
+            lambda n: parts[n], range(len(parts)), meta=parts[0][:0], enforce_metadata=False
         )
 
 
