@@ -132,17 +132,22 @@ def test_halves_that_are_computed_again_have_the_same_rows_or_fail(start_cluster
             for name, given in frames.items()
             for group in (None, "query")
         }
+        splits |= {
+            (name, role): split_data.submit(frames[name], **{role: "query"}).result()
+            for name in ("reordered", "merged", "noisy")
+            for role in ("time", "stratify")
+        }
         before = {case: ids(halves) for case, halves in splits.items()}
         wait(futures_of(list(splits.values())))
         for name in ("cpu-0", "cpu-1"):
             cluster.kill(name)
         wait_until(lambda: not cluster.workers(), "the workers to be gone")
         cluster.add_worker("cpu-2")
-        for (name, group), halves in splits.items():
-            train, test = before[name, group]
+        for (name, how), halves in splits.items():
+            train, test = before[name, how]
             assert len({*train, *test}) == len(train + test) == (300 if name == "sampled" else 600)
             if name in same_rows:
-                assert ids(halves) == [train, test], (name, group)
+                assert ids(halves) == [train, test], (name, how)
                 continue
             for half in halves:
                 with pytest.raises(HeteroError, match="before `split_data` is not deterministic"):

@@ -53,8 +53,8 @@ class Times:
         if self.values.dtype.kind != "M":
             return str(value)
         if self.kind == _ZONED:
-            unit = "s" if value == value.astype("M8[s]") else None
-            return str(np.datetime_as_string(value, unit, timezone="UTC"))  # type: ignore[arg-type]
+            unit: Any = "s" if value == value.astype("M8[s]") else None
+            return str(np.datetime_as_string(value, unit, timezone="UTC"))
         return str(np.datetime_as_string(value, "auto"))
 
 
