@@ -92,7 +92,7 @@ def test_unfit_columns_are_refused(columns, options, message):
     ],
 )
 def test_a_value_is_found_even_if_its_file_gave_it_another_type(values, levels, codes):
-    np.testing.assert_array_equal(categories.encode(pd.Series(values), "c", levels), codes)
+    np.testing.assert_array_equal(categories.Codebook(levels).encode(pd.Series(values), "c"), codes)
 
 
 def test_a_group_has_one_hash_whatever_its_dtype():

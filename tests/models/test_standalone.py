@@ -12,20 +12,11 @@ from tests.support import REPOSITORY
 SCORE = """
 import sys
 
-import numpy as np
 import pandas as pd
 
 from prefect_hetero import Model
-from prefect_hetero.models.categories import encode
-from prefect_hetero.models.scoring import score_rows
 
-model, frame = Model.load(sys.argv[1]), pd.read_parquet("rows.parquet")
-columns = [
-    encode(frame[name], name, model.categories[name]) if name in model.categories else frame[name]
-    for name in model.features
-]
-rows = np.column_stack(columns).astype("float32")
-score_rows(model, frame, [], None, rows).to_parquet("scores.parquet")
+Model.load(sys.argv[1]).predict(pd.read_parquet("rows.parquet")).to_parquet("scores.parquet")
 print(sorted({"prefect", "dask", "distributed"} & sys.modules.keys()))
 """
 

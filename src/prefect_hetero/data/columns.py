@@ -25,9 +25,13 @@ def find(names: Any, columns: Iterable[Hashable], role: str) -> list[Hashable]:
 
 
 def dtypes_of(frame: Any) -> dict[Hashable, Any]:
-    if repeated := [name for name, n in Counter(map(str, frame.columns)).items() if n > 1]:
+    check_unique(names := list(frame.columns))
+    return dict(zip(names, frame.dtypes, strict=True))
+
+
+def check_unique(names: Iterable[Hashable]) -> None:
+    if repeated := [name for name, n in Counter(map(str, names)).items() if n > 1]:
         raise HeteroError(f"More than one column is named {listed(repeated)}. Rename them.")
-    return dict(zip(frame.columns, frame.dtypes, strict=True))
 
 
 def listed(names: Iterable[Hashable]) -> str:

@@ -10,10 +10,11 @@ from distributed import Future
 from prefect_hetero.data.columns import listed
 from prefect_hetero.dataset import checksums, disk, partitions
 from prefect_hetero.dataset.capacity import Tier
+from prefect_hetero.dataset.classes import check_same_positive
 from prefect_hetero.dataset.partitions import LABEL, Partition, Statistics
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.models import categories
-from prefect_hetero.models.categories import Levels
+from prefect_hetero.models.categories import Level, Levels
 from prefect_hetero.models.metadata import ModelMetadata
 from prefect_hetero.placement.annotation import PlacementAnnotation
 from prefect_hetero.placement.context import PlacementContext
@@ -45,6 +46,7 @@ class Dataset:
         tier: Where the workers keep the rows.
         external_memory: Whether the user asked for external memory or ruled it out.
         producer: The task that made the frame, if the partitions are still in that task's pool.
+        positive: The class that the user named as the positive one.
     """
 
     partitions: list[PartitionRef]
@@ -53,6 +55,7 @@ class Dataset:
     tier: Tier = Tier.HOST
     external_memory: bool | None = None
     producer: PlacementAnnotation | None = None
+    positive: Level | None = None
 
     @property
     def futures(self) -> list[Future[Partition]]:
@@ -119,6 +122,8 @@ class Dataset:
         `name` and `target_name` say what the two are in error messages.
         """
         own = self.metadata
+        if self.positive is not None:
+            check_same_positive(self.positive, target.classes, name, target_name)
         _check_compatible(own, target, name, target_name)
         if imprecise := self.statistics.imprecise & target.categories.keys():
             raise HeteroError(
@@ -201,6 +206,11 @@ def _check_compatible(
         raise HeteroError(
             f"The feature {listed(missing)} is in {target_name}, but not in {name}. Give both the "
             "same `features`."
+        )
+    if own.missing != target.missing:
+        raise HeteroError(
+            f"`missing` is {target.missing!r} for {target_name}, but {own.missing!r} for {name}. "
+            "Give `make_dmatrix` the same value for both."
         )
     texts = [f for f in target.features if f in own.categories and f not in target.categories]
     if texts := texts + [own.label] * bool(own.classes and not target.classes):

@@ -4,6 +4,7 @@ import math
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
 import dask.dataframe as dd
@@ -12,8 +13,9 @@ from distributed import Future, get_worker, wait
 from prefect_hetero._compat.provenance import provenance_of
 from prefect_hetero.data.columns import dtypes_of, listed
 from prefect_hetero.data.devices import is_on_gpu
-from prefect_hetero.dataset import capacity, checksums, disk, packing, partitions
+from prefect_hetero.dataset import capacity, checksums, disk, partitions
 from prefect_hetero.dataset.capacity import Memory, Tier, TierChoice, Workload
+from prefect_hetero.dataset.classes import order_classes
 from prefect_hetero.dataset.dataset import Dataset, Encoding, PartitionRef
 from prefect_hetero.dataset.determinism import check_same_rows
 from prefect_hetero.dataset.partitions import LABEL, Partition, Statistics
@@ -80,6 +82,9 @@ def scatter(
             "filter before this step."
         )
     metadata = describe(frame, columns, total)
+    if LABEL in total.levels:
+        ordered, _ = order_classes(total.levels[LABEL], columns)
+        total = replace(total, levels={**total.levels, LABEL: ordered})
     encoding = Encoding(list(range(len(columns.features))), dict(total.levels))
     holders, refs = client.who_has(futures), []
     for index, (future, statistics) in enumerate(zip(futures, measured, strict=True)):
@@ -87,7 +92,7 @@ def scatter(
             worker = min(holders[future.key], default="", key=lambda at: at not in workers)
             ref = PartitionRef(future, statistics.rows, worker, share=index % len(workers))
             refs.append(ref if statistics.levels == total.levels else encoding.apply(ref, context))
-    return Dataset(refs, metadata, total, choice.tier, external_memory)
+    return Dataset(refs, metadata, total, choice.tier, external_memory, positive=columns.positive)
 
 
 def warn_if_imprecise(statistics: Statistics) -> None:
@@ -111,13 +116,7 @@ def describe(frame: dd.DataFrame, columns: Columns, statistics: Statistics) -> M
                 once=True,
             )
         categories.check_count(len(levels), name)
-    classes = list(statistics.levels.get(LABEL, ()))
-    if len(classes) > packing.MAX_CLASSES:
-        raise HeteroError(
-            f"A label of text or categories may have {packing.MAX_CLASSES:,} classes, but "
-            f"{columns.label!r} has {len(classes):,}: {listed(classes)}. If those are meant as "
-            "numbers, convert the column first."
-        )
+    _, classes = order_classes(statistics.levels.get(LABEL, ()), columns)
     return ModelMetadata(
         features=names,
         label="" if columns.label is None else str(columns.label),
@@ -126,6 +125,7 @@ def describe(frame: dd.DataFrame, columns: Columns, statistics: Statistics) -> M
         classes=classes,
         group="" if columns.group is None else str(columns.group),
         base_margin=[str(name) for name in columns.base_margin],
+        missing=columns.missing,
         rows=statistics.rows,
         sources=[
             {name: value for name, value in origin._asdict().items() if value is not None}

@@ -1,7 +1,6 @@
 """The engine for XGBoost boosters."""
 
 import json
-import re
 import threading
 from contextlib import nullcontext
 from dataclasses import replace
@@ -11,11 +10,12 @@ import xgboost
 
 from prefect_hetero.data.devices import arrays_for, is_on_gpu
 from prefect_hetero.errors import HeteroError
+from prefect_hetero.models import booster_files
+from prefect_hetero.models.booster_files import file_version, load_booster, store_encoding
 from prefect_hetero.models.engines import Engine, Purpose, Score
-from prefect_hetero.models.metadata import ENCODING, ModelMetadata
+from prefect_hetero.models.metadata import ModelMetadata
 
-_ATTRIBUTE = "prefect_hetero"
-_FORMAT_VERSION = 1
+__all__ = ["XGBoostEngine", "store_encoding"]
 _PURPOSES: dict[str, Purpose] = {"binary": "binary", "multi": "multiclass", "rank": "ranking"}
 
 
@@ -48,7 +48,7 @@ class XGBoostEngine(Engine):
     @classmethod
     def from_bytes(cls, raw: bytes) -> Self:
         engine = cls(load_booster(raw))
-        engine._written_by = _file_version(raw)
+        engine._written_by = file_version(raw)
         return engine
 
     def to_bytes(self) -> bytes:
@@ -64,6 +64,19 @@ class XGBoostEngine(Engine):
         booster.set_attr(best_iteration=None, best_score=None)
         return booster
 
+    def for_saving(self, metadata: ModelMetadata) -> tuple[Engine, ModelMetadata]:
+        booster, trained = self.best(), self.estimator.num_boosted_rounds()
+        booster.set_attr(**self.estimator.attributes())
+        if booster_files.has_categories(self.estimator):
+            if not booster_files.has_categories(booster):
+                # Before XGBoost 3.4, a slice of a booster loses them.
+                booster_files.copy_categories(self.estimator, booster)
+        else:
+            booster_files.store_categories(booster, metadata)
+        if booster.num_boosted_rounds() < trained:
+            metadata = replace(metadata, rounds=trained)
+        return XGBoostEngine(booster), metadata
+
     def infer_metadata(self) -> ModelMetadata:
         booster = self.estimator
         metadata = ModelMetadata(parameters={"objective": self.objective})
@@ -71,10 +84,8 @@ class XGBoostEngine(Engine):
             metadata.parameters["num_class"] = self.width
         if self._booster_type != "gbtree":
             metadata.parameters["booster"] = self._booster_type
-        if encoding := json.loads(booster.attr(_ATTRIBUTE) or "{}"):
-            if encoding["format_version"] > _FORMAT_VERSION:
-                raise HeteroError("A later prefect-hetero trained this booster. Upgrade this one.")
-            return replace(ModelMetadata.from_json(encoding), parameters=metadata.parameters)
+        if encoding := booster_files.stored_encoding(booster):
+            return replace(encoding, parameters=metadata.parameters)
         names = list(
             booster.feature_names or (f"f{index}" for index in range(booster.num_features()))
         )
@@ -90,7 +101,7 @@ class XGBoostEngine(Engine):
         arrays = [] if stored.empty() else [array for _, array in stored.to_arrow()]
         texts = [a.cast("large_binary") for a in arrays if a is not None and "str" in str(a.type)]
         is_ascii = all(text.isascii() for array in texts for text in array.to_pylist())
-        if not is_ascii and (self._written_by or _file_version(self.to_bytes())) < (3, 4):
+        if not is_ascii and (self._written_by or file_version(self.to_bytes())) < (3, 4):
             raise HeteroError(
                 "This model has categories with non-ASCII characters, which XGBoost before 3.4 "
                 "cut short as it stored them, so they cannot be matched to the data. Train it "
@@ -148,39 +159,3 @@ class XGBoostEngine(Engine):
                 self._gpu_copy = load_booster(self.to_bytes())
                 self._gpu_copy.set_param({"device": "cuda"})
             return self._gpu_copy
-
-
-def _file_version(raw: bytes) -> tuple[int, int]:
-    """Return the XGBoost version at the end of a model file. A loaded booster does not keep it."""
-    if found := re.search(rb'"version":\s*\[\s*(\d+),\s*(\d+)', raw[-128:]):
-        return int(found[1]), int(found[2])
-    found = re.search(rb"version\[(?:#L.{8})?i(.)i(.)", raw[-128:], re.DOTALL)
-    return (ord(found[1]), ord(found[2])) if found else (0, 0)
-
-
-def store_encoding(booster: xgboost.Booster, metadata: ModelMetadata) -> None:
-    """Store the encoding as a booster attribute, so that its file works without the manifest."""
-    encoding = {
-        "format_version": _FORMAT_VERSION,
-        **{name: getattr(metadata, name) for name in ENCODING},
-    }
-    booster.set_attr(**{_ATTRIBUTE: json.dumps(encoding)})
-
-
-def without_categories(booster: xgboost.Booster) -> xgboost.Booster:
-    """Drop the categories that XGBoost stored from a dataframe. With them it rejects our codes."""
-    if "c" not in (booster.feature_types or ()) or booster.get_categories().empty():
-        return booster
-    stored = json.loads(booster.save_raw("json"))
-    trees = stored["learner"]["gradient_booster"]
-    trees = trees.get("gbtree", trees)["model"]
-    trees["cats"] = {name: [] for name in trees["cats"]}
-    return load_booster(json.dumps(stored).encode())
-
-
-def load_booster(raw: bytes) -> xgboost.Booster:
-    """Load a booster from JSON or UBJSON. Raise ValueError for anything else."""
-    # XGBoost's reader may crash the process on a file that is empty or truncated.
-    if not (raw.startswith(b"{") and raw[-16:].rstrip().endswith(b"}")):
-        raise ValueError("it is not a whole JSON or UBJSON file")
-    return xgboost.Booster(model_file=bytearray(raw))

@@ -4,9 +4,13 @@ A column's *levels* are its distinct values. A value's code is its index among t
 and NaN stands for a value that is missing or not among them.
 """
 
+import functools
+import math
 import re
+import sys
 from collections.abc import Hashable, Iterable, Sequence
 from decimal import Decimal
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -16,6 +20,8 @@ from prefect_hetero.errors import HeteroError
 
 Level = str | int | float
 Levels = tuple[Level, ...]
+# A value that stands for a missing one, as `as_missing` returns it.
+Missing = float | str | None
 
 MOST_CATEGORIES = 2**16
 _DATE = re.compile(
@@ -24,24 +30,80 @@ _DATE = re.compile(
 )
 
 
-def learn(column: Any, name: Hashable) -> tuple[Any, Levels]:
+class Codebook:
+    """Looks up values among levels. It is built once, and may be used from several threads.
+
+    Readers infer types per file, so "7" in one file matches 7 in another.
+
+    >>> Codebook(["7", "b", "?"], missing="?").codes([7, "b", "new", "?", None])
+    [0, 1, nan, nan, nan]
+    """
+
+    def __init__(self, levels: Sequence[Level], missing: Missing = None) -> None:
+        self._codes: dict[Level | None, float] = {None: np.nan}
+        for code, level in enumerate(levels):
+            self._codes[level] = np.nan if _is_missing(level, missing) else code
+
+    def encode(self, column: Any, name: Hashable) -> Any:
+        """Return the codes of a pandas or cuDF column."""
+        indices, distinct = _factorize(column, name)
+        return _take(self.codes([_as_level(value) for value in distinct]), indices)
+
+    def codes(self, values: Sequence[Level | None]) -> list[float]:
+        exact = self._codes
+        return [exact[value] if value in exact else self._of_other_type(value) for value in values]
+
+    @functools.cached_property
+    def takes_numbers(self) -> bool:
+        """Whether a number or a boolean could match a level, or there is no level to match."""
+        keys = [key for _, key in self._by_normalized]
+        return not keys or any(isinstance(key, float) or key in ("true", "false") for key in keys)
+
+    def _of_other_type(self, value: Any) -> float:
+        return self._by_normalized.get((not isinstance(value, str), _normalized(value)), np.nan)
+
+    @functools.cached_property
+    def _by_normalized(self) -> dict[tuple[bool, Level], float]:
+        found: dict[tuple[bool, Level], float] = {}
+        for level, code in self._codes.items():
+            if level is not None:
+                key = isinstance(level, str), _normalized(level)
+                found[key] = np.nan if key in found else code
+        return found
+
+
+def as_missing(value: object) -> Missing:
+    """Check the argument `missing`. Text that reads as a number, as from a form, is that number.
+
+    >>> [as_missing(value) for value in (-999, "-999", "?", float("nan"), None)]
+    [-999.0, -999.0, '?', None, None]
+    """
+    if value is None:
+        return None
+    if isinstance(value, bool) or not isinstance(value, Real | str):
+        raise HeteroError(
+            f"`missing` must be one number or one text, such as -999, not {value!r}. Replace "
+            "any other values before this step."
+        )
+    try:
+        number = float(value)
+    except ValueError:
+        return str(value)
+    if math.isfinite(number):
+        return number
+    # JSON has no infinity, but any number beyond the range of float32 is infinite there.
+    return None if math.isnan(number) else math.copysign(sys.float_info.max, number)
+
+
+def learn(column: Any, name: Hashable, missing: Missing = None) -> tuple[Any, Levels]:
     """Return a column's codes among its own levels, and those levels, sorted."""
     indices, distinct = _factorize(column, name)
     check_count(len(distinct), name)
     found = [_as_level(value) for value in distinct]
-    levels = _sorted_levels(level for level in found if level is not None)
+    levels = _sorted_levels(
+        level for level in found if level is not None and not _is_missing(level, missing)
+    )
     return _look_up(indices, found, levels), levels
-
-
-def encode(column: Any, name: Hashable, levels: Sequence[Level]) -> Any:
-    """Return a column's codes among these levels.
-
-    >>> import pandas as pd
-    >>> encode(pd.Series(["b", "new", None, "a"]), "c", ["a", "b"]).tolist()
-    [1.0, nan, nan, 0.0]
-    """
-    indices, distinct = _factorize(column, name)
-    return _look_up(indices, [_as_level(value) for value in distinct], levels)
 
 
 def translate(codes: Any, old: Sequence[Level] | None, new: Sequence[Level]) -> Any:
@@ -64,8 +126,8 @@ def merge(partitions: Sequence[Levels]) -> Levels:
 
 def absent(found: Sequence[Level], levels: Sequence[Level]) -> list[Level]:
     """List the values that have no code among these levels."""
-    codes = _look_up(np.arange(len(found)), found, levels)
-    return [found[index] for index in np.flatnonzero(np.isnan(codes)).tolist()]
+    codes = Codebook(levels).codes(found)
+    return [value for value, code in zip(found, codes, strict=True) if math.isnan(code)]
 
 
 def check_count(count: int, name: Hashable) -> None:
@@ -123,20 +185,16 @@ def _sorted_levels(levels: Iterable[Level]) -> Levels:
 
 
 def _look_up(indices: Any, found: Sequence[Level | None], levels: Sequence[Level]) -> Any:
-    codes: dict[Any, float] = {level: code for code, level in enumerate(levels)}
-    table = [codes.get(value, np.nan) for value in found]
-    # Readers infer types per file, so "7" in one file must match 7 in another.
-    for is_text in {isinstance(value, str) for value in found if value not in codes}:
-        by_normalized: dict[Any, float] = {}
-        for level, code in codes.items():
-            if isinstance(level, str) != is_text:
-                key = _normalized(level)
-                by_normalized[key] = np.nan if key in by_normalized else code
-        for index, value in enumerate(found if by_normalized else ()):
-            if value is not None and value not in codes and isinstance(value, str) == is_text:
-                table[index] = by_normalized.get(_normalized(value), np.nan)
+    return _take(Codebook(levels).codes(found), indices)
+
+
+def _take(table: Sequence[float], indices: Any) -> Any:
     # The index -1 marks a missing value, and selects the NaN at the end.
     return arrays_for(is_on_gpu(indices)).asarray([*table, np.nan], "float32")[indices]
+
+
+def _is_missing(level: Level, missing: Missing) -> bool:
+    return (_normalized(level) if isinstance(missing, float) else level) == missing
 
 
 def _normalized(level: Level) -> Level:

@@ -7,6 +7,7 @@ from typing import Any
 
 from prefect_hetero.data.columns import MOST_LISTED, find, listed
 from prefect_hetero.errors import HeteroError
+from prefect_hetero.models.categories import Level, Missing
 
 _TEXT = ("str", "object", "large_string")
 
@@ -17,6 +18,8 @@ class Columns:
 
     Attributes:
         coded: The features, and the label, that hold text or categories.
+        positive: The class of a two-class label that gets the code 1.
+        missing: The value that stands for a missing one in the features.
     """
 
     features: tuple[Hashable, ...]
@@ -25,6 +28,8 @@ class Columns:
     group: Hashable | None = None
     base_margin: tuple[Hashable, ...] = ()
     coded: frozenset[Hashable] = frozenset()
+    positive: Level | None = None
+    missing: Missing = None
 
     @property
     def all(self) -> list[Hashable]:
@@ -83,7 +88,7 @@ def choose_columns(
 def check_numeric(
     dtypes: Mapping[Hashable, Any], names: Iterable[Hashable], rule: str, remedy: str
 ) -> None:
-    if invalid := [name for name in names if not _is_numeric(dtypes[name])]:
+    if invalid := [name for name in names if not is_numeric(dtypes[name])]:
         found = ", ".join(f"{name!r} is {_kind(dtypes[name])}" for name in invalid[:MOST_LISTED])
         raise HeteroError(f"A {rule}, but {found}. {remedy}")
 
@@ -109,7 +114,7 @@ def booster_names(features: Sequence[str]) -> list[str]:
     return names
 
 
-def _is_numeric(dtype: Any) -> bool:
+def is_numeric(dtype: Any) -> bool:
     is_plain = getattr(dtype, "kind", "O") in "biuf"
     return is_plain or str(dtype).lower().startswith(("decimal", "null"))
 

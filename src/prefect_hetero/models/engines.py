@@ -42,6 +42,10 @@ class Engine(ABC):
     def to_bytes(self) -> bytes:
         """Return the content of the model's file."""
 
+    def for_saving(self, metadata: ModelMetadata) -> "tuple[Engine, ModelMetadata]":
+        """Return what to save, so that the file is also right in the estimator's own library."""
+        return self, metadata
+
     @abstractmethod
     def score(self, rows: Any, what: Score, base_margin: Any = None) -> Any:
         """Score a NumPy or CuPy array of rows. This is thread-safe.

@@ -5,27 +5,31 @@ import json
 import os
 import re
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from typing import TYPE_CHECKING, Any, Self
 
+import pandas as pd
 import xgboost
 
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.models import history as histories
 from prefect_hetero.models.boosters import XGBoostEngine
+from prefect_hetero.models.encoding import Encoder
 from prefect_hetero.models.engines import Engine
 from prefect_hetero.models.files import Folder, follow_pointer
 from prefect_hetero.models.forest import ForestEngine
 from prefect_hetero.models.history import History
+from prefect_hetero.models.internals import ModelInternals
 from prefect_hetero.models.kmeans import KMeansEngine
-from prefect_hetero.models.metadata import ModelMetadata, json_default
+from prefect_hetero.models.metadata import FORMAT_VERSION, ModelMetadata, json_default
+from prefect_hetero.models.rows import Rows, as_frame
+from prefect_hetero.models.scoring import Output, check_output, score_rows
 from prefect_hetero.storage.failures import on_this_worker
 from prefect_hetero.storage.stores import Store
 
 if TYPE_CHECKING:
     from prefect.blocks.core import Block
 
-FORMAT_VERSION = 1
 MANIFEST_FILE = "manifest.json"
 _ENGINES: dict[str, type[Engine]] = {
     engine.kind: engine for engine in (XGBoostEngine, ForestEngine, KMeansEngine)
@@ -34,19 +38,6 @@ _ENGINES: dict[str, type[Engine]] = {
 # estimator's hash. So whichever estimator is in place, there is a manifest that describes it.
 _SPARE_MANIFEST = re.compile(r"\.manifest-[0-9a-f]{64}\.json")
 _NOT_FOUND = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
-
-
-@dataclass(frozen=True)
-class ModelInternals:
-    """The parts of a `Model` that the rest of this package uses, and that are not public.
-
-    Attributes:
-        engine: Scores rows and serializes the estimator.
-        metadata: How the model was trained, and how its input is encoded.
-    """
-
-    engine: Engine
-    metadata: ModelMetadata
 
 
 class Model:
@@ -69,6 +60,7 @@ class Model:
             )
         self._engine = estimator if isinstance(estimator, Engine) else XGBoostEngine(estimator)
         self._metadata = _metadata or self._engine.infer_metadata()
+        self._internals = ModelInternals(self._engine, self._metadata)
         self.history = history or {}
         self.notes: dict[str, str] = {}
 
@@ -97,14 +89,36 @@ class Model:
     @property
     def classes(self) -> list[Any]:
         """A classifier's classes, in the estimator's order. Other models have none."""
-        count = {"binary": 2, "multiclass": self._engine.width}.get(self._engine.purpose, 0)
-        return list(self._metadata.classes or range(count))
+        return self._internals.classes
+
+    def predict(
+        self, rows: Rows, *, output: Output | None = None, missing: float | str | None = None
+    ) -> pd.DataFrame:
+        """Score rows in this process, and return the columns that the task `predict` gives.
+
+        It needs neither Prefect nor Dask, and may be called from several threads at once.
+
+        Args:
+            rows: A pandas frame, whose index is kept, an Arrow table, a dict for one row, or a
+                list of dicts. Features are found by name, and text is given as text.
+            output: As in the task `predict`.
+            missing: As in the task `predict`.
+        """
+        model = self._internals
+        check_output(model, output)
+        encoder = model.encoder if missing is None else Encoder(model.metadata, missing)
+        frame, inputs = as_frame(rows, encoder)
+        arrays = encoder.encode(frame, inputs) if len(frame) else {}
+        return score_rows(model, frame, [], output, arrays.get("data"), arrays.get("base_margin"))
 
     def save(
         self, folder: str | os.PathLike[str], storage: "Block | Store | str | None" = None
     ) -> None:
-        """Write the estimator's file, such as `model.ubj`, and `manifest.json` to a folder."""
-        raw, manifest = self._serialize()
+        """Write the estimator's file, such as `model.ubj`, and `manifest.json` to a folder.
+
+        After early stopping, the file ends at the best round.
+        """
+        raw, manifest = self._serialize(*self._engine.for_saving(self._metadata))
         target, spare = Folder(folder, storage), _spare_manifest(hashlib.sha256(raw).hexdigest())
         files = {spare: manifest, self._engine.file: raw, MANIFEST_FILE: manifest}
         target.write(files, like=MANIFEST_FILE)
@@ -156,14 +170,14 @@ class Model:
                     manifest = _parse(source.read(name), str(source))
         return cls._restore(raw, manifest, str(source))
 
-    def _serialize(self) -> tuple[bytes, bytes]:
-        raw = self._engine.to_bytes()
+    def _serialize(self, engine: Engine, metadata: ModelMetadata) -> tuple[bytes, bytes]:
+        raw = engine.to_bytes()
         manifest = {
-            "format_version": FORMAT_VERSION,
-            "kind": self._engine.kind,
+            "format_version": metadata.format_version,
+            "kind": engine.kind,
             "sha256": hashlib.sha256(raw).hexdigest(),
-            "versions": self._engine.versions(),
-            **asdict(self._metadata),
+            "versions": engine.versions(),
+            **asdict(metadata),
             "notes": self.notes,
             "history": histories.to_json(self.history),
         }
@@ -201,11 +215,11 @@ class Model:
 
     def __hetero_internals__(self) -> ModelInternals:
         # A protocol method, like Dask's `__dask_graph__`: it stays out of the public API.
-        return ModelInternals(self._engine, self._metadata)
+        return self._internals
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A pickled estimator opens only in the version of the library that wrote it.
-        return self._unpickle, self._serialize()
+        return self._unpickle, self._serialize(self._engine, self._metadata)
 
     def __repr__(self) -> str:
         engine = self._engine

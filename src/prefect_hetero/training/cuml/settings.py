@@ -5,7 +5,7 @@ from numbers import Integral, Real
 from typing import Any
 
 from prefect_hetero.data.columns import listed
-from prefect_hetero.dataset.packing import MAX_CLASSES
+from prefect_hetero.dataset.classes import MAX_CLASSES
 from prefect_hetero.dataset.partitions import Statistics
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.models.metadata import ModelMetadata

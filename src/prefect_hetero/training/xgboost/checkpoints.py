@@ -11,7 +11,7 @@ from distributed import Future
 
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.models import history as histories
-from prefect_hetero.models.boosters import load_booster
+from prefect_hetero.models.booster_files import load_booster
 from prefect_hetero.models.files import Folder
 from prefect_hetero.models.history import History
 from prefect_hetero.models.metadata import json_default

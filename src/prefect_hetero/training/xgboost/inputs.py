@@ -11,8 +11,9 @@ from prefect.blocks.core import Block
 
 from prefect_hetero.data.columns import listed
 from prefect_hetero.dataset.dataset import Dataset
+from prefect_hetero.diagnostics.progress import log_notice, warn
 from prefect_hetero.errors import HeteroError
-from prefect_hetero.models import boosters, categories
+from prefect_hetero.models import booster_files, boosters, categories
 from prefect_hetero.models.columns import booster_names
 from prefect_hetero.models.loading import as_model
 from prefect_hetero.models.metadata import ModelMetadata
@@ -54,7 +55,7 @@ def inherit(
         raise HeteroError(f"XGBoost cannot add rounds to a {model.engine.kind} model.")
     encoding = continued_encoding(model.metadata, train.metadata)
     train = train.encoded_as(encoding, context, "the training set", "the model")
-    booster = boosters.without_categories(model.engine.best())
+    booster = booster_files.without_categories(model.engine.best())
     booster.feature_names = booster_names(train.metadata.features)
     params = {k: v for k, v in model.metadata.parameters.items() if k not in MACHINE_PARAMETERS}
     # The booster has its own starting score, which a parameter would overwrite.
@@ -86,7 +87,11 @@ def continued_encoding(model: ModelMetadata, data: ModelMetadata) -> ModelMetada
         name: levels + categories.absent(data.categories.get(name, []), levels)
         for name, levels in model.categories.items()
     }
-    return replace(data, features=features, categories=coded, classes=model.classes)
+    # A model from elsewhere cannot know its missing value.
+    missing = data.missing if model.missing is None else model.missing
+    return replace(
+        data, features=features, categories=coded, classes=model.classes, missing=missing
+    )
 
 
 def align_sets(
@@ -100,6 +105,8 @@ def align_sets(
             "nothing to learn. Check the column, and any filter before this step."
         )
     check_fit(params, metadata, train.statistics, "the training set")
+    if len(metadata.classes) == 2:
+        _log_positive(train, params)
     names, aligned = {index: name for name, index in sets.items()}, [train]
     for index, other in enumerate(datasets[1:], 1):
         set_name = f"the set {names[index]!r}"
@@ -112,3 +119,17 @@ def align_sets(
         aligned.append(other := other.encoded_as(metadata, context, set_name, "the training set"))
         check_fit(params, other.metadata, other.statistics, set_name)
     return aligned
+
+
+def _log_positive(train: Dataset, params: Mapping[str, Any]) -> None:
+    negative, positive = train.metadata.classes
+    text = f"The positive class of {train.metadata.label!r} is {positive!r}"
+    if train.positive is not None:
+        log_notice(f"{text}.")
+    elif "scale_pos_weight" in params:
+        warn(
+            f"{text}, so scale_pos_weight applies to those rows. If it is meant for {negative!r}, "
+            "give that as `positive`."
+        )
+    else:
+        log_notice(f"{text}. To choose {negative!r}, give that as `positive`.")

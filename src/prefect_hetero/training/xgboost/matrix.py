@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,10 +15,11 @@ from prefect_hetero._compat.provenance import bookkeeping_columns
 from prefect_hetero._compat.xgboost_dask import PreparingDaskDMatrix
 from prefect_hetero.clusters.adaptive.policy import COLLECTIVE_TASK_NAME
 from prefect_hetero.data.backends import as_dask_frame
-from prefect_hetero.data.columns import dtypes_of, listed
+from prefect_hetero.data.columns import dtypes_of, find, listed
 from prefect_hetero.data.devices import moved
 from prefect_hetero.dataset import disk
 from prefect_hetero.dataset.capacity import Tier
+from prefect_hetero.dataset.classes import as_positive
 from prefect_hetero.dataset.dataset import Dataset
 from prefect_hetero.dataset.partitions import FLOAT_ARRAYS, Partition
 from prefect_hetero.dataset.scatter import scatter, warn_if_imprecise
@@ -86,6 +88,8 @@ def make_dmatrix(
     base_margin: Hashable | Sequence[Hashable] | None = None,
     ref: DaskDMatrix | None = None,
     external_memory: bool | None = None,
+    positive: str | float | None = None,
+    missing: float | str | None = None,
 ) -> DaskDMatrix:
     """Pack a dataframe into float32 on the CPU workers, and scatter it to the GPU workers.
 
@@ -102,15 +106,31 @@ def make_dmatrix(
             for `xgboost.dask.train` needs it: `train_xgboost` does that itself.
         external_memory: Whether training keeps even the binned rows off the GPUs, which is
             slower. By default it does if they would not fit there. Ranking cannot.
+        positive: The class of a two-class label that XGBoost sees as 1. By default it is the one
+            that sorts last.
+        missing: A value that means "missing" in the features, such as -999. The model keeps it.
+            Give it for a validation set too, unless that has a `ref`.
     """
     context = require_context("make_dmatrix")
     frame = as_dask_frame(frame, "make_dmatrix")
     dtypes, bookkeeping = dtypes_of(frame), bookkeeping_columns(frame)
+    excluded = [str(name) for name in find(exclude, dtypes, "excluded")]
     columns = choose_columns(
-        dtypes, label, features, exclude, weight, group, base_margin, bookkeeping
+        dtypes, label, features, excluded, weight, group, base_margin, bookkeeping
     )
     if ref is not None and not isinstance(ref, HeteroDMatrix):
         raise HeteroError(f"`ref` must come from `make_dmatrix`, but is a {type(ref).__name__}.")
+    if ref is not None and missing is None:
+        missing = ref.dataset.metadata.missing
+    columns = replace(
+        columns, positive=as_positive(positive), missing=categories.as_missing(missing)
+    )
+    if features is None and (unused := bookkeeping - {*map(str, columns.all), *excluded}):
+        log_notice(
+            f"The features leave out {listed(sorted(unused))}, as a partition key, an index or a "
+            "file's name says where a row is stored. To train on one, name it in `features`.",
+            once=True,
+        )
     if group is not None:
         if external_memory:
             raise HeteroError("Ranking needs a worker's queries in memory. Drop external_memory.")
