@@ -15,6 +15,7 @@ ALL = [
     "reading",
     "large_reads",
     "prediction",
+    "scoring",
     "stopping",
 ]
 # The benchmarks that have GPU variants, at a size that only checks that they run.

@@ -30,6 +30,8 @@ def scored(model, frame=VALID, **options):
     lazy = predict.fn(model, spread(frame), **options)
     result = lazy.compute(scheduler="sync")
     assert result.dtypes.to_dict() == lazy.dtypes.to_dict()
+    if isinstance(model, Model) and "keep" not in options:
+        pd.testing.assert_frame_equal(model.predict(frame, **options), result, check_exact=True)
     return result
 
 
@@ -56,6 +58,20 @@ def test_predictions_are_the_boosters_own_in_the_rows_order(models, name, tmp_pa
         assert list(result) == ["b", "prediction"]
         pd.testing.assert_series_equal(result["b"], VALID["b"])
         assert result["prediction"].tolist() == own.tolist()
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_each_output_is_the_same_in_one_process_and_row_by_row(models, name):
+    model, rows = models[name], VALID.iloc[::200]
+    for output in (
+        None,
+        "margin",
+        "contributions",
+        *["class", "probability"] * bool(model.classes),
+    ):
+        whole = scored(model, rows, output=output).reset_index(drop=True)
+        alone = [model.predict(row, output=output) for row in rows.to_dict("records")]
+        pd.testing.assert_frame_equal(pd.concat(alone, ignore_index=True), whole, atol=1e-6)
 
 
 @pytest.mark.parametrize(

@@ -22,6 +22,7 @@ from prefect_hetero.dataset.partitions import Partition
 from prefect_hetero.dataset.transfer import shareable
 from prefect_hetero.diagnostics.progress import log_notice, warn
 from prefect_hetero.execution.cudf_frames import InPlace
+from prefect_hetero.models.columns import is_numeric
 from prefect_hetero.models.encoding import Encoder, Inputs
 from prefect_hetero.models.loading import as_model
 from prefect_hetero.models.model import Model, internals_of
@@ -114,7 +115,7 @@ class Scorer:
         if metadata.by_position:
             taken = listed(columns.features)
             log_notice(f"The model has no names for its features. It takes {taken}, in order.")
-        if unmatchable := encoder.unmatchable(columns, dtypes):
+        if unmatchable := [name for name in encoder.only_text(columns) if is_numeric(dtypes[name])]:
             warn(
                 f"The model knows {listed(unmatchable)} as text, but the data has numbers there, "
                 "so each counts as missing. Prepare it as it was for training."

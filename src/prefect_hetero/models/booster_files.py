@@ -2,10 +2,11 @@
 
 import json
 import re
+from array import array
 from collections.abc import Sequence
+from itertools import accumulate, chain
 from typing import Any
 
-import pyarrow as pa
 import xgboost
 
 from prefect_hetero.errors import HeteroError
@@ -13,6 +14,8 @@ from prefect_hetero.models.categories import Level
 from prefect_hetero.models.metadata import ENCODING, FORMAT_VERSION, ModelMetadata
 
 _ATTRIBUTE = "prefect_hetero"
+# The number that stands for this type of category in XGBoost's model files.
+_INT64 = 15
 
 
 def load_booster(raw: bytes) -> xgboost.Booster:
@@ -57,30 +60,35 @@ def has_categories(booster: xgboost.Booster) -> bool:
 
 
 def store_categories(booster: xgboost.Booster, metadata: ModelMetadata) -> None:
-    """Give a booster that was trained on codes their categories. It still takes arrays of codes."""
+    """Give a booster that was trained on codes their categories. It still takes arrays of codes.
+
+    XGBoost has no setter for them, so they are written into the booster's JSON.
+    """
     if not metadata.categories or has_categories(booster):
         return
-    # XGBoost has no setter, but stores those of the rows that it trains on. It is given an Arrow
-    # table, as before 3.4 it cuts non-ASCII text from pandas short.
-    columns = [_one_row(metadata.categories.get(name)) for name in metadata.features]
-    table = pa.table(columns, names=[f"f{index}" for index in range(len(columns))])
-    rows = xgboost.DMatrix(table, [0], enable_categorical=True, nthread=1)
-    copy_categories(xgboost.train({"nthread": 1}, rows, 1), booster)
+    columns = [_stored_column(metadata.categories.get(name)) for name in metadata.features]
+    cats = {
+        "enc": [column for column, _ in columns],
+        "feature_segments": [0, *accumulate(len(order) for _, order in columns)],
+        "sorted_idx": [code for _, order in columns for code in order],
+    }
+    _set_categories(booster, cats)
 
 
 def copy_categories(source: xgboost.Booster, target: xgboost.Booster) -> None:
-    stored = json.loads(target.save_raw("json"))
-    _trees(stored)["cats"] = _trees(json.loads(source.save_raw("json")))["cats"]
-    target.load_model(bytearray(json.dumps(stored).encode()))
+    _set_categories(target, _trees(json.loads(source.save_raw("json")))["cats"])
 
 
-def without_categories(booster: xgboost.Booster) -> xgboost.Booster:
+def drop_categories(booster: xgboost.Booster) -> None:
     """Drop the categories that a booster has stored. With them it refuses to train on codes."""
-    if not has_categories(booster):
-        return booster
+    if has_categories(booster):
+        _set_categories(booster, {"enc": [], "feature_segments": [], "sorted_idx": []})
+
+
+def _set_categories(booster: xgboost.Booster, cats: dict[str, Any]) -> None:
     stored = json.loads(booster.save_raw("json"))
-    _trees(stored)["cats"] = {name: [] for name in _trees(stored)["cats"]}
-    return load_booster(json.dumps(stored).encode())
+    _trees(stored)["cats"] = cats
+    booster.load_model(bytearray(json.dumps(stored).encode()))
 
 
 def _trees(stored: dict[str, Any]) -> Any:
@@ -88,11 +96,20 @@ def _trees(stored: dict[str, Any]) -> Any:
     return booster.get("gbtree", booster)["model"]
 
 
-def _one_row(levels: Sequence[Level] | None) -> pa.Array:
-    """Return a column with these categories, or a numeric one for None."""
-    if levels is None:
-        return pa.array([0.0])
-    # XGBoost's categories are either integers or text, and there must be at least one.
-    if levels and all(type(level) is int and abs(level) < 2**63 for level in levels):
-        return pa.DictionaryArray.from_arrays([0], levels)
-    return pa.DictionaryArray.from_arrays([0], [str(level) for level in levels] or [""])
+def _stored_column(levels: Sequence[Level] | None) -> tuple[dict[str, Any], list[int]]:
+    """Return a feature's categories as XGBoost stores them, and their codes in sorted order.
+
+    It knows only integers and text, and keeps and compares text as signed bytes.
+
+    >>> _stored_column(["b", "é"])
+    ({'offsets': [0, 1, 3], 'values': [98, -61, -87]}, [1, 0])
+    """
+    if not levels:
+        return {"offsets": [], "values": []}, []
+    keys: list[Any] = list(levels)
+    if all(type(level) is int and abs(level) < 2**63 for level in levels):
+        column = {"type": _INT64, "values": keys}
+    else:
+        keys = [array("b", str(level).encode(errors="replace")) for level in levels]
+        column = {"offsets": [0, *accumulate(map(len, keys))], "values": [*chain(*keys)]}
+    return column, sorted(range(len(keys)), key=keys.__getitem__)

@@ -54,10 +54,10 @@ class Codebook:
         return [exact[value] if value in exact else self._of_other_type(value) for value in values]
 
     @functools.cached_property
-    def takes_numbers(self) -> bool:
-        """Whether a number or a boolean could match a level, or there is no level to match."""
+    def is_only_text(self) -> bool:
+        """Whether there are levels, and no number or boolean could match one of them."""
         keys = [key for _, key in self._by_normalized]
-        return not keys or any(isinstance(key, float) or key in ("true", "false") for key in keys)
+        return bool(keys) and all(isinstance(k, str) and k not in ("true", "false") for k in keys)
 
     def _of_other_type(self, value: Any) -> float:
         return self._by_normalized.get((not isinstance(value, str), _normalized(value)), np.nan)

@@ -8,7 +8,7 @@ from prefect_hetero.data.columns import find, listed
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.models.arrays import pack_margins, pack_table
 from prefect_hetero.models.categories import Codebook, as_missing
-from prefect_hetero.models.columns import check_numeric, is_numeric
+from prefect_hetero.models.columns import check_numeric
 from prefect_hetero.models.metadata import ModelMetadata
 
 
@@ -30,10 +30,10 @@ class Inputs:
     def all(self) -> list[Hashable]:
         return list(dict.fromkeys([*self.features, *self.base_margin]))
 
-    def check_types(self, dtypes: Mapping[Hashable, Any], skip: Collection[Hashable] = ()) -> None:
+    def check_types(self, dtypes: Mapping[Hashable, Any]) -> None:
         check_numeric(
             dtypes,
-            [name for name in self.numbers if name not in skip],
+            self.numbers,
             "column that the model knows as numbers must hold numbers",
             "Prepare it as it was for training.",
         )
@@ -56,9 +56,9 @@ class Encoder:
             )
         self._features, self._margins = metadata.features, metadata.base_margin
         self._by_position = metadata.by_position
-        self._missing = own if given is None else given
+        self.missing = own if given is None else given
         self._codebooks = {
-            name: Codebook(levels, self._missing) for name, levels in metadata.categories.items()
+            name: Codebook(levels, self.missing) for name, levels in metadata.categories.items()
         }
 
     @property
@@ -84,19 +84,15 @@ class Encoder:
         coded = self._coded(features)
         return Inputs(features, margins, [*(c for c in features if c not in coded), *margins])
 
-    def unmatchable(self, inputs: Inputs, dtypes: Mapping[Hashable, Any]) -> list[Hashable]:
-        """List the columns that hold numbers, though no number could be among their categories."""
-        return [
-            column
-            for column, codebook in self._coded(inputs.features).items()
-            if is_numeric(dtypes[column]) and not codebook.takes_numbers
-        ]
+    def only_text(self, inputs: Inputs) -> list[Hashable]:
+        """List the columns in which no number could be among the categories."""
+        return [c for c, codebook in self._coded(inputs.features).items() if codebook.is_only_text]
 
     def encode(self, frame: Any, inputs: Inputs) -> dict[str, Any]:
         """Return a frame's `data`, and its `base_margin` if it has one, on the frame's device."""
         coded = self._coded(inputs.features).items()
         codes = {column: codebook.encode(frame[column], column) for column, codebook in coded}
-        data = pack_table(frame, inputs.features, "feature", codes, missing=self._missing)
+        data = pack_table(frame, inputs.features, "feature", codes, missing=self.missing)
         if not inputs.base_margin:
             return {"data": data}
         return {"data": data, "base_margin": pack_margins(frame, inputs.base_margin)}

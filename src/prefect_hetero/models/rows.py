@@ -1,6 +1,6 @@
 """The rows that `Model.predict` takes: a pandas frame, an Arrow table, or dicts. No I/O."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from decimal import Decimal
 from numbers import Real
 from typing import Any, TypeAlias
@@ -8,15 +8,18 @@ from typing import Any, TypeAlias
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+from pandas.api.types import is_object_dtype
 
 from prefect_hetero.data.columns import check_unique, dtypes_of, listed
 from prefect_hetero.errors import HeteroError
+from prefect_hetero.models.categories import Missing
+from prefect_hetero.models.columns import is_numeric
 from prefect_hetero.models.encoding import Encoder, Inputs
 
 Rows: TypeAlias = pd.DataFrame | pa.Table | Mapping[str, Any] | Sequence[Mapping[str, Any]]
 
 _NUMBERS = (Real, Decimal, np.bool_)
-_NULLS = (type(None), type(pd.NA))
+_NUMERIC = (*_NUMBERS, type(None), type(pd.NA))
 
 
 def as_frame(rows: Rows, encoder: Encoder) -> tuple[pd.DataFrame, Inputs]:
@@ -30,6 +33,11 @@ def as_frame(rows: Rows, encoder: Encoder) -> tuple[pd.DataFrame, Inputs]:
         frame = rows.select(inputs.all).to_pandas(types_mapper=pd.ArrowDtype, ignore_metadata=True)
     elif isinstance(rows, Mapping | pd.Series):
         frame, inputs = _from_dicts([dict(rows.items())], encoder)
+        if many := [n for n in inputs.all if isinstance(rows[n], list | np.ndarray | pd.Series)]:
+            raise HeteroError(
+                f"A dict is one row, but {listed(many[:1])} holds several values. For a dict of "
+                "columns, give `pandas.DataFrame(rows)`."
+            )
     elif isinstance(rows, list | tuple) and all(isinstance(row, Mapping) for row in rows):
         frame, inputs = _from_dicts(rows, encoder)
     else:
@@ -62,24 +70,30 @@ def _from_dicts(rows: Sequence[Mapping[Any, Any]], encoder: Encoder) -> tuple[pd
 
 
 def _check_types(frame: pd.DataFrame, inputs: Inputs, encoder: Encoder) -> None:
-    """Check the columns' types. One of Python objects has the type of the values in it."""
-    dtypes, empty = dtypes_of(frame), set()
-    for name in inputs.all:
-        dtype = dtypes[name]
-        if dtype.kind == "O" and isinstance(dtype, np.dtype):
-            dtypes[name] = _type_of(frame[name].tolist())
-    # A column of nothing but missing values may have been given any type.
+    """Check the columns' types. One of Python objects has the types of the values in it."""
+    dtypes = dtypes_of(frame)
     for name in inputs.numbers:
-        if getattr(dtypes[name], "kind", "O") not in "biuf" and frame[name].isna().all():
-            empty.add(name)
-    inputs.check_types(dtypes, skip=empty)
-    if wrong := [n for n in encoder.unmatchable(inputs, dtypes) if frame[n].notna().any()]:
+        if dtypes[name].kind not in "biuf":
+            dtypes[name] = _type_of_values(frame[name])
+    inputs.check_types(dtypes)
+    for name in encoder.only_text(inputs):
+        if is_numeric(dtypes[name]) or is_object_dtype(dtypes[name]):
+            _check_text(frame[name].tolist(), name, encoder.missing)
+
+
+def _type_of_values(column: pd.Series) -> Any:
+    """Return the name of a type in the column that is no number. If there is none, a float's."""
+    if not is_object_dtype(column):
+        # A column of nothing but missing values may have been given any type.
+        return np.dtype(float) if column.isna().all() else column.dtype
+    others = [kind for kind in set(map(type, column.tolist())) if not issubclass(kind, _NUMERIC)]
+    return min(kind.__name__ for kind in others) if others else np.dtype(float)
+
+
+def _check_text(values: list[Any], name: Hashable, missing: Missing) -> None:
+    numbers = tuple(kind for kind in set(map(type, values)) if issubclass(kind, _NUMBERS))
+    if numbers and any(type(v) in numbers and v == v and v != missing for v in values):
         raise HeteroError(
-            f"The model knows {listed(wrong)} as text, but was given numbers. Give the text "
+            f"The model knows {listed([name])} as text, but was given numbers. Give the text "
             "itself and not its code: `model.categories` lists what it was trained on."
         )
-
-
-def _type_of(values: list[Any]) -> np.dtype[Any] | str:
-    others = [kind for kind in set(map(type, values)) if not issubclass(kind, _NUMBERS + _NULLS)]
-    return min(kind.__name__ for kind in others) if others else np.dtype(float)

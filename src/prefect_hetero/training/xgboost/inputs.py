@@ -55,7 +55,8 @@ def inherit(
         raise HeteroError(f"XGBoost cannot add rounds to a {model.engine.kind} model.")
     encoding = continued_encoding(model.metadata, train.metadata)
     train = train.encoded_as(encoding, context, "the training set", "the model")
-    booster = booster_files.without_categories(model.engine.best())
+    booster = model.engine.best()
+    booster_files.drop_categories(booster)
     booster.feature_names = booster_names(train.metadata.features)
     params = {k: v for k, v in model.metadata.parameters.items() if k not in MACHINE_PARAMETERS}
     # The booster has its own starting score, which a parameter would overwrite.
