@@ -5,13 +5,14 @@ from contextlib import ExitStack
 
 # Prefect reads these when it is imported, and child processes inherit them.
 _HOME = tempfile.TemporaryDirectory(prefix="prefect-home-")
-for _name in [name for name in os.environ if name.startswith("PREFECT_")]:
+for _name in [name for name in os.environ if name.startswith(("PREFECT_", "MLFLOW_"))]:
     del os.environ[_name]
 os.environ.update(
     PREFECT_HOME=_HOME.name,
     PREFECT_SERVER_ANALYTICS_ENABLED="false",
     PREFECT_SERVER_EPHEMERAL_STARTUP_TIMEOUT_SECONDS="120",
     DO_NOT_TRACK="1",
+    MLFLOW_DISABLE_TELEMETRY="true",
     AWS_EC2_METADATA_DISABLED="true",
 )
 
@@ -27,7 +28,7 @@ settings.load_profile("seeded")
 
 # Every fixture that starts a cluster, a server, HDFS or a browser is, or depends on, one of these.
 # Mark a test `slow` if it starts one in another way, or `quick` to run it in spite of its fixtures.
-_SLOW_FIXTURES = {"prefect_api", "hadoop_home", "s3", "served"}
+_SLOW_FIXTURES = {"prefect_api", "hadoop_home", "mlflow_server", "s3", "served"}
 
 
 @pytest.fixture(scope="session")
@@ -47,6 +48,15 @@ def cluster(prefect_api, tmp_path_factory):
 
     with ProcessCluster(tmp_path_factory.mktemp("cluster"), cpu=1, gpu=2) as running:
         yield running
+
+
+@pytest.fixture(scope="session")
+def mlflow_server(tmp_path_factory):
+    """The URL of a real MLflow server. Give each test's models names of their own."""
+    from tests.tracking.servers import tracking_server
+
+    with tracking_server(tmp_path_factory.mktemp("mlflow")) as url:
+        yield url
 
 
 @pytest.fixture(autouse=True)

@@ -34,6 +34,7 @@ def credentials_of(storage: object) -> Credentials:
     # These import Prefect, which a store without credentials does not need.
     from prefect_hetero._compat.dumped_blocks import as_block, reason_of
     from prefect_hetero.storage.hdfs import HDFS, options_of
+    from prefect_hetero.storage.mlflow.block import MLflowTracking
     from prefect_hetero.utils.blocks import load_block
 
     if isinstance(storage, str):
@@ -51,6 +52,9 @@ def credentials_of(storage: object) -> Credentials:
             raise HeteroError(f"`storage` cannot be used. {reason_of(error)}") from None
     if isinstance(block, HDFS):
         return Credentials("hdfs", options_of(block))
+    if isinstance(block, MLflowTracking):
+        # It opens no store, but a task may take it for its model and have a local folder too.
+        return Credentials("MLflow", {})
     # Matched by class name, because prefect-aws and prefect-gcp are optional.
     for cls in type(block).__mro__:
         if convert := _CONVERTERS.get(cls.__name__):

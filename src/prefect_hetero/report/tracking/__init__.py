@@ -1,0 +1,1 @@
+"""Logs a model, with how it was trained, to MLflow."""

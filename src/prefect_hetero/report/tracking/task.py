@@ -1,0 +1,131 @@
+"""The `log_model` task."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import xgboost
+from prefect import task
+from prefect.artifacts import create_link_artifact
+from prefect.blocks.core import Block
+from prefect.cache_policies import NO_CACHE
+from prefect.runtime import flow_run, task_run
+
+from prefect_hetero.diagnostics.progress import log_notice
+from prefect_hetero.errors import HeteroError
+from prefect_hetero.models.loading import as_model
+from prefect_hetero.models.model import Model, internals_of
+from prefect_hetero.placement.builtin import builtin
+from prefect_hetero.report.artifacts import optional_artifact
+from prefect_hetero.report.tracking.content import check_registration, run_content
+from prefect_hetero.report.tracking.packaging import write_pyfunc
+from prefect_hetero.storage.mlflow.block import MLflowTracking, server_of, tracking_block
+from prefect_hetero.storage.mlflow.server import require_mlflow
+from prefect_hetero.utils.urls import redact
+
+_ARTIFACT = "mlflow-run"
+
+
+@dataclass(frozen=True)
+class MLflowRun:
+    """Where `log_model` put a model.
+
+    Attributes:
+        run_id: The id of the MLflow run.
+        url: The address of its page, or None if the tracking URI is not a server's.
+        model_uri: `models:/NAME/VERSION`, or `runs:/RUN_ID/model` if it is not registered.
+        name: The name that it is registered under, if any.
+        version: Its version under that name.
+    """
+
+    run_id: str
+    url: str | None
+    model_uri: str
+    name: str | None
+    version: int | None
+
+
+@task(cache_policy=NO_CACHE)
+@builtin
+def log_model(
+    model: Model | xgboost.Booster | str | os.PathLike[str],
+    *,
+    tracking: MLflowTracking | str,
+    name: str | None = None,
+    alias: str | None = None,
+    params: Mapping[str, Any] | None = None,
+    metrics: Mapping[str, float] | None = None,
+    tags: Mapping[str, Any] | None = None,
+    storage: Block | str | None = None,
+) -> MLflowRun:
+    """Log a model to a new MLflow run, with its parameters, its history and its data's version.
+
+    The model is logged as a pyfunc that takes raw rows. The result has the attributes `run_id`,
+    `url`, `model_uri`, `name` and `version`.
+
+    Args:
+        model: A `Model`, an `xgboost.Booster`, or the path or URL of either.
+        tracking: An `MLflowTracking` Block, or its "type-slug/name".
+        name: Register the model as a new version under this name.
+        alias: Point this alias, such as "champion", at that version.
+        params: More parameters to log.
+        metrics: More metrics to log, such as the result of `evaluate`.
+        tags: Tags for the run.
+        storage: The Block with the credentials for the model's URL.
+    """
+    block = tracking_block(tracking)
+    check_registration(name, alias)
+    for argument, given in {"params": params, "metrics": metrics, "tags": tags}.items():
+        if not isinstance(given, Mapping | None):
+            raise HeteroError(f"`{argument}` must be a dict, but is a {type(given).__name__}.")
+    require_mlflow()
+    model = as_model(model, storage, "log_model")
+    internals, server = internals_of(model), server_of(block)
+    is_booster = isinstance(model.estimator, xgboost.Booster)
+    best = model.booster.attr("best_iteration") if is_booster else None
+    content = run_content(
+        flow_run.name,
+        internals.metadata,
+        model.history,
+        None if best is None else int(best),
+        params or {},
+        metrics or {},
+        {**_prefect_tags(), **(tags or {})},
+    )
+    with TemporaryDirectory(prefix="hetero-model-") as folder:
+        logged = server.call(
+            "log",
+            experiment=block.experiment,
+            run=vars(content),
+            pyfunc=asdict(write_pyfunc(model, Path(folder))),
+            name=name,
+            alias=alias,
+        )
+    run_id, version = logged["run_id"], logged["version"]
+    uri = f"models:/{name}/{version}" if name else f"runs:/{run_id}/model"
+    run = MLflowRun(run_id, server.run_url(logged["experiment_id"], run_id), uri, name, version)
+    aliased = f", with the alias {alias!r}," if alias else ""
+    log_notice(f"Logged {uri}{aliased} to the MLflow run {run.url or run_id}")
+    if run.url:
+        with optional_artifact(_ARTIFACT):
+            create_link_artifact(run.url, "MLflow run", _ARTIFACT)
+    return run
+
+
+def _prefect_tags() -> dict[str, str]:
+    """Return the tags that lead from the MLflow run to the Prefect run."""
+    url = flow_run.ui_url and redact(flow_run.ui_url)
+    tags = {
+        "prefect.flow_name": flow_run.flow_name,
+        "prefect.flow_run_id": flow_run.id,
+        "prefect.flow_run_name": flow_run.name,
+        "prefect.flow_run_url": url,
+        "prefect.task_run_id": task_run.id,
+        "mlflow.source.name": flow_run.flow_name,
+        # MLflow shows this one at the top of the run's page, as Markdown.
+        "mlflow.note.content": url and f"Logged by [this Prefect flow run]({url}).",
+    }
+    return {name: value for name, value in tags.items() if value}
