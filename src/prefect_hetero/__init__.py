@@ -21,9 +21,11 @@ if TYPE_CHECKING:
     from prefect_hetero.inference.prediction import predict
     from prefect_hetero.models.model import Model
     from prefect_hetero.report.current import placement_report, publish_model_card, write_report
+    from prefect_hetero.report.tracking.task import log_model
     from prefect_hetero.runner import HeteroTaskRunner
     from prefect_hetero.scaling import scale
     from prefect_hetero.storage.hdfs import HDFS
+    from prefect_hetero.storage.mlflow.block import MLflowTracking
     from prefect_hetero.training.cuml.forest import train_forest
     from prefect_hetero.training.cuml.kmeans import train_kmeans
     from prefect_hetero.training.cuml.neighbors import find_neighbors
@@ -46,6 +48,7 @@ __all__ = [
     "HeteroTaskRunner",
     "KubernetesCluster",
     "LocalMixedCluster",
+    "MLflowTracking",
     "Model",
     "PlacementError",
     "RMMConfig",
@@ -56,6 +59,7 @@ __all__ = [
     "gpu_memory",
     "in_batches",
     "load_once",
+    "log_model",
     "make_dmatrix",
     "offload",
     "placement_report",
@@ -84,6 +88,7 @@ _HOMES = {
     "HeteroTaskRunner": "runner",
     "KubernetesCluster": "clusters.kubernetes.block",
     "LocalMixedCluster": "clusters.local",
+    "MLflowTracking": "storage.mlflow.block",
     "Model": "models.model",
     "RMMConfig": "clusters.rmm",
     "SageMakerCluster": "clusters.hosts.sagemaker",
@@ -92,6 +97,7 @@ _HOMES = {
     "gpu_memory": "workers",
     "in_batches": "workers",
     "load_once": "workers",
+    "log_model": "report.tracking.task",
     "make_dmatrix": "training.xgboost.matrix",
     "offload": "workers",
     "placement_report": "report.current",

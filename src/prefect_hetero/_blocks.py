@@ -7,6 +7,7 @@ from prefect_hetero.clusters.kubernetes.block import KubernetesCluster
 from prefect_hetero.clusters.local import LocalMixedCluster
 from prefect_hetero.clusters.rmm import RMMConfig
 from prefect_hetero.storage.hdfs import HDFS
+from prefect_hetero.storage.mlflow.block import MLflowTracking
 
 __all__ = [
     "HDFS",
@@ -14,6 +15,7 @@ __all__ = [
     "ExistingCluster",
     "KubernetesCluster",
     "LocalMixedCluster",
+    "MLflowTracking",
     "RMMConfig",
     "SageMakerCluster",
 ]

@@ -15,6 +15,7 @@ SLUGS = {
     "ExistingCluster": "hetero-existing-cluster",
     "HDFS": "hetero-hdfs",
     "LocalMixedCluster": "hetero-local-cluster",
+    "MLflowTracking": "hetero-mlflow",
     "RMMConfig": "hetero-rmm",
 }
 
