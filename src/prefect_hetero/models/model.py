@@ -22,6 +22,7 @@ from prefect_hetero.models.history import History
 from prefect_hetero.models.internals import ModelInternals
 from prefect_hetero.models.kmeans import KMeansEngine
 from prefect_hetero.models.metadata import FORMAT_VERSION, ModelMetadata, json_default
+from prefect_hetero.models.registry import fetched, is_model_uri
 from prefect_hetero.models.rows import Rows, as_frame
 from prefect_hetero.models.scoring import Output, check_output, score_rows
 from prefect_hetero.storage.failures import on_this_worker
@@ -131,7 +132,14 @@ class Model:
     def load(
         cls, folder: str | os.PathLike[str], storage: "Block | Store | str | None" = None
     ) -> Self:
-        """Load a folder that `save` wrote, a pointer to one, or an XGBoost file, but no pickle."""
+        """Load a folder that `save` wrote, a pointer to one, or an XGBoost file, but no pickle.
+
+        It also takes an MLflow URI such as `models:/name@alias`, from the server that
+        MLFLOW_TRACKING_URI names, or an `MLflowTracking` Block given as `storage`.
+        """
+        if is_model_uri(folder):
+            with fetched(str(folder), storage) as path:
+                return cls.load(path)
         source = Folder(folder, storage)
         with suppress(*_NOT_FOUND):
             return cls._load_folder(source)
