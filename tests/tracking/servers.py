@@ -5,7 +5,9 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 from contextlib import contextmanager, suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from tempfile import TemporaryFile
 
@@ -69,3 +71,52 @@ def serving(model_uri, tracking_uri):
     arguments = ["models", "serve", "--model-uri", model_uri, "--env-manager", "local"]
     with _running(arguments, MLFLOW_TRACKING_URI=tracking_uri) as url:
         yield lambda body: httpx.post(f"{url}/invocations", json=body, timeout=60)
+
+
+class Gateway(ThreadingHTTPServer):
+    """A reverse proxy that demands a login, as most MLflow servers have in front of them.
+
+    Attributes:
+        logins: The `Authorization` headers that it accepts.
+        is_down: Given a request's path, says whether to answer "503 Service Unavailable".
+    """
+
+    def __init__(self, target, *logins):
+        super().__init__(("127.0.0.1", 0), _Forward)
+        self.logins, self.is_down = logins, lambda path: False
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.client = httpx.Client(base_url=target, timeout=60)
+
+    def __enter__(self):
+        threading.Thread(target=self.serve_forever, args=[0.05], daemon=True).start()
+        return self
+
+    def __exit__(self, *error):
+        self.shutdown()
+        self.server_close()
+        self.client.close()
+
+
+class _Forward(BaseHTTPRequestHandler):
+    def forward(self):
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        login = self.headers.get("Authorization")
+        if self.server.is_down(self.path):
+            status, content = 503, b"Service Unavailable"
+        elif self.server.logins and login not in self.server.logins:
+            status, content = 401, f"Unknown login {login}".encode()
+        else:
+            headers = {"Content-Type": self.headers.get("Content-Type", "application/json")}
+            answer = self.server.client.request(
+                self.command, self.path, content=body, headers=headers
+            )
+            status, content = answer.status_code, answer.content
+        self.send_response(status)
+        self.send_header("Content-Length", str(len(content)))
+        self.end_headers()
+        self.wfile.write(content)
+
+    do_GET = do_POST = do_PUT = do_PATCH = do_DELETE = forward
+
+    def log_message(self, *_):
+        pass

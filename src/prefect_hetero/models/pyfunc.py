@@ -6,8 +6,9 @@ Logged models import `PyfuncModel` from here, so its path and its signature must
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import pandas as pd
-from mlflow.exceptions import MlflowException
+from mlflow.exceptions import INVALID_PARAMETER_VALUE, MlflowException
 
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.models.model import Model
@@ -17,9 +18,7 @@ class InvalidInput(HeteroError, MlflowException):
     """MLflow's scoring server shows its caller the message of an `MlflowException` alone."""
 
     def __init__(self, message: str) -> None:
-        code = MlflowException.invalid_parameter_value(message).error_code
-        MlflowException.__init__(self, message)
-        self.error_code = code
+        MlflowException.__init__(self, message, INVALID_PARAMETER_VALUE)
 
 
 class PyfuncModel:
@@ -41,7 +40,10 @@ class PyfuncModel:
 
 
 def _as_rows(rows: Any) -> Any:
-    """Undo what MLflow makes of a dict of columns that all hold text: one row of lists."""
+    # A model without feature names has no input schema, so MLflow passes arrays on as they are.
+    if isinstance(rows, np.ndarray):
+        return pd.DataFrame(rows)
+    # MLflow takes a dict of columns that all hold text for one row of lists.
     is_one_row = isinstance(rows, pd.DataFrame) and len(rows) == 1
     if is_one_row and any(isinstance(value, list) for value in rows.iloc[0]):
         return pd.DataFrame(rows.iloc[0].to_dict())
