@@ -52,7 +52,9 @@ def test_the_run_has_the_parameters_the_history_and_the_data(logged, mlflow_clie
     [table] = run.inputs.dataset_inputs
     assert json.loads(table.dataset.source)["version"] == 7
     assert "hunter2" not in str(run.to_dictionary())
-    assert logged.url == f"{mlflow_server}/#/experiments/{run.info.experiment_id}/runs/{logged.run_id}"
+    assert (
+        logged.url == f"{mlflow_server}/#/experiments/{run.info.experiment_id}/runs/{logged.run_id}"
+    )
     version = mlflow_client.get_model_version_by_alias("late", "champion")
     assert (version.run_id, logged.model_uri) == (logged.run_id, f"models:/late/{version.version}")
 

@@ -105,7 +105,9 @@ class Server:
                 "address, and that the server is up."
             )
         if kind == "denied":
-            sent = "the credentials" if self.variables.keys() & _LOGIN else "a request with no login"
+            sent = (
+                "the credentials" if self.variables.keys() & _LOGIN else "a request with no login"
+            )
             return HeteroError(
                 f"MLflow at {self} refused {sent} ({reason}). Give the MLflowTracking Block a "
                 "`token`, or a `username` and a `password`, that may do this."
