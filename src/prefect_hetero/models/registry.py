@@ -64,8 +64,8 @@ def find_server(uri: str, storage: object) -> Server:
     worker = on_this_worker()
     raise HeteroError(
         f"{uri} is a model in MLflow, but MLFLOW_TRACKING_URI is not set{worker}. Set it"
-        f"{' where the workers start' * bool(worker)}, or give an MLflowTracking Block as `storage` "
-        "(to a ready flow, as `tracking`)."
+        f"{' where the workers start' * bool(worker)}, or give an MLflowTracking Block as "
+        "`storage` (to a ready flow, as `tracking`)."
     )
 
 

@@ -1,4 +1,4 @@
 """MLflow: the Block that names a server, and the requests to it.
 
-Only `operations` imports MLflow, and only the process that `server.Server.call` starts imports that.
+Only `operations` imports MLflow. It runs in the child process that `Server.call` starts.
 """

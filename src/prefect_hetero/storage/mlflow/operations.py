@@ -78,7 +78,7 @@ class Operations:
     def download(
         self, uri: str, folder: str, name: str | None, alias: str | None, version: str | None
     ) -> dict[str, Any]:
-        """Download a model. Return its path, its flavors, and the version that it turned out to be."""
+        """Download a model. Return its path, its flavors, and its version."""
         if name:
             version = self._find_version(name, alias, version)
             uri = self._client.get_model_version_download_uri(name, version)
@@ -117,9 +117,8 @@ class Operations:
         latest = max((int(each.version) for each in registered.latest_versions or ()), default=0)
         with _ignoring(_MISSING):
             return str(self._client.get_model_version(name, version or str(latest or 1)).version)
-        raise HeteroError(
-            f"The model {name!r} has no version {version or 'yet'}. Its latest is {latest or 'none'}"
-        )
+        newest = f"Its latest is {latest}" if latest else "It has none at all"
+        raise HeteroError(f"The model {name!r} has no version {version or 1}. {newest}")
 
     def _log_content(self, run_id: str, run: dict[str, Any]) -> None:
         now = int(time.time() * 1000)
