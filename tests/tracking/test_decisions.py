@@ -11,9 +11,8 @@ from mlflow.utils.validation import _validate_batch_log_data
 from pydantic import ValidationError
 
 from prefect_hetero import HDFS, HeteroError, MLflowTracking, Model, log_model
-from prefect_hetero.models.metadata import ModelMetadata
 from prefect_hetero.models.registry import LOADER_MODULE, file_of, parse_model_uri
-from prefect_hetero.report.tracking.content import model_params, valid_keys
+from prefect_hetero.report.tracking.content import data_params, valid_keys
 from prefect_hetero.storage.mlflow.block import server_of
 from prefect_hetero.storage.stores import Store
 
@@ -77,7 +76,7 @@ def test_any_names_become_distinct_names_that_mlflow_accepts(names):
 
 def test_the_versions_of_several_sources_are_listed_in_order():
     sources = [{"path": "a", "format": "delta", "version": 0}, {"path": "b.csv"}]
-    assert model_params(ModelMetadata(sources=sources)) == {
+    assert data_params(sources) == {
         "data_path": ["a", "b.csv"],
         "data_format": ["delta", None],
         "data_version": [0, None],
@@ -129,7 +128,8 @@ def test_other_flavors_are_refused(flavors):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"tracking": URI}, r"MLflowTracking\(tracking_uri="),
+        ({"tracking": "team"}, "such as 'hetero-mlflow/team'"),
+        ({"tracking": "http://ada:hunter2@127.0.0.1"}, "may not hold a password"),
         ({"tracking": None}, "but is a NoneType"),
         ({"alias": "champion"}, "Give `name` too"),
         ({"name": "a/b"}, "without '/'"),

@@ -47,7 +47,8 @@ def test_the_run_has_the_parameters_the_history_and_the_data(logged, mlflow_clie
     curve = mlflow_client.get_metric_history(logged.run_id, "valid-ndcg_at_5")
     values = {point.step: point.value for point in curve}
     assert (sorted(values), math.isnan(values[0]), values[1100]) == (list(range(1101)), True, 1)
-    assert run.data.metrics["best-valid-ndcg_at_5"] == values[5]
+    # The best round is the third from the end.
+    assert run.data.metrics["best-valid-ndcg_at_5"] == values[1098]
     assert run.data.metrics["test auc"] == 0.75
     [table] = run.inputs.dataset_inputs
     assert json.loads(table.dataset.source)["version"] == 7

@@ -4,13 +4,13 @@ import hashlib
 import json
 import numbers
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from prefect_hetero.errors import HeteroError
-from prefect_hetero.models.history import History
-from prefect_hetero.models.metadata import ModelMetadata, json_default
+from prefect_hetero.models.metadata import json_default
+from prefect_hetero.report.model_card import Figures
 from prefect_hetero.utils.urls import redact
 
 # MLflow allows 250 characters. The rest is room for the number that makes a name unique.
@@ -52,32 +52,25 @@ def check_registration(name: str | None, alias: str | None, argument: str = "nam
         )
 
 
-def model_params(metadata: ModelMetadata) -> dict[str, Any]:
-    """Return the training's parameters, and which data it had."""
-    params = {"label": metadata.label, "rows": metadata.rows or None, "device": metadata.device}
+def data_params(sources: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """Return the path, format and version of the training data, as lists if there are several."""
+    params = {}
     for field in ("path", "format", "version"):
-        values = [source.get(field) for source in metadata.sources]
+        values = [source.get(field) for source in sources]
         if any(value is not None for value in values):
             params[f"data_{field}"] = values[0] if len(values) == 1 else values
-    return metadata.parameters | {k: v for k, v in params.items() if v not in (None, "")}
+    return params
 
 
 def run_content(
     name: str | None,
-    metadata: ModelMetadata,
-    history: History,
-    best_round: int | None,
+    figures: Figures,
     params: Mapping[str, Any],
     metrics: Mapping[str, float],
     tags: Mapping[str, Any],
 ) -> RunContent:
-    """Describe a model. The caller's own `params` win over the model's."""
-    curves = [(f"{s}-{metric}", vs) for s, by in history.items() for metric, vs in by.items()]
-    series = [(key, list(enumerate(values))) for key, values in curves]
-    if best_round is not None:
-        # MLflow's tables show a metric's last value, which is not that of the model.
-        series.append(("best_iteration", [(0, best_round)]))
-        series += [(f"best-{k}", [(0, vs[best_round])]) for k, vs in curves if best_round < len(vs)]
+    """Describe a model, from the figures of its card. The caller's `params` and `tags` win."""
+    series = _series(figures)
     for key, value in metrics.items():
         if not isinstance(value, numbers.Real):
             raise HeteroError(f"`metrics` must hold numbers, but {key!r} is {value!r}.")
@@ -87,14 +80,32 @@ def run_content(
         for key, (_, values) in zip(valid_keys(key for key, _ in series), series, strict=True)
         for step, value in values
     ]
-    tables = [source for source in metadata.sources if source.get("version") is not None]
+    tables = [source for source in figures["sources"] if source.get("version") is not None]
+    facts = {key: figures[key] for key in ("label", "rows", "rounds", "device") if figures[key]}
+    notes = {f"notes.{key}": text for key, text in figures["notes"].items()}
     return RunContent(
         name,
-        _as_texts({**model_params(metadata), **params}),
+        _as_texts({**figures["parameters"], **facts, **data_params(figures["sources"]), **params}),
         points,
-        _as_texts(tags),
+        _as_texts({**notes, **tags}),
         list(map(_dataset, tables)),
     )
+
+
+def _series(figures: Figures) -> list[tuple[str, list[tuple[int, float]]]]:
+    """Return each metric's values by round, and its value for the round that the model uses."""
+    series = [
+        # The history of a continued model may lack its first rounds.
+        (f"{name}-{metric}", list(enumerate(values, max(figures["rounds"] - len(values), 0))))
+        for name, by in figures["history"].items()
+        for metric, values in by.items()
+    ]
+    if figures["best_iteration"] is not None:
+        # MLflow's tables show a metric's last value, which after early stopping is not the model's.
+        series.append(("best_iteration", [(0, figures["best_iteration"])]))
+        for name, by in figures["metrics"].items():
+            series += [(f"best-{name}-{metric}", [(0, value)]) for metric, value in by.items()]
+    return series
 
 
 def valid_keys(names: Iterable[object]) -> list[str]:

@@ -17,9 +17,10 @@ from prefect.runtime import flow_run, task_run
 from prefect_hetero.diagnostics.progress import log_notice
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.models.loading import as_model
-from prefect_hetero.models.model import Model, internals_of
+from prefect_hetero.models.model import Model
 from prefect_hetero.placement.builtin import builtin
 from prefect_hetero.report.artifacts import optional_artifact
+from prefect_hetero.report.model_card import model_figures
 from prefect_hetero.report.tracking.content import check_registration, run_content
 from prefect_hetero.report.tracking.packaging import write_pyfunc
 from prefect_hetero.storage.mlflow.block import MLflowTracking, server_of, tracking_block
@@ -68,7 +69,7 @@ def log_model(
 
     Args:
         model: A `Model`, an `xgboost.Booster`, or the path or URL of either.
-        tracking: An `MLflowTracking` Block, or its "type-slug/name".
+        tracking: An `MLflowTracking` Block, its "type-slug/name", or a server's address.
         name: Register the model as a new version under this name.
         alias: Point this alias, such as "champion", at that version.
         params: More parameters to log.
@@ -83,17 +84,9 @@ def log_model(
             raise HeteroError(f"`{argument}` must be a dict, but is a {type(given).__name__}.")
     require_mlflow()
     model = as_model(model, storage, "log_model")
-    internals, server = internals_of(model), server_of(block)
-    is_booster = isinstance(model.estimator, xgboost.Booster)
-    best = model.booster.attr("best_iteration") if is_booster else None
+    server, all_tags = server_of(block), {**_prefect_tags(), **(tags or {})}
     content = run_content(
-        flow_run.name,
-        internals.metadata,
-        model.history,
-        None if best is None else int(best),
-        params or {},
-        metrics or {},
-        {**_prefect_tags(), **(tags or {})},
+        flow_run.name, model_figures(model), params or {}, metrics or {}, all_tags
     )
     with TemporaryDirectory(prefix="hetero-model-") as folder:
         logged = server.call(

@@ -100,16 +100,18 @@ class MLflowTracking(StrictBlock):
 
 
 def tracking_block(value: object, argument: str = "tracking") -> MLflowTracking:
-    """Return the Block that an argument holds, or names by its "type-slug/name"."""
+    """Return the Block that an argument holds, names by "type-slug/name", or is the URI of."""
     needed = f"`{argument}` must be an MLflowTracking Block or its name, such as {_EXAMPLE!r}"
-    if isinstance(value, str):
-        if value.count("/") != 1 or ":" in value:
-            raise HeteroError(f"{needed}. For an address, give `MLflowTracking(tracking_uri=...)`.")
+    if isinstance(value, str) and ":" not in value:
+        if value.count("/") != 1:
+            raise HeteroError(f"{needed}, or a server's address. `prefect block ls` lists Blocks.")
         block: Block = load_block(value, _EXAMPLE)
     else:
         try:
             # `run_deployment` passes a Block to an untyped flow parameter as a dict.
-            block = as_block(value)
+            block = (
+                MLflowTracking(tracking_uri=value) if isinstance(value, str) else as_block(value)
+            )
         except ValueError as error:
             raise HeteroError(f"`{argument}` cannot be used. {reason_of(error)}") from None
     if not isinstance(block, MLflowTracking):
