@@ -5,13 +5,12 @@ installed. It comes last on the path, and so never hides a release that is insta
 """
 
 import sys
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 
 def _load_pyfunc(folder: str) -> Any:
-    if not find_spec("prefect_hetero"):
+    if "prefect_hetero" not in sys.modules:
         sys.path.append(str(Path(__file__).with_name("prefect_hetero.zip")))
     from prefect_hetero.models.pyfunc import PyfuncModel
 

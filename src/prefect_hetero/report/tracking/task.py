@@ -13,6 +13,7 @@ from prefect.artifacts import create_link_artifact
 from prefect.blocks.core import Block
 from prefect.cache_policies import NO_CACHE
 from prefect.runtime import flow_run, task_run
+from prefect.utilities.urls import url_for
 
 from prefect_hetero.diagnostics.progress import log_notice
 from prefect_hetero.errors import HeteroError
@@ -101,7 +102,9 @@ def log_model(
     uri = f"models:/{name}/{version}" if name else f"runs:/{run_id}/model"
     run = MLflowRun(run_id, server.run_url(logged["experiment_id"], run_id), uri, name, version)
     aliased = f", with the alias {alias!r}," if alias else ""
-    log_notice(f"Logged {uri}{aliased} to the MLflow run {run.url or run_id}")
+    # Prefect warns about each line that a task logs outside a flow.
+    if flow_run.id:
+        log_notice(f"Logged {uri}{aliased} to the MLflow run {run.url or run_id}")
     if run.url:
         with optional_artifact(_ARTIFACT):
             create_link_artifact(run.url, "MLflow run", _ARTIFACT)
@@ -110,7 +113,7 @@ def log_model(
 
 def _prefect_tags() -> dict[str, str]:
     """Return the tags that lead from the MLflow run to the Prefect run."""
-    url = flow_run.ui_url and redact(flow_run.ui_url)
+    url = flow_run.id and redact(url_for("flow-run", flow_run.id) or "")
     tags = {
         "prefect.flow_name": flow_run.flow_name,
         "prefect.flow_run_id": flow_run.id,
