@@ -10,7 +10,6 @@ from typing import Any
 
 import pandas as pd
 
-import prefect_hetero
 from prefect_hetero.models import pyfunc_loader
 from prefect_hetero.models.model import Model, internals_of
 from prefect_hetero.models.registry import LOADER_MODULE
@@ -38,7 +37,7 @@ def write_pyfunc(model: Model, folder: Path) -> Pyfunc:
     """Write a model and the code that scores with it to an empty folder."""
     model.save(data := folder / "model")
     shutil.copyfile(pyfunc_loader.__file__, loader := folder / f"{LOADER_MODULE}.py")
-    package = Path(prefect_hetero.__file__).parent
+    package = Path(pyfunc_loader.__file__).parents[1]
     with zipfile.ZipFile(
         source := folder / "prefect_hetero.zip", "w", zipfile.ZIP_DEFLATED, strict_timestamps=False
     ) as archive:
