@@ -24,7 +24,7 @@ def draw(identities: Any, seed: int) -> Any:
 
 def choose_by_chance(identities: Any, test: float, seed: int) -> Any:
     """Choose each identity with the probability `test`."""
-    return draw(identities, seed) < test * 2.0**64
+    return draw(identities, seed) < float(test) * 2.0**64
 
 
 def choose_exactly(positions: Any, count: int, test: float, seed: int) -> Any:

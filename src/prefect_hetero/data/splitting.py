@@ -88,7 +88,7 @@ def split_data(
     with given.computing():
         # Persisting a bare Parquet read merges its partitions, but keeps the old `npartitions`.
         held = frame.map_partitions(_identity, **same_columns).persist()
-        choices = _choose(held, float(test), seed, role, column, is_repeatable(frame.expr))
+        choices = _choose(held, test, seed, role, column, is_repeatable(frame.expr))
         if not workers <= _workers():
             _verify_from_source(frame, choices)
         each_choice = dd.from_map(_identity, choices, label="split_choice", **_NOT_A_FRAME)
@@ -164,14 +164,14 @@ def _choose(
             f"There are no rows to split by {column!r}. Check the filters before `split_data`."
         )
     if role == "time":
-        masks = choose_latest(columns, count, test, column)
+        masks = choose_latest(columns, count, float(test), column)
     elif role == "stratify":
         if keeps_order:
             identities = list(map(operator.add, rows, starts))
         else:
             identities = identify_by_content(rows, count)
         draws = [dask.delayed(draw)(each, seed) for each in identities]
-        masks = choose_per_class(columns, draws, test, column)
+        masks = choose_per_class(columns, draws, float(test), column)
     elif role is None and keeps_order:
         choose = dask.delayed(functools.partial(choose_exactly, count=count, test=test, seed=seed))
         masks = list(map(choose, map(operator.add, rows, starts)))
