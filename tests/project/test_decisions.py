@@ -14,7 +14,7 @@ from markdown_it import MarkdownIt
 
 from prefect_hetero import HeteroError
 from prefect_hetero.clusters.versions import mismatches
-from prefect_hetero.flows import retraining
+from prefect_hetero.flows import days, gate
 from prefect_hetero.models.files import Latest
 from prefect_hetero.report import charts
 from prefect_hetero.report.page import render_page
@@ -40,18 +40,16 @@ MARKUP = st.lists(st.sampled_from([*"<>&|\\`*_[]()!#~:/@.;\"' \n\x00a1", "www", 
     ],
 )
 def test_the_day_to_train_for(given_day, scheduled, zone, expected):
-    assert (
-        str(retraining.day_of(given_day, datetime.fromisoformat(scheduled), NOW, zone)) == expected
-    )
+    assert str(days.day_of(given_day, datetime.fromisoformat(scheduled), NOW, zone)) == expected
 
 
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: retraining.day_of(None, NOW, NOW, "Mars/Olympus"), "no time zone 'Mars/Olympus'"),
-        (lambda: retraining.day_of(None, NOW, NOW, ""), "no time zone ''"),
-        (lambda: retraining.day_of(date(2062, 3, 1), NOW, NOW, "UTC"), "is in the future"),
-        (lambda: retraining.dated("lake/{Date}/", NOW.date()), "neither {date} nor"),
+        (lambda: days.day_of(None, NOW, NOW, "Mars/Olympus"), "no time zone 'Mars/Olympus'"),
+        (lambda: days.day_of(None, NOW, NOW, ""), "no time zone ''"),
+        (lambda: days.day_of(date(2062, 3, 1), NOW, NOW, "UTC"), "is in the future"),
+        (lambda: days.dated("lake/{Date}/", NOW.date()), "neither {date} nor"),
         (lambda: Latest.from_bytes(b"[]", "out/latest"), "out/latest is not the file"),
         (lambda: Latest.from_bytes(b'{"format_version": 9}', "x"), "newer release"),
     ],
@@ -80,6 +78,11 @@ def test_of_two_runs_for_a_day_the_later_counts_but_never_an_earlier_day():
         ("auc", 0.795, 0.80, 0, False),
         ("auc", 0.795, 0.80, 0.01, True),
         ("accuracy", 0.7, 0.8, 0.01, False),
+        ("f1", 0.7, 0.8, 0, False),
+        ("ndcg@5", 0.9, 0.8, 0, True),
+        ("r2", -0.505, -0.5, 0.02, True),
+        ("r2", -0.6, -0.5, 0.02, False),
+        ("mape", 0.2, 0.1, 0, False),
         ("rmse", 9, 10, 0, True),
         ("rmse", 10.2, 10, 0.01, False),
         ("logloss", math.nan, 0.5, 1, False),
@@ -87,7 +90,7 @@ def test_of_two_runs_for_a_day_the_later_counts_but_never_an_earlier_day():
     ],
 )
 def test_whether_a_new_model_is_good_enough(metric, new, current, tolerance, expected):
-    assert retraining.is_good_enough(metric, new, current, tolerance) is expected
+    assert gate.is_good_enough(metric, new, current, tolerance) is expected
 
 
 @pytest.mark.parametrize(

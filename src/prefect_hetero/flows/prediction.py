@@ -9,6 +9,7 @@ from prefect_hetero.execution.session import flow_context
 from prefect_hetero.flows.preparing import PREPARE_NOTE, RowReader, mismatch_warning
 from prefect_hetero.flows.settings import (
     Cluster,
+    MissingValue,
     Options,
     Paths,
     Storage,
@@ -16,11 +17,13 @@ from prefect_hetero.flows.settings import (
     check_cluster,
     ready_flow,
     storage_arguments,
+    unless_empty,
 )
 from prefect_hetero.flows.training import folder_at
 from prefect_hetero.inference.prediction import predict
 from prefect_hetero.models.loading import load_model
-from prefect_hetero.models.model import Model
+from prefect_hetero.models.model import Model, internals_of
+from prefect_hetero.models.scoring import Output, check_output
 from prefect_hetero.report.current import placement_report, reach
 from prefect_hetero.storage.stores import is_local, redact
 
@@ -37,6 +40,9 @@ def predict_flow(
     storage_options: StorageOptions = None,
     read_options: Options | None = None,
     prepare: str | None = None,
+    output: Output | None = None,
+    escape_formulas: bool = False,
+    missing: MissingValue | None = None,
 ) -> dict[str, Any]:
     """Score rows with a saved model, and write the predictions.
 
@@ -52,6 +58,11 @@ def predict_flow(
             secret in a Secret Block.
         read_options: Further arguments of read_data, such as format, sep or dtypes.
         prepare: The feature step that the model was trained with, as "module:function".
+        output: What to predict: the class, each class's probability, the raw margin, or each
+            feature's contribution too. Leave empty for the model's usual prediction.
+        escape_formulas: In CSV and TSV, put an apostrophe before text that a spreadsheet would run.
+        missing: A value that means "missing", for a model that was trained elsewhere. A model of
+            this package knows its own.
 
     Returns:
         Where the predictions are, and where the work ran.
@@ -63,9 +74,16 @@ def predict_flow(
         loaded = Model.load(model)
     else:
         loaded = reach(folder_at(model, credentials), load_model)
+    check_output(internals_of(loaded), output)
     if warning := mismatch_warning(loaded.notes.get(PREPARE_NOTE, ""), reader.prepare):
         with flow_context("predict_flow").entered():
             warn(warning)
-    scored = predict.submit(loaded, reader.submit(data), keep=keep or ())
-    write_data.submit(scored, out, overwrite=overwrite, **credentials).result()
+    with reader.without_label(internals_of(loaded).metadata.label):
+        rows = reader.submit(data, labelled=False)
+        scored = predict.submit(
+            loaded, rows, keep=keep or (), output=output, missing=unless_empty(missing)
+        )
+        write_data.submit(
+            scored, out, overwrite=overwrite, escape_formulas=escape_formulas, **credentials
+        ).result()
     return {"predictions": redact(out), "placement": asdict(placement_report())}

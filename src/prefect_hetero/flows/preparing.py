@@ -1,9 +1,11 @@
 """The ready-made flows' `prepare` parameter: a feature step named as "module:function"."""
 
+import inspect
 import os
 import re
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
 
@@ -24,16 +26,48 @@ class RowReader:
         self, prepare: str | None, credentials: Mapping[str, Any], options: Mapping[str, Any] | None
     ) -> None:
         self.prepare = (prepare or "").strip()
-        self._step = _as_task(find_step(self.prepare), self.prepare) if self.prepare else None
-        self._options = {**(options or {}), **credentials}
+        self.notes = {PREPARE_NOTE: self.prepare} if self.prepare else {}
+        step = find_step(self.prepare) if self.prepare else None
+        self._step = _as_task(step, self.prepare) if step else None
+        self._takes_training = step is not None and takes_training(step)
+        self.options = {**(options or {}), **credentials}
         if misplaced := (options or {}).keys() & credentials.keys():
             raise HeteroError(f"`{min(misplaced)}` is a parameter of its own, not a read option.")
 
-    def submit(self, path: str | list[str], *, validation: bool = False) -> Any:
+    def submit(
+        self, path: str | list[str], *, validation: bool = False, labelled: bool = True
+    ) -> Any:
         # A version belongs to one table, and would mean something else in any other.
-        options = {k: v for k, v in self._options.items() if k != "version" or not validation}
-        frame = read_data.submit(path, **options)
-        return self._step.submit(frame) if self._step else frame
+        options = {k: v for k, v in self.options.items() if k != "version" or not validation}
+        return self.prepared(read_data.submit(path, **options), labelled=labelled)
+
+    def prepared(self, frame: Any, *, labelled: bool = True) -> Any:
+        """Submit the feature step, if there is one, on rows that have been read."""
+        told = {"training": labelled} if self._takes_training else {}
+        return self._step.submit(frame, **told) if self._step else frame
+
+    @contextmanager
+    def without_label(self, label: str) -> Iterator[None]:
+        """Explain the failure of a step that needs the label, on rows that have none."""
+        try:
+            yield
+        except Exception as error:
+            # A lazy step fails only in the task that computes its rows.
+            names_label = label and repr(label) in str(error)
+            if isinstance(error, HeteroError) or not (self._step and names_label):
+                raise
+            remedy = "Use" if self._takes_training else "Give it a parameter `training`, and use"
+            raise HeteroError(
+                f"The step {self.prepare!r} seems to need the label {label!r}, but rows to score "
+                f"need not have one. {remedy} the label only if `training` is true. The error "
+                f"was {type(error).__name__}: {error}"
+            ) from error
+
+
+def takes_training(step: Callable[..., Any]) -> bool:
+    """Return whether a function or task has a parameter `training`, after that for the frame."""
+    parameters = inspect.signature(step.fn if isinstance(step, Task) else step).parameters
+    return "training" in list(parameters)[1:]
 
 
 def find_step(name: str) -> Callable[..., Any]:
@@ -75,8 +109,8 @@ def _as_task(step: Callable[..., Any], name: str) -> Task[Any, Any]:
     if isinstance(step, Task):
         return step
 
-    def prepare(frame: Any) -> Any:
-        prepared = step(frame)
+    def prepare(frame: Any, **told: bool) -> Any:
+        prepared = step(frame, **told)
         if getattr(prepared, "ndim", None) != 2:
             raise HeteroError(
                 f"The step {name!r} must return a dataframe, but gave a {type(prepared).__name__}."

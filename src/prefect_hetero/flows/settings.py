@@ -47,6 +47,11 @@ else:
 Paths = Annotated[str, Field(title="One path")] | Annotated[list[str], Field(title="Several")]
 Options = Annotated[dict[str, Any], _AS_JSON]
 Count = Annotated[int, Field(ge=1)]
+_Text = Annotated[str, Field(title="Text")]
+_Number = Annotated[float, Field(title="Number")]
+# The form shows the first type. Text names a class of any type, and a whole number stays exact.
+ClassName = _Text | SkipJsonSchema[int | float | bool]
+MissingValue = _Number | SkipJsonSchema[int] | _Text
 
 
 class _RedactingFlow(Flow[P, R]):
@@ -76,6 +81,15 @@ def check_cluster(cluster: Cluster) -> None:
     """Raise if `cluster` is text that names no cluster: in these flows it has no other use."""
     if isinstance(cluster, str) and cluster.strip() and not cluster_in_text(cluster.strip()):
         raise HeteroError(not_a_cluster(cluster))
+
+
+def unless_empty(value: R) -> R | None:
+    """Return None for an empty field of the UI's form. 0 and False are values.
+
+    >>> [unless_empty(value) for value in ("", 0, False)]
+    [None, 0, False]
+    """
+    return None if value == "" else value
 
 
 def storage_arguments(storage: Storage, options: StorageOptions) -> dict[str, Any]:

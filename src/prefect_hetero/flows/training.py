@@ -14,10 +14,12 @@ from prefect_hetero.diagnostics.progress import warn
 from prefect_hetero.diagnostics.waits import ask_workers
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.execution.session import flow_context
-from prefect_hetero.flows.preparing import PREPARE_NOTE, RowReader
+from prefect_hetero.flows.preparing import RowReader
 from prefect_hetero.flows.settings import (
+    ClassName,
     Cluster,
     Count,
+    MissingValue,
     Options,
     Paths,
     Storage,
@@ -25,6 +27,7 @@ from prefect_hetero.flows.settings import (
     check_cluster,
     ready_flow,
     storage_arguments,
+    unless_empty,
 )
 from prefect_hetero.models.files import Folder
 from prefect_hetero.models.model import Model
@@ -59,6 +62,9 @@ def train_flow(
     read_options: Options | None = None,
     prepare: str | None = None,
     performance_report: bool = False,
+    positive: ClassName | None = None,
+    missing: MissingValue | None = None,
+    group: str | None = None,
 ) -> dict[str, Any]:
     """Read on the CPU workers, train XGBoost on the GPU workers, and save the model.
 
@@ -82,14 +88,17 @@ def train_flow(
             version applies only to the training rows.
         prepare: Your feature step, as "module:function". It takes and returns a Dask dataframe.
         performance_report: Also write Dask's performance report to the output folder.
+        positive: The class of a two-class label that counts as positive, such as "churned".
+        missing: A value of the features that means "missing", such as -999.
+        group: For ranking, the column that names each row's query.
 
     Returns:
         The content of `report.json`.
     """
-    check_settings(cluster, params, early_stopping_rounds, valid)
+    check_settings(cluster, params, early_stopping_rounds, bool(valid))
     credentials = storage_arguments(storage, storage_options)
     reader = RowReader(prepare, credentials, read_options)
-    columns = column_arguments(label, features, exclude, weight)
+    columns = column_arguments(label, features, exclude, weight, group, positive, missing)
     with output_folder(out, credentials, performance_report) as target:
         model = train_and_save(
             make_dmatrix.submit(reader.submit(data), **columns),
@@ -97,7 +106,7 @@ def train_flow(
             if valid
             else None,
             target,
-            reader,
+            reader.notes,
             params=params,
             rounds=rounds,
             early_stopping_rounds=early_stopping_rounds,
@@ -107,21 +116,37 @@ def train_flow(
 
 
 def check_settings(
-    cluster: Cluster, params: Options | None, early_stopping: int | None, valid: Paths | None
+    cluster: Cluster, params: Options | None, early_stopping: int | None, can_validate: bool
 ) -> None:
     """Validate the settings that can be checked before a cluster starts."""
     check_cluster(cluster)
     check_parameters(params or {})
-    if early_stopping and not valid:
-        raise HeteroError("Early stopping needs validation data. Give it as `valid`.")
+    if early_stopping and not can_validate:
+        raise HeteroError(
+            "Early stopping needs validation data. Give it as `valid` or, in nightly retraining, "
+            "as `valid_days`."
+        )
 
 
 def column_arguments(
-    label: str, features: list[str] | None, exclude: list[str] | None, weight: str | None
+    label: str,
+    features: list[str] | None,
+    exclude: list[str] | None,
+    weight: str | None,
+    group: str | None,
+    positive: ClassName | None,
+    missing: MissingValue | None,
 ) -> dict[str, Any]:
     """Return `make_dmatrix`'s arguments. An empty field in the UI's form counts as not given."""
-    chosen = {"features": features or None, "exclude": exclude or (), "weight": weight or None}
-    return {"label": label, **chosen}
+    return {
+        "label": label,
+        "features": features or None,
+        "exclude": exclude or (),
+        "weight": weight or None,
+        "group": group or None,
+        "positive": unless_empty(positive),
+        "missing": unless_empty(missing),
+    }
 
 
 def folder_at(url: str, credentials: Mapping[str, Any]) -> Folder:
@@ -155,11 +180,11 @@ def train_and_save(
     matrix: PrefectFuture[Any],
     valid: PrefectFuture[Any] | None,
     target: Folder,
-    reader: RowReader,
+    notes: Mapping[str, str],
     resume: bool,
     **options: Any,
 ) -> Model:
-    """Train a model, and save it."""
+    """Train a model, and save it with these notes."""
     checkpoint = target.child("checkpoints")
     model: Model = train_xgboost.submit(
         matrix,
@@ -169,8 +194,7 @@ def train_and_save(
         resume=resume,
         **options,
     ).result()
-    if reader.prepare:
-        model.notes[PREPARE_NOTE] = reader.prepare
+    model.notes.update(notes)
     reach(target, _save, model, checkpoint)
     return model
 
