@@ -77,7 +77,7 @@ def test_train_is_interrupted_resumed_and_used_to_predict(command, cluster, tmp_
     table().assign(id=range(4000)).to_csv(tmp_path / "rows.csv", index=False)
     on_cluster = ["--cluster", cluster.address]
     train = ["train", "rows.csv", "--label=y", "--exclude=id", "--out=model", *on_cluster]
-    train += ["--param=max_depth=2"]
+    train += ["--param=max_depth=2", "--positive=0", "--missing", "-999"]
 
     first = command.start(*train, "--rounds", 10**6)
     saved = wait_until(lambda: sorted(tmp_path.glob("model/*/round-*")), "a checkpoint", 120)
@@ -92,10 +92,12 @@ def test_train_is_interrupted_resumed_and_used_to_predict(command, cluster, tmp_
     assert f"Trained {rounds} rounds on 4,000 rows" in output
     assert not list(tmp_path.glob("model/*/round-*"))
 
-    command("predict", "model", "rows.csv", "--out=scores.csv", "--keep=id", *on_cluster)
+    scoring = ["--out=scores.csv", "--keep=id", "--output=margin", "--escape-formulas"]
+    command("predict", "model", "rows.csv", *scoring, *on_cluster)
     scores = pd.read_csv(tmp_path / "scores.csv")
     assert scores.id.tolist() == list(range(4000))
-    assert roc_auc_score(table().y, scores.prediction) > 0.8
+    assert roc_auc_score(table().y == 0, scores.prediction) > 0.8
+    assert scores.prediction.min() < 0
 
     before = (tmp_path / "model" / "model.ubj").read_bytes()
     output = command(*train, "--label=Y", fails=True)

@@ -4,6 +4,7 @@ import argparse
 import json
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from importlib.metadata import version
 from typing import Any
 
@@ -20,10 +21,14 @@ _FLAGS = {
         "escapechar": "--escapechar",
         "exclude": "--exclude",
         "format": "--format",
+        "group": "--group",
+        "missing": "--missing",
         "na_values": "--na-value",
         "names": "--name",
         "node_local": "--node-local",
+        "output": "--output",
         "overwrite": "--overwrite",
+        "positive": "--positive",
         "quoting": "--quoting or --no-quoting",
         "sep": "--sep",
         "skip_footer": "--skip-footer",
@@ -86,6 +91,9 @@ def _train(parser: argparse.ArgumentParser) -> None:
     _repeated(parser, "--feature", "COL", "a column to predict from (default: all others)")
     _repeated(parser, "--exclude", "COL", "a column that is not a feature")
     add("--weight", metavar="COL", help="the column of row weights")
+    add("--group", metavar="COL", help="for ranking, the column that names each row's query")
+    add("--positive", metavar="CLASS", help="the class of a two-class label that counts as 1")
+    _missing_option(parser, "a value of the features that means 'missing', such as -999")
     add("--resume", action="store_true", help="go on from an interrupted run's checkpoint in DIR")
     add("--performance-report", action="store_true", help="also write Dask's report to DIR")
     _cluster_option(parser)
@@ -99,8 +107,23 @@ def _predict(parser: argparse.ArgumentParser) -> None:
     add("--out", required=True, metavar="PATH", help="where to write; its ending picks the format")
     _repeated(parser, "--keep", "COL", "a column to copy beside the prediction")
     add("--overwrite", action="store_true", help="replace earlier output, once the new is whole")
+    add(
+        "--output",
+        choices=["class", "probability", "margin", "contributions"],
+        help="what to predict (default: the model's usual prediction)",
+    )
+    add(
+        "--escape-formulas",
+        action="store_true",
+        help="in CSV and TSV, put an apostrophe before text that a spreadsheet would run",
+    )
+    _missing_option(parser, "the value that means 'missing' to a model trained elsewhere")
     _cluster_option(parser)
     _reading_options(parser)
+
+
+def _missing_option(parser: argparse.ArgumentParser, purpose: str) -> None:
+    parser.add_argument("--missing", type=_number_or_text, metavar="VALUE", help=purpose)
 
 
 def _cluster_option(parser: argparse.ArgumentParser) -> None:
@@ -145,6 +168,18 @@ def _count(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"needs a whole number of at least 1, not {text!r}")
     return int(text)
+
+
+def _number_or_text(text: str) -> float | str:
+    """Read a number as one, exactly if it is whole.
+
+    >>> _number_or_text("-999"), _number_or_text("-.5"), _number_or_text("n/a")
+    (-999, -0.5, 'n/a')
+    """
+    for kind in (int, float):
+        with suppress(ValueError):
+            return kind(text)
+    return text
 
 
 def _pair(text: str) -> tuple[str, str]:
