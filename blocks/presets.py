@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from prefect.blocks.core import Block
 
-from prefect_hetero import HDFS, ExistingCluster, LocalMixedCluster, RMMConfig
+from prefect_hetero import HDFS, ExistingCluster, LocalMixedCluster, MLflowTracking, RMMConfig
 
 
 def save_presets(save: Callable[[str, Block], Block]) -> None:
@@ -26,3 +26,6 @@ def save_presets(save: Callable[[str, Block], Block]) -> None:
 
     # It takes the NameNode from each URL, and the rest from the workers' Hadoop settings.
     save("lake", HDFS())
+
+    # Where `mlflow server` listens by default.
+    save("team", MLflowTracking(tracking_uri="http://127.0.0.1:5000", experiment="hetero"))

@@ -111,6 +111,18 @@ deployments:
       overwrite: true
       cluster: *cluster
 
+  - name: release
+    entrypoint: flows/flights.py:flight_delays
+    work_pool: *work_pool
+    concurrency_limit: *one_at_a_time
+    parameters:
+      # It needs the extras `delta` and `mlflow`, and the MLflow server that this Block names.
+      tracking: hetero-mlflow/team
+      table: sample/flights
+      min_aucpr: 0.5
+      out: output/flights
+      cluster: *cluster
+
   - name: scaling
     entrypoint: flows/sweep.py:sweep_flow
     work_pool: *work_pool

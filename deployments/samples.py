@@ -1,10 +1,11 @@
 """Writes the generated rows that the deployments use at first: `python -m deployments.samples`."""
 
 from datetime import UTC, datetime, timedelta
+from importlib.util import find_spec
 from pathlib import Path
 
 from tasks.generated import generate
-from tasks.made_up import write_made_up
+from tasks.made_up import write_flights, write_made_up
 
 SAMPLE = Path(__file__).resolve().parents[1] / "sample"
 
@@ -21,6 +22,9 @@ def write_samples() -> None:
     if not (marker := SAMPLE / "higgs/_SUCCESS").exists():
         write_made_up(SAMPLE)
         marker.touch()
+    # The flow that reads this table needs the extra `delta` too.
+    if find_spec("deltalake") and not (SAMPLE / "flights").exists():
+        write_flights(SAMPLE / "flights")
 
 
 if __name__ == "__main__":

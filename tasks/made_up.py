@@ -1,4 +1,4 @@
-"""Synthetic files with the columns of the taxi and HIGGS data. They describe nothing real."""
+"""Synthetic files with the columns of the worked flows' data. They describe nothing real."""
 
 from pathlib import Path
 
@@ -43,6 +43,39 @@ def events(rows: int, seed: int) -> pd.DataFrame:
     x = random.standard_normal((len(FEATURES), rows)).round(4)
     signal = x[-3] + x[0] * x[-1] + random.standard_normal(rows) > 0
     return pd.DataFrame({LABEL: signal.astype("int8"), **dict(zip(FEATURES, x, strict=True))})
+
+
+def flights(month: int, rows: int) -> pd.DataFrame:
+    """Return one month's flights. About a quarter are late, and one in twenty has no wind speed."""
+    random = np.random.default_rng(month)
+    carriers, airports = np.array(["ZA", "MB", "QC", "DX", "KE"]), np.array([*"FBHADGCE"]) + "XX"
+    carrier, (origin, destination) = (
+        random.integers(5, size=rows),
+        random.integers(8, size=(2, rows)),
+    )
+    minutes, wind = random.integers(28 * 24 * 60, size=rows), random.gamma(3, 4, rows).round(1)
+    hour = minutes // 60 % 24
+    risk = 1.2 * np.sin(2 * carrier) + np.cos(3 * origin) + hour / 8 + wind / 8 - 5
+    return pd.DataFrame(
+        {
+            "departure": np.datetime64(f"2026-{month:02}-01", "us") + minutes.astype("m8[m]"),
+            "carrier": carriers[carrier],
+            "origin": airports[origin],
+            "destination": airports[destination],
+            "hour": hour,
+            "distance": 200 + 170 * abs(origin - destination),
+            "wind": np.where(random.random(rows) < 0.05, np.nan, wind),
+            "arrival": np.where(risk + random.logistic(size=rows) > 0, "late", "on time"),
+        }
+    )
+
+
+def write_flights(table: Path, rows: int = 3_000) -> None:
+    """Write a Delta table, with one version for each of three months."""
+    from deltalake import write_deltalake
+
+    for month in (1, 2, 3):
+        write_deltalake(table, flights(month, rows), mode="append" if month > 1 else "overwrite")
 
 
 def write_made_up(folder: Path, rows: int = 2_000) -> None:

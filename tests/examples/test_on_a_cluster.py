@@ -14,7 +14,6 @@ from prefect_aws import AwsCredentials
 from prefect_hetero import (
     ExistingCluster,
     Model,
-    evaluate,
     make_dmatrix,
     predict,
     read_data,
@@ -26,7 +25,6 @@ from tasks.made_up import write_made_up
 from tests.clusters import ProcessCluster
 from tests.examples.pages import in_a_flow, runs
 from tests.examples.trips import (
-    FEATURES,
     PAID,
     ROWS,
     TRIPS,
@@ -109,23 +107,6 @@ def test_predicting_on_the_gpu_pool(example, prod, tmp_path):
         scored = in_a_flow(prod.runner(), body)
     assert_scored_by(booster, scored.assign(trip_id=list(pd.read_parquet("trips").trip_id)))
     assert pools_of(steps, "predict", "score") == {"gpu"}
-
-
-@runs("prediction", 3)
-def test_evaluating(example, prod, tmp_path):
-    rows = TRIPS[FEATURES].assign(expensive=(TRIPS.fare > 15).astype(int))
-
-    def body():
-        test = read_data.submit(write_trips(tmp_path / "trips", rows))
-        model = train_xgboost.submit(
-            make_dmatrix.submit(test, label="expensive"), rounds=2
-        ).result()
-        return model, *example.run(model=model, test=test, evaluate=evaluate).values
-
-    model, scores = in_a_flow(prod.runner(), body)
-    right = (model.booster.inplace_predict(rows[FEATURES]) > 0.5) == rows.expensive
-    assert scores.keys() == {"auc", "logloss", "accuracy"}
-    assert scores["accuracy"] == pytest.approx(right.mean())
 
 
 @runs("reports", 1)

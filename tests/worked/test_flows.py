@@ -42,7 +42,7 @@ def prepared(path):
 
 
 def test_each_deployment_names_a_flow_and_gives_its_required_parameters():
-    for name in ("years", "shards", "partitioned", "scaling"):
+    for name in ("years", "shards", "partitioned", "release", "scaling"):
         flow, parameters = deployed(name)
         assert flow.validate_parameters(parameters).items() >= parameters.items()
         assert set(flow.parameters.required) <= set(parameters) <= set(flow.parameters.properties)
