@@ -13,7 +13,7 @@ import xgboost
 from hypothesis import given
 from hypothesis import strategies as st
 
-from prefect_hetero import HeteroError, Model, predict
+from prefect_hetero import HeteroError, Model, evaluate, predict
 from prefect_hetero.models.booster_files import store_encoding
 from prefect_hetero.models.categories import Codebook
 from prefect_hetero.models.metadata import ModelMetadata
@@ -221,6 +221,9 @@ def test_a_model_from_elsewhere_takes_its_missing_value(missing):
     assert scores(Model(booster), frame, missing=missing) == expected
     lazy = predict.fn(booster, spread(frame), missing=missing)
     assert lazy.compute(scheduler="sync")["prediction"].tolist() == expected
+    labelled = spread(frame.assign(y=TRAIN["value"].to_numpy()))
+    measured = evaluate.fn(booster, labelled, label="y", metrics=["mae"], missing=missing)
+    assert measured["mae"] == pytest.approx(abs(TRAIN["value"] - expected).mean())
 
 
 def test_a_model_keeps_its_missing_value_in_a_format_that_older_releases_refuse(model, tmp_path):

@@ -53,6 +53,7 @@ def evaluate(
     weight: Hashable | None = None,
     group: Hashable | None = None,
     storage: Block | str | None = None,
+    missing: float | str | None = None,
 ) -> dict[str, float]:
     """Return metrics by name, computed exactly over all rows. No rows leave the workers.
 
@@ -68,6 +69,8 @@ def evaluate(
         group: For NDCG, the column that names each row's query. By default, the one that the
             model was trained with.
         storage: The Block with the credentials for the model's URL.
+        missing: The value that means "missing" in the features, for a model from elsewhere that
+            was trained with one. Our own models keep theirs.
     """
     model = as_model(model, storage, "evaluate")
     given = InPlace.of(as_dask_frame(frame, "evaluate"))
@@ -82,7 +85,7 @@ def evaluate(
     if is_ranked and group is None and not (group := internals_of(model).metadata.group):
         raise HeteroError("NDCG needs to know each row's query. Give its column as `group`.")
     groups = [] if group is None else find([group], dtypes_of(given.frame), "group")
-    labelled = _labelled_rows(model, given, label, weight, groups)
+    labelled = _labelled_rows(model, given, label, weight, groups, missing)
     for metric in own:
         log_notice(f"The metric {metric.name!r} is given {metric.arguments()}.")
     measure = PartitionMetrics(
@@ -152,6 +155,7 @@ def _labelled_rows(
     label: Hashable | None,
     weight: Hashable | None,
     groups: Sequence[Hashable] = (),
+    missing: object = None,
 ) -> LabelledRows:
     """Find and check the columns of the label and the weight, and match the model to the rest."""
     metadata, dtypes = internals_of(model).metadata, dtypes_of(given.frame)
@@ -163,7 +167,7 @@ def _labelled_rows(
         rule = "label that the model knows as numbers must hold numbers"
         check_numeric(dtypes, [label], rule, "Prepare it as it was for training.")
     check_numeric(dtypes, weights, "weight must be a number", "Choose another column.")
-    scorer = Scorer.of(model, given, [label, *weights, *groups])
+    scorer = Scorer.of(model, given, [label, *weights, *groups], missing)
     return LabelledRows(scorer, label, next(iter(weights), None))
 
 
