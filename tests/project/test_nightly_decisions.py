@@ -10,6 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from prefect import task
+from prefect.utilities import schema_tools
 
 from prefect_hetero import HeteroError
 from prefect_hetero.cli.arguments import build_parser
@@ -143,6 +144,8 @@ def test_which_steps_are_told_whether_rows_have_labels(step, expected):
 )
 def test_a_class_and_a_missing_value_keep_their_types(flow, positive, missing):
     job = {"data": "d", "label": "y", "out": "o", "positive": positive, "missing": missing}
+    # The server checks a deployment's parameters against the schema, and then the flow does.
+    schema_tools.validate(job, flow.parameters.model_dump_for_openapi(), raise_on_error=True)
     valid = flow.validate_parameters(job)
     passed = column_arguments("y", [], [], "", "", valid["positive"], valid["missing"])
     expected = [None if value == "" else value for value in (positive, missing)]

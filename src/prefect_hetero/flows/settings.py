@@ -49,8 +49,8 @@ Options = Annotated[dict[str, Any], _AS_JSON]
 Count = Annotated[int, Field(ge=1)]
 _Text = Annotated[str, Field(title="Text")]
 _Number = Annotated[float, Field(title="Number")]
-# The form shows the first type. Text names a class of any type, and a whole number stays exact.
-ClassName = _Text | SkipJsonSchema[int | float | bool]
+# A whole number stays an `int`, because a float may not hold it exactly.
+ClassName = _Text | _Number | SkipJsonSchema[int] | Annotated[bool, Field(title="True or false")]
 MissingValue = _Number | SkipJsonSchema[int] | _Text
 
 
