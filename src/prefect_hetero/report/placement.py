@@ -6,15 +6,19 @@ import logging
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from dask.utils import format_bytes
 
 from prefect_hetero.report.text import count, sanitize
 from prefect_hetero.run_store.records import Notice, Usage, WorkerLog, merge_spans
+from prefect_hetero.utils import notebook_html
 from prefect_hetero.utils.urls import redact
 
 _MAX_ROWS = 40
 _MAX_NAMES = 2
+_EMPTY = "\N{EN DASH}"
+_MAX_WARNINGS = 5
 
 
 @dataclass(frozen=True)
@@ -89,6 +93,27 @@ class PlacementReport:
         return "\n".join(
             "  ".join(map("{:{}{}}".format, row, "<<<>>>", widths)).rstrip() for row in rows
         )
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        # A notebook stores this text beside the HTML, and `repr` has every span of every worker.
+        printer.text(str(self) if len(self.tasks) <= _MAX_ROWS else overview(self))
+
+    def _repr_html_(self) -> str:
+        rows, warnings = placement_rows(self), self.warnings[-_MAX_WARNINGS:]
+        titles = (
+            [title for title in rows[0] if any(r[title] != _EMPTY for r in rows)] if rows else []
+        )
+        left_out = f"{count(len(rows) - _MAX_ROWS, 'earlier row')} left out."
+        parts = [
+            notebook_html.paragraph(overview(self)),
+            notebook_html.table(
+                titles,
+                [[row[title] for title in titles] for row in rows[-_MAX_ROWS:]],
+                left_out if len(rows) > _MAX_ROWS else "",
+            ),
+            *(notebook_html.paragraph(f"Warning: {warning}") for warning in warnings),
+        ]
+        return f"<div>{''.join(parts)}</div>"
 
 
 class _IdleTime:
@@ -201,7 +226,7 @@ def _row(runs: Sequence[TaskRow], has_gpus: bool) -> dict[str, str]:
         "Peak GPU": _size(max(row.peak_gpu_memory for row in runs)),
         "GPUs idle": f"{sum(row.gpu_idle_seconds for row in runs):,.1f} s" if has_gpus else "",
     }
-    return {title: sanitize(cell) or "\N{EN DASH}" for title, cell in cells.items()}
+    return {title: sanitize(cell) or _EMPTY for title, cell in cells.items()}
 
 
 def _size(size: int) -> str:
