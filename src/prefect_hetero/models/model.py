@@ -14,6 +14,7 @@ import xgboost
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.models import history as histories
 from prefect_hetero.models.boosters import XGBoostEngine
+from prefect_hetero.models.display import model_html
 from prefect_hetero.models.encoding import Encoder
 from prefect_hetero.models.engines import Engine
 from prefect_hetero.models.files import Folder, follow_pointer
@@ -232,6 +233,9 @@ class Model:
     def __repr__(self) -> str:
         engine = self._engine
         return f"<Model: {engine.kind}, {engine.purpose}, {len(self.features)} features>"
+
+    def _repr_html_(self) -> str:
+        return model_html(self)
 
 
 def internals_of(model: Model) -> ModelInternals:
