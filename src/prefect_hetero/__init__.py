@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from prefect_hetero.hosts import run_on_hosts
     from prefect_hetero.inference.evaluation import evaluate
     from prefect_hetero.inference.prediction import predict
+    from prefect_hetero.interactive import connect
     from prefect_hetero.models.model import Model
     from prefect_hetero.report.current import placement_report, publish_model_card, write_report
     from prefect_hetero.report.tracking.task import log_model
@@ -54,6 +55,7 @@ __all__ = [
     "RMMConfig",
     "SageMakerCluster",
     "ScalingError",
+    "connect",
     "evaluate",
     "find_neighbors",
     "gpu_memory",
@@ -92,6 +94,7 @@ _HOMES = {
     "Model": "models.model",
     "RMMConfig": "clusters.rmm",
     "SageMakerCluster": "clusters.hosts.sagemaker",
+    "connect": "interactive",
     "evaluate": "inference.evaluation",
     "find_neighbors": "training.cuml.neighbors",
     "gpu_memory": "workers",

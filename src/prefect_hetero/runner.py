@@ -2,14 +2,13 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from functools import partial
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import dask
 from distributed.deploy import Cluster
 from prefect import Task
-from prefect.context import FlowRunContext, TagsContext
+from prefect.context import FlowRunContext
 from prefect.futures import PrefectFuture, PrefectFutureList
 from prefect_dask import DaskTaskRunner
 from prefect_dask.client import PrefectDaskClient
@@ -17,19 +16,19 @@ from prefect_dask.task_runners import PrefectDaskFuture
 
 from prefect_hetero._compat import prefect_engine
 from prefect_hetero._compat.prefect_dask import intercept_clients
-from prefect_hetero.clusters.base import ClusterBlock, ClusterSettings
+from prefect_hetero.clusters.base import ClusterBlock
 from prefect_hetero.clusters.choice import ClusterChoice, choose_cluster, cluster_parameter
 from prefect_hetero.clusters.lifecycle import open_as_dask_would, open_cluster
 from prefect_hetero.clusters.local import LocalMixedCluster
+from prefect_hetero.diagnostics.log_forwarding import redirect_output
 from prefect_hetero.diagnostics.monitor import Monitor
-from prefect_hetero.diagnostics.progress import run_logger
 from prefect_hetero.diagnostics.waits import logged_if_slow
 from prefect_hetero.execution import buffers, sending
-from prefect_hetero.execution.connection import Connection, connect
-from prefect_hetero.execution.cudf_frames import receive
-from prefect_hetero.execution.session import RunnerSession, current_session
+from prefect_hetero.execution.connection import Connection, open_connection
+from prefect_hetero.execution.direct_calls import call_directly
+from prefect_hetero.execution.session import RunnerSession, runner_session
 from prefect_hetero.execution.temporary_client import open_temporary_client
-from prefect_hetero.placement.builtin import builtin_of, computes_once
+from prefect_hetero.placement.builtin import builtin_of
 from prefect_hetero.placement.context import current_context
 from prefect_hetero.placement.pools import CPU_POOL, pool_of
 from prefect_hetero.preload import worker_preload
@@ -47,6 +46,8 @@ class HeteroTaskRunner(DaskTaskRunner):
 
     The other arguments are those of `DaskTaskRunner`, and mean the same.
     """
+
+    _is_interactive: ClassVar[bool] = False
 
     def __init__(
         self,
@@ -104,7 +105,7 @@ class HeteroTaskRunner(DaskTaskRunner):
 
     def __enter__(self) -> Self:
         super().__enter__()
-        prefect_engine.intercept_direct_calls(_call_directly)
+        prefect_engine.intercept_direct_calls(call_directly)
         intercept_clients(_client_opener)
         self._session.start(self)
         return self
@@ -151,19 +152,30 @@ class HeteroTaskRunner(DaskTaskRunner):
             return super().map(task, parameters, wait_for)
 
     def _new_session(self) -> RunnerSession:
-        return RunnerSession(self._choose, self._open, HeteroTaskRunner, self.client_kwargs)
+        return RunnerSession(
+            self._choose, self._open, HeteroTaskRunner, self.client_kwargs, self._is_interactive
+        )
 
     def _choose(self, flow: FlowRunContext | None) -> ClusterChoice:
+        return choose_cluster(cluster_parameter(flow), self._own_cluster())
+
+    def _own_cluster(self) -> ClusterChoice | str:
         stock = (self.address, self.cluster_class, self.cluster_kwargs, self.adapt_kwargs)
-        default = stock if any(stock) else LocalMixedCluster()
-        own = default if self.cluster is None else self.cluster
-        return choose_cluster(cluster_parameter(flow), own)
+        if self.cluster is not None:
+            return self.cluster
+        if any(stock):
+            return stock
+        return host.cluster() if (host := self._session.host) else LocalMixedCluster()
 
     @contextmanager
     def _open(self, choice: ClusterChoice, flow: FlowRunContext | None) -> Iterator[Connection]:
+        host = self._session.host
+        host = host if host and host.cluster() == choice else None
         with ExitStack() as stack:
-            if isinstance(choice, ClusterBlock):
-                settings: ClusterSettings = choice
+            if host:
+                settings, target = host.connection().running_cluster()
+            elif isinstance(choice, ClusterBlock):
+                settings = choice
                 with logged_if_slow("the cluster to start"):
                     target = stack.enter_context(open_cluster(choice, worker_preload(), wait=False))
             else:
@@ -172,51 +184,21 @@ class HeteroTaskRunner(DaskTaskRunner):
                 owner = self if live is self.cluster else DaskTaskRunner()
                 settings, target = stack.enter_context(open_as_dask_would(owner, live))
             target.client_options.update(self.client_kwargs)
-            connection = stack.enter_context(connect(target, settings))
+            is_long_lived = self._is_interactive or host is not None
+            connection = stack.enter_context(open_connection(target, settings, is_long_lived))
+            if self._is_interactive and not flow:
+                redirect_output(connection.context)
             reporter = Reporter(connection.context, flow)
-            stack.enter_context(Monitor(connection, settings.silence_seconds, reporter))
+            monitor = Monitor(connection, settings.silence_seconds, reporter)
+            connection.monitor = stack.enter_context(monitor)
             if self.performance_report_path:
                 stack.enter_context(performance.recorded(self.performance_report_path))
             yield connection
 
 
 def _client_opener() -> Callable[..., Any] | None:
-    """Return what opens the client of `get_dask_client()`, if the current flow's runner is ours."""
-    if (session := current_session()) is None:
+    """Return what opens the client of `get_dask_client()`, if the current runner is ours."""
+    if (session := runner_session()) is None:
         return None
     context = current_context() or session.connection().context
     return partial(open_temporary_client, context, session.client_options)
-
-
-def _call_directly(run_task: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Wrap Prefect's `run_task`, through which `task(...)` bypasses any runner."""
-    session, task = current_session(), kwargs.get("task")
-    if task is None or session is None:
-        return run_task(*args, **kwargs)
-    need = session.need(task) if task.tags or TagsContext.get().current_tags else None
-    outer = current_context()
-    if (
-        need
-        and not (outer and outer.annotation.pool == pool_of(need))
-        and task.name not in session.warned
-    ):
-        session.warned.add(task.name)
-        run_logger().warning(
-            "The task %r has a placement tag, but was called directly, so it runs in %s process. "
-            "Call it with `.submit(...)` to have it placed.",
-            task.name,
-            "its caller's" if outer else "the flow's",
-        )
-    if not need or not builtin_of(task.fn):
-        return run_task(*args, **kwargs)
-    # Our own tasks only direct work, which can still go to the right pool.
-    outer = outer or session.connection().context
-    context = outer.using(pool_of(need))
-    receiver = replace(context, computes_once=computes_once(task.fn))
-    kwargs["parameters"] = {
-        name: receive(each, outer.annotation, receiver) if dask.is_dask_collection(each) else each
-        for name, each in kwargs["parameters"].items()
-    }
-    with context.entered():
-        result = run_task(*args, **kwargs)
-    return receive(result, context.annotation, outer) if dask.is_dask_collection(result) else result

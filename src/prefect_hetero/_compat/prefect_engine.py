@@ -7,17 +7,18 @@ import copy
 import functools
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from datetime import UTC, datetime
 from typing import Any
 from uuid import UUID
 
 from httpx import URL, HTTPStatusError, Response
-from prefect import State, Task, task_engine
+from prefect import State, Task, get_client, task_engine
 from prefect.artifacts import create_markdown_artifact
 from prefect.cache_policies import NO_CACHE
 from prefect.client.base import PrefectHttpxAsyncClient, ServerType
 from prefect.client.orchestration import PrefectClient
+from prefect.client.schemas.actions import ArtifactCreate
 from prefect.concurrency.services import (
     ConcurrencySlotAcquisitionService,
     ConcurrencySlotAcquisitionWithLeaseService,
@@ -34,7 +35,11 @@ from prefect.flows import Flow
 from prefect.logging.handlers import APILogWorker
 from prefect.logging.loggers import print_as_log
 from prefect.results import should_persist_result
-from prefect.settings import get_current_settings
+from prefect.settings import (
+    PREFECT_LOGGING_TO_API_WHEN_MISSING_FLOW,
+    get_current_settings,
+    temporary_settings,
+)
 from prefect.utilities.annotations import NotSet
 
 from prefect_hetero._compat.python_hooks import print_patch
@@ -227,7 +232,12 @@ def record_state(task: Task[Any, Any], task_run_id: UUID, state: State[Any]) -> 
     task.result_storage = task.result_serializer = None
     task.cache_policy = NO_CACHE
     engine: Any = task_engine.SyncTaskRunEngine(task=task)
-    with engine.initialize_run(task_run_id=task_run_id):
+    # Without a flow run, Prefect would warn of each line that the engine logs.
+    no_warning = temporary_settings({PREFECT_LOGGING_TO_API_WHEN_MISSING_FLOW: "ignore"})
+    with (
+        nullcontext() if FlowRunContext.get() else no_warning,
+        engine.initialize_run(task_run_id=task_run_id),
+    ):
         # The server keeps the newest state, and starting the engine has reported one.
         state.timestamp = datetime.now(UTC)
         engine.set_state(state, force=True)
@@ -250,4 +260,10 @@ def intercept_direct_calls(wrapper: Callable[..., Any]) -> None:
 
 def publish_markdown(text: str, key: str, description: str | None = None) -> None:
     """Create an artifact at once. In an asynchronous flow, Prefect would return a coroutine."""
-    create_markdown_artifact(text, key, description, _sync=True)  # type: ignore[call-arg]
+    if FlowRunContext.get() or TaskRunContext.get():
+        create_markdown_artifact(text, key, description, _sync=True)  # type: ignore[call-arg]
+        return
+    # That function is deprecated outside a run.
+    artifact = ArtifactCreate(type="markdown", key=key, description=description, data=text)
+    with get_client(sync_client=True) as client:
+        client.create_artifact(artifact)

@@ -9,17 +9,20 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import Context
 from dataclasses import astuple
 from typing import Any, TextIO
 
-from distributed import get_worker
+from distributed import Worker, WorkerPlugin, get_worker
 from distributed.utils import thread_state
-from prefect.logging.handlers import APILogHandler
+from prefect.logging.handlers import APILogHandler, PrefectConsoleHandler
 
 from prefect_hetero._compat.python_hooks import stdout_patch
+from prefect_hetero.diagnostics.waits import WorkerSilent, register_on_workers
 from prefect_hetero.placement.annotation import PlacementAnnotation
+from prefect_hetero.placement.confinement import this_task_is_cancelled
+from prefect_hetero.placement.context import PlacementContext
 from prefect_hetero.placement.ownership import annotation_of_dask_task
 from prefect_hetero.placement.run_state import run_states
 from prefect_hetero.run_store.log_buffer import LogLine, Throttle
@@ -28,8 +31,11 @@ from prefect_hetero.run_store.plugin import LINE
 _RUN_LOGGERS = ("prefect.task_runs", "prefect.flow_runs")
 _MACHINERY = ("prefect", "distributed", "asyncio", "httpx", "httpcore", "websockets")
 _LONGEST_UNFINISHED = 2**16
+# The modules that log the start and the end of every task.
+_ROUTINE = ("task_engine", "task_body")
 
 _lock = threading.RLock()
+_redirected_runs: set[str] = set()
 
 
 @contextmanager
@@ -40,6 +46,45 @@ def forwarding_logs() -> Iterator[dict[str, Throttle]]:
         logging.getLogger(name).addFilter(_keep_from_api)
     with _stdout:
         yield defaultdict(Throttle)
+
+
+def redirect_output(context: PlacementContext) -> None:
+    """Have workers forward their tasks' logs too, and show nothing that they forward.
+
+    With no flow, there is no page in the UI that collects the logs. And a local worker writes to
+    the same notebook or terminal as this process.
+    """
+    # The scheduler removes a plugin whose name contains a run's id when that run ends.
+    name = f"prefect-hetero-output-{context.annotation.run}"
+    with suppress(WorkerSilent):
+        register_on_workers(context, _RedirectPlugin(context.annotation.run), name)
+
+
+class _RedirectPlugin(WorkerPlugin):
+    def __init__(self, run: str) -> None:
+        self._run = run
+
+    def setup(self, worker: Worker) -> None:
+        _redirected_runs.add(self._run)
+        for handler in logging.getLogger().handlers:
+            if isinstance(handler, PrefectConsoleHandler):
+                handler.addFilter(_keep_from_console)
+
+    def teardown(self, worker: Worker) -> None:
+        _redirected_runs.discard(self._run)
+
+
+def _keep_from_console(record: logging.LogRecord) -> bool:
+    if (writer := _writer()) is None or writer[0].run not in _redirected_runs:
+        return True
+    return record.name not in _RUN_LOGGERS and record.name.partition(".")[0] in _MACHINERY
+
+
+def _is_routine(record: logging.LogRecord) -> bool:
+    """Tracebacks and cancellations count too, as the process that submitted the task shows them."""
+    return record.module in _ROUTINE and bool(
+        record.levelno < logging.WARNING or record.exc_info or this_task_is_cancelled()
+    )
 
 
 def _writer() -> tuple[PlacementAnnotation, bool] | None:
@@ -74,7 +119,8 @@ class _Forwarder(logging.Handler):
             return
         annotation, in_prefect_task = writer
         if record.name in _RUN_LOGGERS:
-            wanted = not in_prefect_task
+            is_redirected = annotation.run in _redirected_runs
+            wanted = not in_prefect_task or (is_redirected and not _is_routine(record))
         else:
             wanted = record.name.partition(".")[0] not in _MACHINERY and not (
                 in_prefect_task and _prefect_sends(logging.getLogger(record.name))
@@ -102,8 +148,10 @@ class _Tee:
         self._unfinished = threading.local()
 
     def write(self, text: str) -> int:
-        written = self._stream.write(text)
-        if writer := _writer():
+        writer = _writer()
+        is_redirected = writer and writer[0].run in _redirected_runs
+        written = len(text) if is_redirected else self._stream.write(text)
+        if writer:
             key, begun = getattr(self._unfinished, "line", (None, ""))
             text = begun + text if key == thread_state.key else text
             whole, _, rest = text.rpartition("\n")

@@ -2,6 +2,7 @@
 
 import contextvars
 import logging
+import queue
 import sys
 import threading
 import time
@@ -31,6 +32,7 @@ _ANNOUNCE_SILENCE_SECONDS = 10
 _LINE_SECONDS = 10
 _LAST_UPDATE_SECONDS = 20
 _LOST_SECONDS = 5
+_CATCH_UP_SECONDS = 1
 
 
 class Publisher(Protocol):
@@ -64,9 +66,21 @@ class Monitor:
         self._stalled_since: dict[Stall, float] = {}
         self._announced: set[Stall] = set()
         self._display = _Terminal() if sys.stderr.isatty() else _Lines()
+        self._requests: queue.SimpleQueue[threading.Event] = queue.SimpleQueue()
+        self.use_this_context()
         self._thread = threading.Thread(
             target=contextvars.copy_context().run, args=[self._watch], name="hetero", daemon=True
         )
+
+    def use_this_context(self) -> None:
+        """Log in the caller's context from now on. Jupyter chooses the output's cell by it."""
+        self._variables = contextvars.copy_context()
+
+    def catch_up(self) -> None:
+        """Show what has happened so far, unless the scheduler is slow to say."""
+        if self._thread.is_alive():
+            self._requests.put(shown := threading.Event())
+            shown.wait(_CATCH_UP_SECONDS)
 
     def __enter__(self) -> Self:
         self._thread.start()
@@ -74,6 +88,7 @@ class Monitor:
 
     def __exit__(self, *_: object) -> None:
         self._stop.set()
+        self._requests.put(threading.Event())
         with suppress(HeteroError):
             wait_until(self._has_ended, _LAST_UPDATE_SECONDS, interval=0, is_quick=True)
         if self._connection.is_lost():
@@ -91,11 +106,12 @@ class Monitor:
         try:
             last = False
             while not last:
-                last = self._stop.wait(_POLL_SECONDS)
-                status = self._context.ask(RunStore.status, self._notices_seen)
-                self._show(status)
-                self._publisher.publish(status.updates, last)
-                self._check_workers(status.stalls)
+                shown = threading.Event()
+                with suppress(queue.Empty):
+                    shown = self._requests.get(timeout=_POLL_SECONDS)
+                last = self._stop.is_set()
+                self._variables.run(self._poll, last)
+                shown.set()
         except RuntimeError:
             # The client's event loop closes when the run stops waiting for this thread.
             if not self._stop.is_set():
@@ -103,6 +119,12 @@ class Monitor:
         except HeteroError as error:
             if not self._stop.is_set():
                 self._connection.abandon(error)
+
+    def _poll(self, last: bool) -> None:
+        status = self._context.ask(RunStore.status, self._notices_seen)
+        self._show(status)
+        self._publisher.publish(status.updates, last)
+        self._check_workers(status.stalls)
 
     def _show(self, status: Status) -> None:
         self._notices_seen += len(status.notices)

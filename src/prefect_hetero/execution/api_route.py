@@ -36,13 +36,14 @@ _CONNECT_SECONDS = 4
 _ANSWER_SECONDS = 20
 _RETRY_SECONDS = 1
 _CHUNK = 2**16
+_LOOPBACK = ("127.0.0.1", "localhost", "::1", "0.0.0.0")
 
 
 @contextmanager
 def relay_api(context: PlacementContext) -> Iterator[None]:
     """In the flow's process, pass workers' connections on to its API while the context lasts."""
     flow, client = FlowRunContext.get(), context.client
-    api = urlsplit(str(flow.client.api_url) if flow else "")
+    api = urlsplit(str((flow.client if flow else get_client(sync_client=True)).api_url))
     if api.scheme != "http":
         yield
         return
@@ -83,22 +84,35 @@ def relay_api(context: PlacementContext) -> Iterator[None]:
 
 
 def find_api(
-    settings: SettingsContext, flow_run: UUID | None, context: PlacementContext, stack: ExitStack
+    settings: SettingsContext,
+    flow_run: UUID | None,
+    context: PlacementContext,
+    stack: ExitStack,
+    host: str | None = None,
 ) -> SettingsContext:
-    """On a worker, return settings whose API answers. Closing `stack` closes any tunnel."""
+    """On a worker, return settings whose API answers. Closing `stack` closes any tunnel.
+
+    Args:
+        host: The name of the machine that submitted the task.
+    """
     url, problem = str(settings.settings.api.url), ""
-    can_relay = urlsplit(url).scheme == "http" and flow_run
+    can_relay = urlsplit(url).scheme == "http" and (flow_run or host)
+    # With no flow run to ask for, another server at this address could not be told from ours.
+    is_elsewhere = not flow_run and host != socket.gethostname()
+    must_relay = can_relay and is_elsewhere and urlsplit(url).hostname in _LOOPBACK
 
     def find() -> SettingsContext | None:
         nonlocal problem
-        if not (problem := _unreachable(url) or _check(settings, flow_run) or ""):
+        if must_relay:
+            problem = f"it is on the loopback of {host}"
+        elif not (problem := _unreachable(url) or _check(settings, flow_run) or ""):
             return settings
         return _relayed(settings, flow_run, context, stack) if can_relay else None
 
     if found := find():
         return found
     waited = ""
-    if flow_run:
+    if flow_run or host:
         # The flow has reached it, so it may only be away. Without a relay, it may be out of reach.
         limit = PlacementPlugin.silence_seconds if can_relay else PlacementPlugin.wait_seconds
         seconds = context.ask(limit)

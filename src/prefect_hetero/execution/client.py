@@ -1,12 +1,14 @@
 """Opens and closes the Dask client of a run."""
 
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any, cast
 
 import dask
 from distributed import Client, default_client
 
 from prefect_hetero._compat import dask_client
+from prefect_hetero._compat.dask_client import Expr, Futures, SubmitGraph, current_client
 from prefect_hetero._compat.dask_comms import allow_stall
 from prefect_hetero.clusters.base import Target, shown_address
 from prefect_hetero.errors import HeteroError
@@ -14,8 +16,11 @@ from prefect_hetero.execution import gpu_graphs
 from prefect_hetero.execution.code_upload import dumps_with_code
 from prefect_hetero.placement import confinement
 from prefect_hetero.placement.calls import STALL_SECONDS
+from prefect_hetero.placement.context import current_context
+from prefect_hetero.placement.ownership import owner_of_thread
 
 _patches_checked = False
+_everywhere: list[Client] = []
 
 
 class HeteroClient(dask_client.HandshakeTimeoutClient):
@@ -55,6 +60,35 @@ def install_patches() -> None:
     """Hook into Dask's client in the flow's process. Doing so again changes nothing."""
     confinement.install(gpu_graphs.for_scheduler)
     dask_client.on_pickle(dumps_with_code)
+
+
+@contextmanager
+def current_everywhere(client: Client) -> Iterator[None]:
+    """Have the hooks treat a client as the current one, in any thread that has no other."""
+    dask_client.on_graph(_submit_as_current)
+    dask_client.cache_expressions_by(_expression_owner)
+    _everywhere.append(client)
+    try:
+        yield
+    finally:
+        _everywhere.remove(client)
+
+
+def _submit_as_current(client: Client, expr: Expr, submit: SubmitGraph) -> Futures:
+    if current_client.get() or not (_everywhere and client in confinement.flow_annotations):
+        return submit(expr)
+    token = current_client.set(client)
+    try:
+        return submit(expr)
+    finally:
+        current_client.reset(token)
+
+
+def _expression_owner() -> str | None:
+    clients = _everywhere[-1:]
+    if not clients or current_client.get() or current_context() or owner_of_thread():
+        return None
+    return clients[0].id
 
 
 def check_patches_once(client: Client) -> None:

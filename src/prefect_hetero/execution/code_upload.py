@@ -69,6 +69,7 @@ class ProjectCode:
         self._unpicklable: frozenset[str] = frozenset()
         self._plan = CodePlan()
         self._planned_for: list[int] = []
+        self._specs: list[object] = []
         self._sent: set[str] = set()
         self._lacks: dict[tuple[str, ...], dict[str, list[str]]] = {}
         self._lock = threading.RLock()
@@ -165,11 +166,16 @@ class ProjectCode:
             with suppress(WorkerSilent):
                 register_on_workers(self.context, code_bundles.BundleOnWorker(bundle), plugin.name)
             self._sent.add(bundle.name)
-        self._plan, self._planned_for = plan, self._imports()
+        # Kept alive, so that no later one has the same id.
+        self._specs = [module.__spec__ for module in plan.modules.values()]
+        self._plan = plan
+        self._planned_for = self._imports()
 
     def _imports(self) -> list[int]:
-        """Return something that changes when modules are imported or replaced."""
-        return [len(sys.modules), *(id(sys.modules.get(name)) for name in self._entries)]
+        """Return something that changes when modules are imported, replaced or reloaded."""
+        entries = (sys.modules.get(name) for name in self._entries)
+        specs = (getattr(sys.modules.get(name), "__spec__", None) for name in self._plan.modules)
+        return [len(sys.modules), *map(id, entries), *map(id, specs)]
 
     def _is_own(self, name: str, file: Path) -> bool:
         top = name.partition(".")[0]

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from typing import Any, cast
 
 from distributed import SchedulerPlugin, WorkerPlugin
@@ -17,6 +18,7 @@ from prefect_hetero.clusters.base import ClusterSettings, Target
 from prefect_hetero.clusters.rmm import dask_cuda_options
 from prefect_hetero.clusters.rmm_setup import RMMInstaller
 from prefect_hetero.clusters.versions import check_cluster
+from prefect_hetero.diagnostics.monitor import Monitor
 from prefect_hetero.diagnostics.progress import log_notice, run_logger, warn
 from prefect_hetero.diagnostics.waits import logged_if_slow, register_on_workers, wait_logged
 from prefect_hetero.diagnostics.watchdog import Watchdog
@@ -66,10 +68,15 @@ class Connection:
         unfinished: What is left to do before all workers have started.
         fixed_workers: The run's policy and all its workers, if the cluster cannot grow.
         on_failure: Called when the cluster can no longer finish the run's work.
+        is_long_lived: Whether `connect` holds the cluster, so that the working folder and the
+            project's code may have changed since it started.
+        opened_with: What the connection was made from. Inside a task, that is not known.
     """
 
-    def __init__(self, context: PlacementContext) -> None:
-        self.context = context
+    def __init__(self, context: PlacementContext, is_long_lived: bool = False) -> None:
+        self.context, self.is_long_lived = context, is_long_lived
+        self.opened_with: tuple[ClusterSettings, Target] | None = None
+        self.monitor: Monitor | None = None
         self.project = ProjectCode(context, ())
         self.results = collect_results(context.client) if context.flow_client else {}
         self.on_failure: list[Callable[[Exception], None]] = []
@@ -78,6 +85,20 @@ class Connection:
         self.fixed_workers: tuple[RunPolicy, list[WorkerInfo]] | None = None
         self._failure: Exception | None = None
         self._abandoning, self._closing = threading.Lock(), threading.Lock()
+
+    @property
+    def folder(self) -> str:
+        """The folder that relative paths refer to."""
+        return os.getcwd() if self.is_long_lived else self.context.folder
+
+    def running_cluster(self) -> tuple[ClusterSettings, Target]:
+        """Return what another run needs to join this cluster, as it is now."""
+        self.check()
+        assert self.opened_with
+        settings, target = self.opened_with
+        options = dict(target.client_options)
+        ready = replace(target, client_options=options, expect={}, starting=None, rmm_applied=True)
+        return settings, ready
 
     def wait_until_started(self) -> None:
         if self.unfinished:
@@ -135,7 +156,9 @@ class Connection:
 
 
 @contextmanager
-def connect(target: Target, settings: ClusterSettings) -> Iterator[Connection]:
+def open_connection(
+    target: Target, settings: ClusterSettings, is_long_lived: bool
+) -> Iterator[Connection]:
     """Join a cluster for one run. Leaving releases all that the run holds there."""
     install_patches()
     with ExitStack() as stack:
@@ -153,7 +176,8 @@ def connect(target: Target, settings: ClusterSettings) -> Iterator[Connection]:
             settings.tag_resources,
             flow_client=client,
         )
-        connection = Connection(context)
+        connection = Connection(context, is_long_lived)
+        connection.opened_with = (settings, target)
         stack.callback(connection.close)
         allow_stalls(client)
         check_patches_once(client)
@@ -189,7 +213,7 @@ def connect(target: Target, settings: ClusterSettings) -> Iterator[Connection]:
         if not target.local:
             stack.enter_context(relay_api(context))
         stack.callback(_flush_workers, connection)
-        if target.local:
+        if target.local and not is_long_lived:
             connection.project = ProjectCode(context, tuple(sys.path))
         if settings.rmm and dask_cuda_options(settings.rmm) and not target.rmm_applied:
             _register(context, RMMInstaller(client.id, settings.rmm))

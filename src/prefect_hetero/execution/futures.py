@@ -25,6 +25,7 @@ class HeteroFuture(ResubmittableFuture[R]):
 
     Attributes:
         local_outcome: The outcome made in this process, for a task that has none in the cluster.
+        on_interrupt: Is given this future if a wait for it is interrupted.
     """
 
     def __init__(
@@ -33,6 +34,7 @@ class HeteroFuture(ResubmittableFuture[R]):
         super().__init__(task_run_id, wrapped_future)
         self.context = context
         self.local_outcome: Outcome | None = None
+        self.on_interrupt: Callable[[list[HeteroFuture[Any]]], None] | None = None
         self._copy: bytes | None = None
         self._cause: Failure | None = None
         self._settled = threading.Event()
@@ -85,7 +87,13 @@ class HeteroFuture(ResubmittableFuture[R]):
         return True
 
     def wait(self, timeout: float | None = None) -> None:
-        if self.wait_settled(timeout):
+        try:
+            has_settled = self.wait_settled(timeout)
+        except KeyboardInterrupt:
+            if self.on_interrupt:
+                self.on_interrupt([self])
+            raise
+        if has_settled:
             with self._loading:
                 self.final_state = self.final_state or self._load()
 

@@ -1,10 +1,12 @@
 """The flow's settings and run context: sent once for a run, and rebuilt once on each worker."""
 
 import copy
+import socket
 import threading
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,6 +26,9 @@ from prefect_hetero.placement.run_state import run_states
 
 _DRAIN_SECONDS = 10
 
+# What a task's own `.submit` calls use, if the task belongs to no flow.
+runner_without_flow: ContextVar[TaskRunner[Any] | None] = ContextVar("hetero_runner", default=None)
+
 
 @dataclass(frozen=True)
 class RunContext:
@@ -35,6 +40,7 @@ class RunContext:
     deployment: dict[str, Any] = field(repr=False)
     runner: TaskRunner[Any]
     versions: Versions = field(default_factory=own_versions)
+    host: str = field(default_factory=lambda: socket.gethostname())
 
     @classmethod
     def capture(
@@ -48,7 +54,11 @@ class RunContext:
         api = run.client if run else get_client(sync_client=True)
         settings["settings"].setdefault("api", {})["url"] = str(api.api_url).rstrip("/")
         flow, parameters = {}, {}
-        if run:
+        if not run:
+            # Prefect would warn of each line that its engine logs.
+            to_api = settings["settings"].setdefault("logging", {}).setdefault("to_api", {})
+            to_api["when_missing_flow"] = "ignore"
+        else:
             flow = run.model_copy(update={"flow": None, "parameters": None}).serialize()
             # The real flow would drag along everything that its function refers to.
             flow["flow"] = run.flow and Flow(elsewhere, run.flow.name, version=run.flow.version)
@@ -65,7 +75,7 @@ class _Rebuilt:
         check_this_worker(get_worker().name, run_context.versions)
         self._route, flow_run = ExitStack(), (run_context.flow.get("flow_run") or {}).get("id")
         self.settings = find_api(
-            _settings_from(run_context.settings), flow_run, context, self._route
+            _settings_from(run_context.settings), flow_run, context, self._route, run_context.host
         )
         self.url = self.settings.settings.api.url
         self.users, self.ended = 0, False
@@ -125,10 +135,13 @@ def entered(run_context: RunContext, context: PlacementContext) -> Iterator[None
         with ExitStack() as stack:
             stack.enter_context(live.settings.model_copy())
             stack.enter_context(prefect_engine.using_api_client(live.api))
+            runner = run_context.runner.duplicate()
             if live.flow:
-                own = {"task_runner": run_context.runner.duplicate(), "run_results": {}}
-                stack.enter_context(live.flow.model_copy(update=own)).task_runner.__enter__()
-                stack.push(own["task_runner"].__exit__)  # type: ignore[attr-defined]
+                own = {"task_runner": runner, "run_results": {}}
+                stack.enter_context(live.flow.model_copy(update=own))
+            else:
+                stack.callback(runner_without_flow.reset, runner_without_flow.set(runner))
+            stack.enter_context(runner)
             yield
     finally:
         with _lock:

@@ -1,20 +1,23 @@
-"""A task runner's state while its flow runs, and how code inside the flow finds it."""
+"""A task runner's state while its flow runs or `connect` holds it, and how code finds it."""
 
 import threading
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, ExitStack, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from prefect import Task
 from prefect.context import FlowRunContext, TagsContext
 from prefect.task_runners import TaskRunner
 
+from prefect_hetero._compat import without_flow
 from prefect_hetero._compat.dask_client import current_client
 from prefect_hetero.clusters.base import ClusterBlock
 from prefect_hetero.clusters.choice import ClusterChoice
 from prefect_hetero.errors import HeteroError
+from prefect_hetero.execution.client import current_everywhere
 from prefect_hetero.execution.connection import Connection
+from prefect_hetero.execution.run_context import runner_without_flow
 from prefect_hetero.execution.submitting import Submitter
 from prefect_hetero.placement.context import PlacementContext, current_context
 from prefect_hetero.placement.pools import Resources
@@ -33,7 +36,10 @@ class RunnerSession:
         open_cluster: Starts or joins that cluster for the flow.
         nested_runner: Makes the runner that a task's own `.submit` calls use.
         client_options: The runner's arguments for a Dask client.
+        is_interactive: Whether `connect` started it. Its `flow` is then the one that called
+            `connect`, if any.
         warned: The tagged tasks that were called directly, by name.
+        host: The session whose cluster this one uses if it names none, or the same.
     """
 
     choose_cluster: Callable[[FlowRunContext | None], ClusterChoice]
@@ -42,8 +48,10 @@ class RunnerSession:
     ]
     nested_runner: Callable[[], TaskRunner[Any]]
     client_options: Mapping[str, Any]
+    is_interactive: bool = False
     warned: set[str] = field(default_factory=set)
     flow: FlowRunContext | None = None
+    host: "RunnerSession | None" = None
 
     def __post_init__(self) -> None:
         self._cluster: ClusterChoice | None = None
@@ -56,11 +64,24 @@ class RunnerSession:
     def is_started(self) -> bool:
         return self in _started.copy().values()
 
+    @property
+    def is_global(self) -> bool:
+        """Whether it serves the whole process, in every thread and context."""
+        return self.is_interactive and self.flow is None
+
     def start(self, runner: TaskRunner[Any]) -> None:
         # A runner starts before its flow's context exists, so this is the parent flow's session.
-        if parent := current_session():
-            self._parent, parent.flow = parent, FlowRunContext.get()
+        parent, flow = current_session(), FlowRunContext.get()
+        if parent and not parent.is_global:
+            self._parent, parent.flow = parent, flow
+        if self.is_interactive:
+            self.flow, self.host = flow, parent
+        else:
+            self.host = _interactive_session(flow) or _interactive_session(None)
+        self.runner = runner
         self._token = current_client.set(current_client.get())
+        if self.is_interactive or runner_without_flow.get():
+            without_flow.intercept_submissions(submitting_runner)
         _started[id(runner)] = self
         self._stack.callback(_started.pop, id(runner), None)
 
@@ -69,16 +90,18 @@ class RunnerSession:
         try:
             if self._submitter:
                 try:
-                    if error[0] is None and self._ended_well():
+                    if error[0] is None and not self.is_interactive and self._ended_well():
                         # A worker that cannot start is an error, even if it was not needed.
                         self.connection()
                         self._submitter.pending.wait_all()
                 finally:
-                    self._submitter.pending.close()
+                    owner = "connection was closed" if self.is_interactive else "flow run ended"
+                    self._submitter.pending.close(f"The {owner} before this task did.")
         finally:
             # A generator flow may be left in another context than it was entered in.
             with suppress(ValueError):
-                current_client.reset(self._token)
+                if not self.is_global:
+                    current_client.reset(self._token)
             self._stack.__exit__(*error)
 
     def cluster(self) -> ClusterChoice:
@@ -95,9 +118,12 @@ class RunnerSession:
                 self._connection = self._borrow() or self._stack.enter_context(
                     self.open_cluster(self.cluster(), self.flow)
                 )
+                if self.is_global:
+                    self._stack.enter_context(current_everywhere(self._connection.context.client))
             if all_workers:
                 self._connection.wait_until_started()
-        if self._connection.context.flow_client:
+        # A context variable could not be reset by a `close` in another context.
+        if self._connection.context.flow_client and not self.is_global:
             current_client.set(self._connection.context.flow_client)
         return self._connection
 
@@ -105,7 +131,7 @@ class RunnerSession:
         with self._lock:
             if self._submitter is None:
                 connection = self.connection(all_workers=False)
-                self._submitter = Submitter(connection, self.nested_runner())
+                self._submitter = Submitter(connection, self.nested_runner(), self.is_interactive)
             return self._submitter
 
     def need(self, task: Task[Any, Any]) -> Resources | None:
@@ -131,14 +157,36 @@ class RunnerSession:
         return None
 
 
-def current_session() -> RunnerSession | None:
-    """Return the session of the current flow, if its runner is ours."""
+def runner_session() -> RunnerSession | None:
+    """Return the session of the runner that `.submit` uses here, if that is ours."""
     flow = FlowRunContext.get()
-    return _started.get(id(flow.task_runner)) if flow else None
+    if not flow and (runner := runner_without_flow.get()):
+        return _started.get(id(runner))
+    return _interactive_session(flow) or (_started.get(id(flow.task_runner)) if flow else None)
+
+
+def current_session() -> RunnerSession | None:
+    """Return that session or, in a flow with another kind of runner, the one of `connect`."""
+    return runner_session() or _interactive_session(None)
+
+
+def submitting_runner() -> TaskRunner[Any] | None:
+    """Return the runner for a `.submit`, where Prefect would not find it."""
+    session, flow = runner_session(), FlowRunContext.get()
+    return session.runner if session and (session.is_interactive or not flow) else None
+
+
+def _interactive_session(flow: FlowRunContext | None) -> RunnerSession | None:
+    sessions = reversed(_started.copy().values())
+    return next((each for each in sessions if each.is_interactive and each.flow is flow), None)
 
 
 def flow_context(what: str) -> PlacementContext:
     """Return the current flow's own placement context. `what` names the caller, for the error."""
     if (session := current_session()) is None:
-        raise HeteroError(f"{what} must be called inside a flow that has a HeteroTaskRunner.")
-    return session.connection().context
+        raise HeteroError(
+            f"{what} must be called inside a flow that has a HeteroTaskRunner, or while a "
+            "connection from connect() is open."
+        )
+    connection = session.connection()
+    return replace(connection.context, folder=connection.folder)

@@ -2,7 +2,7 @@
 
 import contextvars
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -34,6 +34,7 @@ class Submission:
         held: Futures that keep the data of its arguments in the cluster.
         tolerant: Whether it may run although an upstream task has failed.
         variables: The context of the `.submit` call, in which we record a state if a worker cannot.
+        folder: The working folder at that call.
         inputs: What stood for each upstream task when this one was sent to Dask.
         ending: Acquired by the one thread that settles its future, and never released.
     """
@@ -47,6 +48,7 @@ class Submission:
     held: list[Future[Any]]
     tolerant: bool
     variables: contextvars.Context
+    folder: str
     inputs: tuple[Any, ...] = ()
     ending: threading.Lock = field(default_factory=threading.Lock)
 
@@ -84,18 +86,31 @@ class PendingTasks:
             for future in list(self._pending):
                 future.wait_settled()
 
-    def close(self) -> None:
+    def futures(self) -> list[HeteroFuture[Any]]:
+        return list(self._pending)
+
+    def interrupt(self, futures: Iterable[HeteroFuture[Any]]) -> None:
+        """Cancel these tasks and those that wait for them, for which Dask would go on."""
+        unwanted = set(futures)
+        for future, submission in list(self._pending.items()):
+            if not unwanted.isdisjoint(submission.upstream):
+                unwanted.add(future)
+        self._cancel(unwanted, "This task was interrupted.")
+
+    def close(self, message: str) -> None:
         """Cancel the tasks that are left."""
         try:
-            message = "The flow run ended before this task did."
-            for future in list(self._pending):
-                finished = future.wrapped_future.status == "finished"
-                self._end(future, None if finished else states.Cancelled(message=message))
+            self._cancel(self.futures(), message)
             # Another thread may be recording a state.
             self.wait_all()
         finally:
             self._connection.on_failure.remove(self._crash_all)
             self._thread.shutdown(wait=False)
+
+    def _cancel(self, futures: Iterable[HeteroFuture[Any]], message: str) -> None:
+        for future in futures:
+            finished = future.wrapped_future.status == "finished"
+            self._end(future, None if finished else states.Cancelled(message=message))
 
     def _crash_all(self, error: Exception) -> None:
         for future in list(self._pending):

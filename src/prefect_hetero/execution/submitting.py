@@ -27,6 +27,7 @@ from prefect.utilities.engine import collect_task_run_inputs_sync
 
 from prefect_hetero.errors import HeteroError, PlacementError
 from prefect_hetero.execution.buffers import RepeatedValues
+from prefect_hetero.execution.client import HeteroClient
 from prefect_hetero.execution.connection import Connection
 from prefect_hetero.execution.futures import HeteroFuture
 from prefect_hetero.execution.holding import hold
@@ -51,12 +52,14 @@ from prefect_hetero.run_store.shared import Shared
 class Submitter:
     """The tasks of one flow run, or of one task that submits others."""
 
-    def __init__(self, connection: Connection, nested_runner: TaskRunner[Any]) -> None:
+    def __init__(
+        self, connection: Connection, nested_runner: TaskRunner[Any], is_interactive: bool
+    ) -> None:
         self._connection, self._context = connection, connection.context
-        self._nested_runner = nested_runner
+        self._nested_runner, self._is_interactive = nested_runner, is_interactive
         self._repeats = RepeatedValues(self._context)
         self.pending = PendingTasks(connection, self._send)
-        self._run_context: tuple[object, Shared[RunContext]] | None = None
+        self._run_context: tuple[object, object, Shared[RunContext]] | None = None
 
     def submit(
         self,
@@ -79,6 +82,8 @@ class Submitter:
             self._pack(task, wait_for, upstream, futures, needs) if wait_for else None,
             computes_once(task.fn),
         )
+        if self._is_interactive:
+            _check_still_held(task, futures)
         submission = Submission(
             task,
             task_run_id,
@@ -89,12 +94,15 @@ class Submitter:
             hold(futures, self._context),
             bool(upstream) and _allows_failure((parameters, wait_for)),
             contextvars.copy_context(),
+            self._connection.folder,
         )
         what, project = f"Task {task.name!r}", self._connection.project
         refusal = self._connection.refusal(what, need or CPU_POOL)
         refusal = refusal or project.refusal(what, needs, pool_of(need or CPU_POOL))
         sent = Future(uuid4().hex) if refusal else self._send(submission)
         future: HeteroFuture[Any] = HeteroFuture(task_run_id, sent, self._context)
+        if self._is_interactive:
+            future.on_interrupt = self.pending.interrupt
         if refusal:
             self.pending.refuse(future, submission, PlacementError(refusal))
         else:
@@ -133,13 +141,14 @@ class Submitter:
                 ) from error
 
     def _shared_context(self, task: Task[Any, Any]) -> Shared[RunContext]:
-        settings = SettingsContext.get()
-        if self._run_context is None or self._run_context[0] is not settings:
+        settings, flow = SettingsContext.get(), FlowRunContext.get()
+        run, known = flow and flow.flow_run and flow.flow_run.id, self._run_context
+        if known is None or known[0] is not settings or known[1] != run:
             plan = self._connection.project.plan(task.fn)
             captured = RunContext.capture(self._context, self._nested_runner, plan)
             with self._context.entered():
-                self._run_context = (settings, Shared(captured))
-        return self._run_context[1]
+                known = self._run_context = (settings, run, Shared(captured))
+        return known[2]
 
     def _send(self, submission: Submission) -> Future[Outcome]:
         context, task, need = self._context, submission.task, submission.need
@@ -152,7 +161,7 @@ class Submitter:
             submission.task_run_id,
             replace(annotation, held=held),
             (*context.lineage, key),
-            context.folder,
+            submission.folder,
             context.require_gpu,
             context.tag_resources,
             submission.run_context,
@@ -162,6 +171,15 @@ class Submitter:
             header, annotation, _describe(task, submission.task_run_id), submission.payload
         )
         return send(task, message, submission.inputs, need, context)
+
+
+def _check_still_held(task: Task[Any, Any], futures: list[Future[Any]]) -> None:
+    clients = {future.client for future in futures}
+    if any(isinstance(each, HeteroClient) and each.status != "running" for each in clients):
+        raise HeteroError(
+            f"An argument of {task.name!r} points to data in a cluster, but the connection or the "
+            "flow run that held that data has ended. Run the tasks that made it again."
+        )
 
 
 def _own_context(task: Task[Any, Any], task_run_id: UUID, parameters: Any) -> dict[str, Any]:

@@ -12,10 +12,12 @@ from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.actions import ArtifactCreate, ArtifactUpdate
 from prefect.context import FlowRunContext
 
+from prefect_hetero.diagnostics.progress import run_logger
 from prefect_hetero.placement.context import PlacementContext
 from prefect_hetero.report.artifacts import optional_artifact
 from prefect_hetero.report.placement import build_report, overview, placement_rows
 from prefect_hetero.report.text import as_cell, as_markdown
+from prefect_hetero.run_store import log_buffer
 from prefect_hetero.run_store.log_buffer import LogLine
 from prefect_hetero.run_store.plugin import RunStore
 from prefect_hetero.run_store.records import Progress, Updates, Usage
@@ -57,9 +59,11 @@ class Reporter:
 
     def _log(self, line: LogLine, task: Usage | None) -> None:
         task = task if task and task.task_run_id else None
+        if not self._run:
+            return _show(line, task)
         logger = logging.getLogger("prefect.task_runs" if task else "prefect.flow_runs")
         wanted = line.logger or task is None or task.logs_prints
-        if not (wanted and self._run and logger.isEnabledFor(line.level)):
+        if not (wanted and logger.isEnabledFor(line.level)):
             return
         extra = {
             "flow_run_id": (task and task.flow_run_id) or str(self._run.id),
@@ -114,3 +118,11 @@ class Reporter:
             return request(self._client)
         with get_client(sync_client=True) as client:
             return request(client)
+
+
+def _show(line: LogLine, task: Usage | None) -> None:
+    """Log a line of a connection that has no flow run."""
+    # The throttle's warning goes on to point to the workers' output, which is not kept here.
+    text = f"{line.text.partition('. ')[0]}." if line.logger == log_buffer.__name__ else line.text
+    source = f"{task.name} on {line.worker}" if task else line.worker
+    run_logger().log(line.level, "[%s] %s", source, redact(text))
