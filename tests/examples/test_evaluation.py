@@ -1,4 +1,4 @@
-"""The examples of the page on evaluating a model."""
+"""The examples of evaluating a model, and of drawing its predictions."""
 
 import numpy as np
 import pytest
@@ -6,11 +6,13 @@ import xgboost
 from distributed import get_worker
 from sklearn import metrics as sk
 
-from prefect_hetero import Model, evaluate
+from prefect_hetero import Model, evaluate, publish_model_card
 from prefect_hetero.models.metadata import ModelMetadata
 from tests.examples.pages import in_a_flow, runs
 from tests.examples.trips import FEATURES, TRIPS
 from tests.models.cases import spread
+from tests.project.helpers import artifacts_of
+from tests.witness import this_run
 
 EXPENSIVE = (TRIPS.fare > 15).to_numpy()
 TEST = TRIPS.assign(price=np.where(EXPENSIVE, "high", "low"))
@@ -55,3 +57,15 @@ def test_functions_run_on_a_cpu_worker(example, cluster, model):
             "precision_at_100": EXPENSIVE[scores.argsort()[-100:]].mean(),
         }
     )
+
+
+@runs("reports", 3)
+def test_a_model_card_from_other_rows(example, cluster, model):
+    def body():
+        example.run(model=model, test=spread(TEST), publish_model_card=publish_model_card)
+        return this_run()
+
+    card = artifacts_of(in_a_flow(cluster.runner(), body))["model-card"]
+    assert "![Precision-recall curve]" in card.data
+    assert "![Calibration]" in card.data
+    assert card.description.endswith("The positive class is 'high'.")

@@ -1,5 +1,6 @@
 """The `evaluate` task, which computes a model's metrics on the workers that hold the rows."""
 
+import functools
 import os
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -16,7 +17,13 @@ from prefect_hetero.dataset.partitions import Partition
 from prefect_hetero.diagnostics.progress import log_notice
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.execution.cudf_frames import InPlace
-from prefect_hetero.inference.measuring import LabelledRows, PartitionMetrics, combine
+from prefect_hetero.inference.measuring import (
+    LabelledRows,
+    PartitionMetrics,
+    combine,
+    merge_summaries,
+    nothing_to_measure,
+)
 from prefect_hetero.inference.metrics import (
     AREAS,
     CLASS_RATES,
@@ -27,6 +34,7 @@ from prefect_hetero.inference.metrics import (
 from prefect_hetero.inference.prediction import Scorer
 from prefect_hetero.inference.ranking import has_exponential_gain
 from prefect_hetero.inference.user_metrics import UserMetric, name_of
+from prefect_hetero.models import diagnostics
 from prefect_hetero.models.columns import check_numeric
 from prefect_hetero.models.loading import as_model
 from prefect_hetero.models.model import Model, internals_of
@@ -98,6 +106,28 @@ def evaluate(
     with given.computing():
         built_in, of_user = combine(_measured(measure, labelled, given, groups), names, own, model)
     return {key: of_user[key] if callable(m) else built_in[m] for key, m in chosen.items()}
+
+
+@task(cache_policy=NO_CACHE)
+@builtin
+def diagnose(
+    model: Model, frame: Any, *, label: Hashable | None, weight: Hashable | None
+) -> dict[str, Any]:
+    """Return what the model card draws of a model's predictions on these rows."""
+    engine = internals_of(model).engine
+    if not (score := diagnostics.summarized_score(engine)):
+        raise HeteroError(
+            "`frame` is for the charts of a binary model's probabilities, or of a regression's "
+            f"residuals, but this {engine.purpose} model has neither. Leave `frame` out."
+        )
+    given = InPlace.of(as_dask_frame(frame, "The model card"))
+    labelled = _labelled_rows(model, given, label, weight)
+    with given.computing():
+        summaries = _measured(functools.partial(labelled.summarize, score=score), labelled, given)
+        figures = diagnostics.to_json(merge_summaries(summaries), "given data")
+    if not figures:
+        raise nothing_to_measure()
+    return figures
 
 
 def choose_metrics(model: Model, given: Any) -> dict[str, Metric]:

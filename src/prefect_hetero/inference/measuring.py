@@ -26,6 +26,7 @@ from prefect_hetero.inference.prediction import Scorer
 from prefect_hetero.inference.ranking import Queries
 from prefect_hetero.inference.user_metrics import Response, UserMetric
 from prefect_hetero.models import categories
+from prefect_hetero.models.diagnostics import Summarized, Summary
 from prefect_hetero.models.model import Model, internals_of
 from prefect_hetero.placement.context import current_context
 from prefect_hetero.placement.pools import CPU_POOL
@@ -33,6 +34,7 @@ from prefect_hetero.run_store.shared import Shared
 
 # No task sorts many more scores than this.
 MAX_SORTED = 4_000_000
+_MAX_MERGED = 16
 
 _CurveSample = tuple[int, Any]
 
@@ -64,6 +66,12 @@ class LabelledRows:
             pack_weights(partition, self.weight)
             weights = moved(column_values(partition[self.weight], "float64"), on_gpu=False)
         return labels, weights, scores
+
+    def summarize(self, packed: Partition, score: Summarized) -> Summary | None:
+        if "data" not in packed:
+            return None
+        labels, weights, scores = self.read(packed, needs_classes=score == "probability")
+        return Summary.of(score, labels, scores(score)[:, 0], weights)
 
     def _labels(self, partition: Any, model: Model, needs_classes: bool) -> Any:
         column, name = partition[self.label], self.label
@@ -173,6 +181,15 @@ def combine(
         if name not in results:
             results[name] = metrics.from_sums(name, all_sums, engine.purpose == "binary", warn)
     return results, {metric.name: _call(metric, partitions) for metric in own}
+
+
+def merge_summaries(summaries: Sequence[Delayed]) -> Summary | None:
+    """Merge the partitions' summaries in a tree, so that no task holds many of them."""
+    while len(summaries) > 1:
+        starts = range(0, len(summaries), _MAX_MERGED)
+        summaries = [dask.delayed(Summary.merged)(summaries[i : i + _MAX_MERGED]) for i in starts]
+    merged: Summary | None = summaries[0].compute()
+    return merged
 
 
 def nothing_to_measure() -> HeteroError:

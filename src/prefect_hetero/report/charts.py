@@ -19,6 +19,8 @@ _ROW = 22
 _MAX_POINTS = 400
 _MAX_LANES = 30
 
+_Pair = tuple[float, float]
+
 
 @dataclass(frozen=True)
 class _Scale:
@@ -47,6 +49,51 @@ def ticks(low: float, high: float, min_step: float = 0) -> list[float]:
     step = next(unit * times for times in (1, 2, 5, 10) if unit * times >= rough)
     first, last = math.ceil(low / step), math.floor(high / step)
     return [round(index * step, 14) for index in range(first, last + 1)]
+
+
+class Plot:
+    """A chart with two labelled axes and a note under its title. Points are given as values."""
+
+    def __init__(self, x_label: str, x: _Pair, y_label: str, y: _Pair, note: str) -> None:
+        self._x, self._y = _Scale(*x, 84, _WIDTH - 28), _Scale(*y, 252, 60)
+        left, right = self._x.start, self._x.stop
+        self._parts = [
+            _text(16, 38, note),
+            _text((left + right) / 2, 288, x_label, "middle"),
+            f'<g transform="translate(16 156) rotate(-90)">{_text(0, 0, y_label, "middle")}</g>',
+        ]
+        for tick in ticks(*y):
+            height = self._y(tick)
+            self._parts += [_line(left, height, right, height)]
+            self._parts += [_text(left - 8, height, f"{tick:g}", "end")]
+        self._parts += [_text(self._x(tick), 268, f"{tick:.10g}", "middle") for tick in ticks(*x)]
+
+    def line(self, points: Sequence[_Pair], dots: bool = False) -> None:
+        colour = _SERIES_COLOURS[0]
+        self._shape("polyline", points, f'fill="none" stroke="{colour}" stroke-width="2"')
+        for x, y in points if dots else ():
+            self._parts += [f'<circle cx="{self._x(x)}" cy="{self._y(y)}" r="3" fill="{colour}"/>']
+
+    def guide(self, start: _Pair, stop: _Pair) -> None:
+        self._shape("polyline", [start, stop], 'stroke="#64748b" stroke-dasharray="4"')
+
+    def band(self, xs: Sequence[float], lows: Sequence[float], highs: Sequence[float]) -> None:
+        outline = zip([*xs, *reversed(xs)], [*lows, *reversed(highs)], strict=True)
+        colour = f"{_SERIES_COLOURS[0]}26"
+        self._shape("polygon", list(outline), f'fill="{colour}" stroke="{colour}"')
+
+    def bars(self, edges: Sequence[float], heights: Sequence[float]) -> None:
+        for left, right, top in zip(edges, edges[1:], heights, strict=False):
+            corners = [(left, 0), (left, top), (right, top), (right, 0)]
+            self._shape("polygon", corners, f'fill="{_SERIES_COLOURS[0]}" stroke="#fff"')
+
+    def svg(self, title: str, caption: str) -> str:
+        heading = [_title(title), _text(_WIDTH - 16, 20, caption, "end")]
+        return _svg(_WIDTH, 306, [*heading, *self._parts])
+
+    def _shape(self, tag: str, points: Sequence[_Pair], style: str) -> None:
+        path = " ".join(f"{self._x(x)},{self._y(y)}" for x, y in points)
+        self._parts.append(f'<{tag} points="{path}" {style}/>')
 
 
 def learning_curve(metric: str, by_set: Mapping[str, Sequence[float]], best: int | None) -> str:

@@ -3,7 +3,7 @@
 import json
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -11,6 +11,7 @@ from prefect.blocks.core import Block
 from prefect.runtime import flow_run
 
 from prefect_hetero._compat.prefect_engine import publish_markdown
+from prefect_hetero.errors import HeteroError
 from prefect_hetero.execution.session import flow_context
 from prefect_hetero.models.files import Folder
 from prefect_hetero.report import model_card
@@ -34,9 +35,25 @@ def placement_report() -> PlacementReport:
     return build_report(*flow_context("placement_report").ask(RunStore.history))
 
 
-def publish_model_card(model: "Model", key: str = "model-card") -> None:
-    """Show a model's parameters, metrics, learning curves and feature importance in the UI."""
-    publish_card(model_card.model_figures(model), key)
+def publish_model_card(
+    model: "Model",
+    key: str = "model-card",
+    *,
+    frame: Any = None,
+    label: Hashable | None = None,
+    weight: Hashable | None = None,
+) -> None:
+    """Show a model's parameters, metrics and charts in the UI.
+
+    Args:
+        model: The model to describe.
+        key: The artifact's key.
+        frame: Labelled rows for the precision-recall curve and calibration, or the residuals. By
+            default, those charts show what `train_xgboost` measured.
+        label: The column of true values in `frame`. By default, the model's.
+        weight: The column of row weights in `frame`.
+    """
+    publish_card(_figures(model, frame, label, weight), key)
 
 
 def write_report(
@@ -44,6 +61,9 @@ def write_report(
     model: "Model | None" = None,
     *,
     storage: Block | str | None = None,
+    frame: Any = None,
+    label: Hashable | None = None,
+    weight: Hashable | None = None,
 ) -> dict[str, Any]:
     """Inside a flow, write `report.json` and `report.html`, and return the content of the first.
 
@@ -51,10 +71,29 @@ def write_report(
         folder: A folder of the flow's machine, or a URL.
         model: A model to describe, beside where the work ran.
         storage: The Block with the credentials for a URL.
+        frame: Labelled rows for the model's charts, as in `publish_model_card`.
+        label: The column of true values in `frame`. By default, the model's.
+        weight: The column of row weights in `frame`.
     """
     with flow_context("write_report").entered():
         target = Folder(folder, storage)
-    return write_figures(target, model_card.model_figures(model) if model else {})
+    return write_figures(target, _figures(model, frame, label, weight))
+
+
+def _figures(
+    model: "Model | None", frame: Any, label: Hashable | None, weight: Hashable | None
+) -> dict[str, Any]:
+    if frame is None:
+        if label is not None or weight is not None:
+            raise HeteroError("`label` and `weight` name columns of `frame`. Give that too.")
+        return model_card.model_figures(model) if model else {}
+    if model is None:
+        raise HeteroError("`frame` holds rows for a model's charts. Give the model too.")
+    # Imported here, so that a report without a model does not import XGBoost.
+    from prefect_hetero.inference.evaluation import diagnose
+
+    diagnostics = diagnose(model, frame, label=label, weight=weight)
+    return model_card.model_figures(model) | {"diagnostics": diagnostics}
 
 
 def publish_card(figures: model_card.Figures, key: str = "model-card") -> None:

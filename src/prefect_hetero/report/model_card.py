@@ -1,4 +1,4 @@
-"""The model card: a model's parameters, metrics, learning curves and importance. No I/O."""
+"""The model card: a model's parameters, metrics, charts and training data. No I/O."""
 
 import base64
 import json
@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from prefect_hetero.report import charts
+from prefect_hetero.report.diagnostic_charts import diagnostic_svgs
 from prefect_hetero.report.text import as_markdown, count, markdown_table, sanitize
 
 if TYPE_CHECKING:
@@ -32,8 +33,10 @@ def model_figures(model: "Model") -> dict[str, Any]:
     best = int(booster.attr("best_iteration") or rounds - 1) if booster is not None else None
     # Counted from the end, as the history of a continued model may lack its first rounds.
     last = 1 if best is None else rounds - best
+    is_binary = internals_of(model).engine.purpose == "binary"
     return {
         "label": metadata.label,
+        "positive_class": model.classes[1] if is_binary else None,
         "rows": metadata.rows,
         "sources": metadata.sources,
         "features": len(model.features),
@@ -48,6 +51,7 @@ def model_figures(model: "Model") -> dict[str, Any]:
         },
         "history": history,
         "importance": {} if booster is None else _importance(booster, model.features),
+        "diagnostics": metadata.diagnostics,
     }
 
 
@@ -68,7 +72,7 @@ def _importance(booster: "xgboost.Booster", features: list[str]) -> dict[str, fl
 
 
 def summary(figures: Figures) -> str:
-    """Describe a model in one sentence."""
+    """Describe a model in a sentence or two."""
     text = f"Predicts {figures['label']} from " if figures["label"] else "A model of "
     text += count(figures["features"], "feature")
     if figures["rows"]:
@@ -78,6 +82,8 @@ def summary(figures: Figures) -> str:
         text += f" in {count(figures['rounds'], 'round')}"
         if figures["best_iteration"] + 1 < figures["rounds"]:
             text += f", of which round {figures['best_iteration'] + 1} was best"
+    if figures["positive_class"] is not None:
+        text += f". The positive class is {figures['positive_class']!r}"
     return f"{text}."
 
 
@@ -113,7 +119,7 @@ def tables(figures: Figures) -> dict[str, Table]:
 
 
 def chart_svgs(figures: Figures) -> dict[str, str]:
-    """Return a learning curve for each metric, and the feature importance, as SVG by name."""
+    """Return the learning curves, the diagnostics and the feature importance, as SVG by name."""
     curves: dict[str, dict[str, list[float]]] = {}
     for name, by in figures["history"].items():
         for metric, values in by.items():
@@ -124,6 +130,7 @@ def chart_svgs(figures: Figures) -> dict[str, str]:
         earlier = figures["rounds"] - max(map(len, by_set.values()))
         best = figures["best_iteration"] - earlier if figures["rounds"] else None
         svgs[f"Learning curve of {sanitize(metric)}"] = charts.learning_curve(metric, by_set, best)
+    svgs |= diagnostic_svgs(figures["diagnostics"], figures["positive_class"])
     if top := list(figures["importance"].items())[:_MAX_BARS]:
         svgs["Feature importance"] = charts.importance_bars(dict(top))
     return svgs

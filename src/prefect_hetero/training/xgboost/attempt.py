@@ -47,6 +47,9 @@ _NCCL_TIMEOUT_FRACTION = 2 / 3
 # counts polls and not seconds, so that a slow scheduler gets more time.
 _ROOT_CAUSE_POLLS, _POLL_SECONDS = 20, 0.1
 
+# Each worker's partitions of each dataset, by its address.
+Inputs = Mapping[str, list[list[Future[Partition]]]]
+
 
 def run_attempt(
     config: TrainConfig,
@@ -54,8 +57,8 @@ def run_attempt(
     group: WorkerGroup,
     progress: ProgressReporter,
     checkpoints: CheckpointManager,
-) -> bytes:
-    """Train on the first dataset, and return the final checkpoint."""
+) -> tuple[bytes, Inputs]:
+    """Train on the first dataset. Return the final checkpoint, and the rows that each rank had."""
     if not group:
         raise WorkerLost("The GPU workers were lost as training began.")
     assigned = [datasets[0].assign_fairly(group.addresses, group.context)]
@@ -65,7 +68,9 @@ def run_attempt(
     assigned += [dataset.assign_fairly(addresses, context) for dataset in datasets[1:]]
     loads = {at: _workload(config, [count_rows(each[at]) for each in assigned]) for at in addresses}
     tiers = [(dataset.tier, refs) for dataset, refs in zip(datasets, assigned, strict=True)]
-    inputs = {at: [_inputs(refs[at], tier, at, group) for tier, refs in tiers] for at in addresses}
+    inputs = {
+        at: [inputs_for(refs[at], tier, at, group) for tier, refs in tiers] for at in addresses
+    }
     on_gpus, memory, timeout = config.params["device"] == "cuda", group.memory, None
     if on_gpus:
         silence = context.ask(PlacementPlugin.silence_seconds)
@@ -96,9 +101,9 @@ def run_attempt(
                 futures[at] = group.submit(
                     at, rank.train_xgboost_rank, config, settings, inputs[at]
                 )
-            for pending in _until_finished(futures, group):
+            for pending in until_finished(futures, group):
                 reported = context.ask(RunStore.get_note, task, error_key)
-                if reported or any(map(_has_failed, pending)):
+                if reported or any(map(has_failed, pending)):
                     error, address = _root_cause(futures, error_key, group)
                     if capacity.is_out_of_memory(error):
                         raise capacity.out_of_memory(loads[address], memory[address]) from error
@@ -107,7 +112,7 @@ def run_attempt(
                     rounds, scores, saved_round = pickle.loads(update)
                     progress.update(rounds, scores)
                     checkpoints.store(saved_round)
-            return cast(bytes, futures[addresses[0]].result())
+            return cast(bytes, futures[addresses[0]].result()), inputs
         finally:
             confinement.release(futures.values())
 
@@ -120,7 +125,7 @@ def _workload(config: TrainConfig, rows: Sequence[int]) -> Workload:
     return Workload(sum(rows), features, outputs_of(config.params), max_bin, unbinned)
 
 
-def _inputs(
+def inputs_for(
     refs: Sequence[PartitionRef], tier: Tier, address: str, group: WorkerGroup
 ) -> list[Future[Partition]]:
     """Return a worker's partitions. Those on another GPU go through host memory.
@@ -137,15 +142,13 @@ def _inputs(
     return futures
 
 
-def _measure(
-    inputs: Mapping[str, list[list[Future[Partition]]]], group: WorkerGroup
-) -> dict[str, Memory]:
+def _measure(inputs: Inputs, group: WorkerGroup) -> dict[str, Memory]:
     futures = {
         address: group.submit(address, measure_memory, [f for each in lists for f in each])
         for address, lists in inputs.items()
     }
-    for pending in _until_finished(futures, group):
-        group.context.client.gather(list(filter(_has_failed, pending)))
+    for pending in until_finished(futures, group):
+        group.context.client.gather(list(filter(has_failed, pending)))
     return {address: future.result() for address, future in futures.items()}
 
 
@@ -225,7 +228,7 @@ def _await_earlier_ranks(group: WorkerGroup, silence: float) -> None:
     raise WorkerLost(f"The worker {names()} was restarted.")
 
 
-def _until_finished(
+def until_finished(
     futures: Mapping[str, Future[Any]], group: WorkerGroup
 ) -> Iterator[list[Future[Any]]]:
     """Yield the unfinished futures a few times a second. Raise if a worker is lost meanwhile."""
@@ -237,7 +240,7 @@ def _until_finished(
             wait(pending, timeout=0.2)
 
 
-def _has_failed(future: Future[Any]) -> bool:
+def has_failed(future: Future[Any]) -> bool:
     return future.done() and future.status != "finished"
 
 

@@ -78,17 +78,23 @@ def is_training() -> bool:
     return bool(_training_threads)
 
 
+def thread_count(params: dict[str, Any], on_host: int) -> Any:
+    """Return XGBoost's `nthread` for this worker, which is one of `on_host` ranks on its host."""
+    threads = get_worker().state.nthreads
+    if current_gpu() and params["device"] != "cuda":
+        # A worker that is meant for a GPU has one thread.
+        threads = max(CPU_COUNT // on_host, threads)
+    return params.get("nthread", params.get("n_jobs") or threads)
+
+
 def train_xgboost_rank(
     config: TrainConfig, rank: RankConfig, inputs: list[list[Partition]]
 ) -> bytes | None:
     """Train on this worker's partitions of each set. Rank 0 returns the last checkpoint."""
     # This thread may wait for its peers for long, and must not keep other work from the worker.
     secede()
-    on_gpu, threads = config.params["device"] == "cuda", get_worker().state.nthreads
-    if current_gpu() and not on_gpu:
-        # A worker that is meant for a GPU has one thread.
-        threads = max(CPU_COUNT // rank.on_host, threads)
-    params = {"nthread": config.params.get("n_jobs") or threads, **config.params}
+    on_gpu = config.params["device"] == "cuda"
+    params = config.params | {"nthread": thread_count(config.params, rank.on_host)}
     hooks: Hooks = pickle.loads(config.hooks)
     start = Checkpoint.from_bytes(config.start) if config.start else None
     with ExitStack() as stack:

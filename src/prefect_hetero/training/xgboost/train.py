@@ -28,7 +28,7 @@ from prefect_hetero.placement.builtin import builtin
 from prefect_hetero.placement.context import PlacementContext, require_context
 from prefect_hetero.run_store.plugin import RunStore
 from prefect_hetero.training.worker_group import WorkerGroup, lease_workers
-from prefect_hetero.training.xgboost.attempt import run_attempt
+from prefect_hetero.training.xgboost.attempt import Inputs, run_attempt
 from prefect_hetero.training.xgboost.bins import BinEdges
 from prefect_hetero.training.xgboost.checkpoints import Checkpoint, CheckpointManager
 from prefect_hetero.training.xgboost.config import Hooks, TrainConfig
@@ -47,6 +47,7 @@ from prefect_hetero.training.xgboost.parameters import (
     needs_one_worker,
     with_objective,
 )
+from prefect_hetero.training.xgboost.summary import diagnose
 
 _ATTEMPTS = 4
 
@@ -176,12 +177,19 @@ def train_xgboost(
     checkpoints = CheckpointManager(config, folder, context)
     if not resume:
         checkpoints.discard_earlier()
-    final = _train_with_recovery(config, datasets, checkpoints, workers, min_workers, context)
+    final, inputs = _train_with_recovery(
+        config, datasets, checkpoints, workers, min_workers, context
+    )
 
     if early_stopping_rounds:
         best, score = histories.best_round(final.history, maximize)
         final.booster.set_attr(best_iteration=str(final.inherited + best), best_score=str(score))
-    metadata = replace(train.metadata, parameters=chosen, device=final.device)
+    # With a function as its only objective, the model's raw scores may be on any scale.
+    is_raw = objective is not None and "objective" not in chosen
+    diagnostics = {} if is_raw else diagnose(final.booster, config, datasets, inputs, context)
+    metadata = replace(
+        train.metadata, parameters=chosen, device=final.device, diagnostics=diagnostics
+    )
     boosters.store_encoding(final.booster, metadata)
     return Model(final.booster, final.history, metadata)
 
@@ -193,8 +201,11 @@ def _train_with_recovery(
     max_workers: int | None,
     min_workers: int,
     context: PlacementContext,
-) -> Checkpoint:
-    """Return the final checkpoint. If a worker is lost, resume from the latest one."""
+) -> tuple[Checkpoint, Inputs]:
+    """Return the final checkpoint, and where the rows were if any round was left to train.
+
+    If a worker is lost, resume from the latest checkpoint.
+    """
     attempt = 0
     while True:
         attempt += 1
@@ -204,7 +215,7 @@ def _train_with_recovery(
             stalled = histories.has_stalled(start.history, patience, config.maximize)
             if stalled or start.ended or start.rounds == config.rounds:
                 checkpoints.finish(None)
-                return start
+                return start, {}
         try:
             with (
                 lease_workers(context, max_workers, min_workers) as workers,
@@ -217,7 +228,7 @@ def _train_with_recovery(
                     start=start.to_bytes() if start else config.start,
                     bin_edges=_bin_edges(config, start, context),
                 )
-                raw = run_attempt(current, datasets, group, progress, checkpoints)
+                raw, inputs = run_attempt(current, datasets, group, progress, checkpoints)
         except WorkerLost as lost:
             if attempt == _ATTEMPTS:
                 raise HeteroError(
@@ -227,7 +238,7 @@ def _train_with_recovery(
             warn(f"{lost} Training resumes on the workers that are there (attempt {attempt + 1}).")
         else:
             checkpoints.finish(raw)
-            return Checkpoint.from_bytes(raw)
+            return Checkpoint.from_bytes(raw), inputs
 
 
 def _bin_edges(
