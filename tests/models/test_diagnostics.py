@@ -11,7 +11,7 @@ import xgboost
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from prefect import flow
-from sklearn.metrics import average_precision_score
+from sklearn.metrics import average_precision_score, precision_recall_curve
 
 from prefect_hetero import (
     HeteroError,
@@ -55,11 +55,9 @@ def test_the_curves_are_accurate_wherever_the_scores_lie(logits, batches):
     curve, bins = figures["precision_recall"], pd.DataFrame(figures["calibration"])
     expected = average_precision_score(labels, scores, sample_weight=weights)
     assert curve["average_precision"] == pytest.approx(expected, rel=0.01)
-    middle = len(curve["recall"]) // 2
-    above = scores >= curve["threshold"][middle]
-    hits = weights @ (labels & above)
-    assert curve["precision"][middle] == pytest.approx(hits / (weights @ above), rel=0.03)
-    assert curve["recall"][middle] == pytest.approx(hits / (weights @ labels), abs=0.02)
+    precision, recall, _ = precision_recall_curve(labels, scores, sample_weight=weights)
+    reached = np.searchsorted(recall[::-1], np.array(curve["recall"]) - 1e-8)
+    np.testing.assert_allclose(curve["precision"], precision[::-1][reached], rtol=0.01)
     assert len(bins) == 10
     assert bins.share @ bins.observed == pytest.approx(np.average(labels, weights=weights))
     assert bins.share @ bins.predicted == pytest.approx(np.average(scores, weights=weights), 1e-3)

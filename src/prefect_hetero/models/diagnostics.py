@@ -127,19 +127,18 @@ def to_json(summary: Summary | None, data: str, rows: int | None = None) -> dict
         scores = 1 / (1 + np.exp(-summary.by_prediction.values))
         charts = {"calibration": _calibration(scores, weights, positive)}
         if positive.any():
-            charts = {"precision_recall": _precision_recall(scores, weights, positive), **charts}
+            charts = {"precision_recall": _precision_recall(weights, positive), **charts}
     text = json.dumps(figures | charts, default=np.ndarray.tolist, allow_nan=False)
     return dict(json.loads(text, parse_float=lambda number: float(f"{float(number):.9g}")))
 
 
-def _precision_recall(scores: Any, weights: Any, positive: Any) -> dict[str, Any]:
-    """Return the highest threshold that reaches each step of recall."""
+def _precision_recall(weights: Any, positive: Any) -> dict[str, Any]:
+    """Return the first point of the curve that reaches each step of recall."""
     hits = np.cumsum(positive[::-1])
     precision, recall = hits / np.cumsum(weights[::-1]), hits / hits[-1]
     steps = np.arange(1, _RECALL_STEPS + 1) / _RECALL_STEPS
     points = np.unique(np.searchsorted(recall, steps))
     return {
-        "threshold": scores[::-1][points],
         "precision": precision[points],
         "recall": recall[points],
         "average_precision": float(positive[::-1] @ precision / hits[-1]),
