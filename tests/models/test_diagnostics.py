@@ -25,7 +25,7 @@ from prefect_hetero import (
 from prefect_hetero.models.diagnostics import Summary, to_json
 from prefect_hetero.models.model import internals_of
 from prefect_hetero.report.diagnostic_charts import diagnostic_svgs
-from prefect_hetero.report.model_card import chart_svgs, model_figures, summary
+from prefect_hetero.report.model_card import model_figures, prediction_svgs, summary
 from prefect_hetero.training.xgboost.summary import sample_rows
 from tests.models.cases import CASES, TRAIN, VALID, pseudo_huber, spread
 from tests.models.running import matrix, on_gpu_pool, train
@@ -57,7 +57,8 @@ def test_the_curves_are_accurate_wherever_the_scores_lie(logits, batches):
     assert curve["average_precision"] == pytest.approx(expected, rel=0.01)
     precision, recall, _ = precision_recall_curve(labels, scores, sample_weight=weights)
     reached = np.searchsorted(recall[::-1], np.array(curve["recall"]) - 1e-8)
-    np.testing.assert_allclose(curve["precision"], precision[::-1][reached], rtol=0.01)
+    # A bin may hold one more of the few dozen highest rows.
+    np.testing.assert_allclose(curve["precision"], precision[::-1][reached], rtol=0.03)
     assert len(bins) == 10
     assert bins.share @ bins.observed == pytest.approx(np.average(labels, weights=weights))
     assert bins.share @ bins.predicted == pytest.approx(np.average(scores, weights=weights), 1e-3)
@@ -148,8 +149,8 @@ def test_training_summarizes_the_validation_set_at_the_best_round(models, name, 
     expected = average_precision_score(VALID.yes, scores, sample_weight=VALID.weight)
     curve = figures["diagnostics"]["precision_recall"]
     assert curve["average_precision"] == pytest.approx(expected, abs=1e-4)
-    assert f"valid: {len(VALID):,} rows" in chart_svgs(figures)["Calibration"]
-    assert "of class yes" in chart_svgs(figures)["Precision-recall curve"]
+    assert f"valid: {len(VALID):,} rows" in prediction_svgs(figures)["Calibration"]
+    assert "of class yes" in prediction_svgs(figures)["Precision-recall curve"]
     assert summary(figures).endswith("The positive class is 'yes'.")
     assert figures == model_figures(models[name])
     assert "Training resumes from the checkpoint" in models.log()
@@ -177,13 +178,13 @@ def test_a_large_set_is_sampled(models):
     bins = pd.DataFrame(figures["residuals_by_prediction"])
     spread_of_all = np.std(VALID["value"] - predictions(model, VALID))
     assert np.hypot(bins["std"], bins["mean"]).mean() == pytest.approx(spread_of_all, rel=0.15)
-    assert "a sample of" in chart_svgs(model_figures(model))["Residuals"]
+    assert "a sample of" in prediction_svgs(model_figures(model))["Residuals"]
 
 
 @pytest.mark.parametrize("name", ["custom", "multiclass", "diverged"])
 def test_other_models_have_no_such_charts(models, name):
     assert diagnostics_of(models[name]) == {}
-    assert not {"Residuals", "Calibration"} & set(chart_svgs(model_figures(models[name])))
+    assert prediction_svgs(model_figures(models[name])) == {}
 
 
 def test_a_summary_that_fails_is_a_warning(models):

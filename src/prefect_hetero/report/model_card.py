@@ -24,19 +24,23 @@ _MAX_SOURCES = 20
 def model_figures(model: "Model") -> dict[str, Any]:
     """Return the part of `report.json` that describes a model."""
     # Imported here, so that a report without a model does not import XGBoost.
+    from prefect_hetero.models.boosters import XGBoostEngine
     from prefect_hetero.models.history import to_json
     from prefect_hetero.models.model import internals_of
 
     booster: xgboost.Booster | None = getattr(model, "booster", None)
-    metadata, history = internals_of(model).metadata, to_json(model.history)
-    rounds = booster.num_boosted_rounds() if booster is not None else 0
+    internals, history = internals_of(model), to_json(model.history)
+    engine, metadata, rounds = internals.engine, internals.metadata, internals.rounds
     best = int(booster.attr("best_iteration") or rounds - 1) if booster is not None else None
     # Counted from the end, as the history of a continued model may lack its first rounds.
     last = 1 if best is None else rounds - best
-    is_binary = internals_of(model).engine.purpose == "binary"
+    # Of the trees that predict, which are all that a saved model has.
+    importance = (
+        _importance(engine.best(), model.features) if isinstance(engine, XGBoostEngine) else {}
+    )
     return {
         "label": metadata.label,
-        "positive_class": model.classes[1] if is_binary else None,
+        "positive_class": model.classes[1] if engine.purpose == "binary" else None,
         "rows": metadata.rows,
         "sources": metadata.sources,
         "features": len(model.features),
@@ -50,7 +54,7 @@ def model_figures(model: "Model") -> dict[str, Any]:
             for name, by in history.items()
         },
         "history": history,
-        "importance": {} if booster is None else _importance(booster, model.features),
+        "importance": importance,
         "diagnostics": metadata.diagnostics,
     }
 
@@ -118,8 +122,13 @@ def tables(figures: Figures) -> dict[str, Table]:
     return {heading: table for heading, table in every.items() if table[1]}
 
 
+def prediction_svgs(figures: Figures) -> dict[str, str]:
+    """Return the charts that compare predictions with labels, as SVG by name."""
+    return diagnostic_svgs(figures["diagnostics"], figures["positive_class"])
+
+
 def chart_svgs(figures: Figures) -> dict[str, str]:
-    """Return the learning curves, the diagnostics and the feature importance, as SVG by name."""
+    """Return a learning curve for each metric, and the feature importance, as SVG by name."""
     curves: dict[str, dict[str, list[float]]] = {}
     for name, by in figures["history"].items():
         for metric, values in by.items():
@@ -130,7 +139,6 @@ def chart_svgs(figures: Figures) -> dict[str, str]:
         earlier = figures["rounds"] - max(map(len, by_set.values()))
         best = figures["best_iteration"] - earlier if figures["rounds"] else None
         svgs[f"Learning curve of {sanitize(metric)}"] = charts.learning_curve(metric, by_set, best)
-    svgs |= diagnostic_svgs(figures["diagnostics"], figures["positive_class"])
     if top := list(figures["importance"].items())[:_MAX_BARS]:
         svgs["Feature importance"] = charts.importance_bars(dict(top))
     return svgs
@@ -145,7 +153,7 @@ def card_markdown(figures: Figures) -> str:
     images = [
         f"![{as_markdown(name).replace('<!-- -->', '')}](data:image/svg+xml;base64,"
         f"{base64.b64encode(svg.encode()).decode()})"
-        for name, svg in chart_svgs(figures).items()
+        for name, svg in (chart_svgs(figures) | prediction_svgs(figures)).items()
     ]
     parts = [sections.pop("Metrics", ""), *images, *sections.values()]
     return "\n\n".join(filter(None, parts)) or as_markdown(summary(figures))

@@ -17,7 +17,7 @@ th, td { padding: 6px 12px; text-align: left }
 th { color: #475569; font-size: 12px; white-space: nowrap }
 td { border-top: 1px solid #e2e8f0; overflow-wrap: break-word; max-width: 24em }
 .box { background: #fff; border: 1px solid #e2e8f0; border-radius: 8px; overflow-x: auto }
-.placement { margin-top: 16px }
+.placement, .predictions { margin-top: 16px }
 .placement :is(th, td):nth-child(n + 5) { text-align: right; white-space: nowrap }
 .warning { background: #fffbeb; border-left: 3px solid #f59e0b; color: #78350f;
   padding: 6px 12px; margin: 0 0 8px }
@@ -49,6 +49,8 @@ def render_page(title: str, placement: PlacementReport, model: model_card.Figure
             f"<h2>The model</h2><p>{as_html(model_card.summary(model))}</p>",
             f'<div class="grid">{"".join(f"<div>{column}</div>" for column in columns)}</div>',
         ]
+        if svgs := model_card.prediction_svgs(model):
+            body.append(f'<div class="grid predictions">{"".join(svgs.values())}</div>')
     return as_page(title, body)
 
 

@@ -15,7 +15,8 @@ from prefect_hetero.dataset import disk
 from prefect_hetero.dataset.dataset import Dataset
 from prefect_hetero.dataset.partitions import Partition
 from prefect_hetero.diagnostics.progress import warn
-from prefect_hetero.models.boosters import XGBoostEngine, load_booster
+from prefect_hetero.models.booster_files import load_booster
+from prefect_hetero.models.boosters import XGBoostEngine
 from prefect_hetero.models.diagnostics import Summarized, Summary, summarized_score, to_json
 from prefect_hetero.placement.confinement import release, this_task_is_cancelled
 from prefect_hetero.placement.context import PlacementContext
