@@ -10,6 +10,7 @@ from prefect import task
 
 from prefect_hetero import HeteroError, RMMConfig, make_dmatrix, to_gpu, train_xgboost
 from prefect_hetero.clusters.gpus import current_gpu_now
+from prefect_hetero.models.model import internals_of
 from tests.clusters import gpu_of
 from tests.failures.helpers import PARAMS, assert_clean, rows
 from tests.failures.test_memory import wide
@@ -56,6 +57,7 @@ def wide_matrix(cluster, **options):
 def train(matrix, **options):
     model = train_xgboost.submit(matrix, params=PARAMS | {"eta": 1}, rounds=2, **options).result()
     assert model.history.popitem()[1]["logloss"][-1] < 0.05
+    assert "calibration" in internals_of(model).metadata.diagnostics
     return this_run()
 
 

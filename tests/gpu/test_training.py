@@ -85,6 +85,9 @@ def test_each_kind_of_model_trains_and_scores_on_the_gpus(gpus, name, backend):
     assert model.history["valid"][case.metric][-1] == pytest.approx(case.plain_score(), rel=0.1)
     own = model.booster.predict(case.plain_matrix(VALID), output_margin=True)
     np.testing.assert_allclose(scored.to_numpy().reshape(own.shape), own, atol=1e-4)
+    if name in ("base-margin", "approx"):
+        residuals = internals_of(model).metadata.diagnostics["residuals"]
+        assert residuals["mean"] == pytest.approx(np.mean(VALID["value"] - own), abs=1e-4)
 
 
 @pytest.mark.parametrize("backend", ["pandas", "cudf"])

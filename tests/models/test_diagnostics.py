@@ -93,12 +93,19 @@ def test_a_sample_stands_for_all_rows(rows, positives, share, is_binary):
     labels = np.random.default_rng(rows).random(rows) < positives
     chosen, scales = sample_rows(labels, share, is_binary)
     assert (np.diff(chosen) > 0).all()
-    assert len(chosen) == min(max(round(rows * share), 2), rows)
-    assert scales.sum() == rows
-    if is_binary:
-        assert scales @ labels[chosen] == labels.sum()
-        if 2 * labels.sum() <= len(chosen):
-            assert labels[chosen].sum() == labels.sum()
+    wanted, rare = max(round(rows * share), 2), labels if 2 * labels.sum() < rows else ~labels
+    assert len(chosen) <= 1.5 * wanted
+    if is_binary and 0 < rare.sum() <= rows / 10:
+        assert scales @ rare[chosen] == rare.sum()
+        assert rare[chosen].sum() >= min(rare.sum(), wanted // 2)
+    else:
+        assert scales.sum() == rows
+
+
+def test_a_sample_keeps_the_share_of_a_rare_class():
+    labels = np.arange(100_000) % 50 == 0
+    chosen, scales = sample_rows(labels, 0.02, is_binary=True)
+    assert np.average(labels[chosen], weights=scales) == pytest.approx(0.02, rel=0.01)
 
 
 @pytest.fixture(scope="module")

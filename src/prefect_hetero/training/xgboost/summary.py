@@ -29,7 +29,8 @@ from prefect_hetero.training.xgboost.rank import thread_count
 
 # Of a larger set, a sample of about this many rows is scored.
 MAX_ROWS = 2_000_000
-_BATCH_BYTES = 2**25
+_RARE_SHARE = 0.1
+_BATCH_BYTES = 2**23
 
 
 @dataclass(frozen=True)
@@ -122,7 +123,7 @@ def summarize_predictions(
 def sample_rows(labels: Any, share: float, is_binary: bool) -> tuple[Any, Any]:
     """Return the ascending indices of a share of the rows, and how many rows each stands for.
 
-    The rarer class of a binary label gets up to half of the sample, so it is often there in full.
+    A rare class of a binary label gets up to half as many rows again, so it is often there in full.
     """
     wanted = max(round(len(labels) * share), 2)
     if wanted >= len(labels):
@@ -134,17 +135,18 @@ def sample_rows(labels: Any, share: float, is_binary: bool) -> tuple[Any, Any]:
         edges = np.arange(count + 1) * rows // max(count, 1)
         return random.integers(edges[:-1], edges[1:]), np.diff(edges).astype("float64")
 
+    chosen, scales = spread(len(labels), wanted)
     if not is_binary:
-        return spread(len(labels), wanted)
-    is_positive, indices, scales = labels > 0.5, [], []
-    rare, common = sorted(map(np.flatnonzero, (is_positive, ~is_positive)), key=len)
-    of_rare = min(len(rare), wanted // 2)
-    for rows, count in ((rare, of_rare), (common, wanted - of_rare)):
-        places, scale = spread(len(rows), count)
-        indices.append(rows[places])
-        scales.append(scale)
-    order = np.argsort(chosen := np.concatenate(indices), kind="stable")
-    return chosen[order], np.concatenate(scales)[order]
+        return chosen, scales
+    is_positive = labels > 0.5
+    is_rare = is_positive if 2 * np.count_nonzero(is_positive) < len(labels) else ~is_positive
+    if np.count_nonzero(is_rare) > _RARE_SHARE * len(labels):
+        return chosen, scales
+    rare, is_common = np.flatnonzero(is_rare), ~is_rare[chosen]
+    places, rare_scales = spread(len(rare), min(len(rare), wanted // 2))
+    chosen = np.concatenate([chosen[is_common], rare[places]])
+    order = np.argsort(chosen, kind="stable")
+    return chosen[order], np.concatenate([scales[is_common], rare_scales])[order]
 
 
 def _batches(partition: Partition, chosen: Any) -> Iterator[Any]:
