@@ -80,6 +80,13 @@ def test_metrics_are_those_of_the_best_round():
     assert {"0.125", "0.25", "Best round"} <= set(Page(Model(stopped, history)).cells)
 
 
+@pytest.mark.parametrize("kind", ["gbtree", "gblinear"])
+def test_a_model_looks_the_same_after_it_is_saved(kind, tmp_path):
+    (stopped := booster(ROWS.sum(axis=1), booster=kind)).set_attr(best_iteration="0")
+    (model := Model(stopped)).save(tmp_path)
+    assert Page(Model.load(tmp_path)).cells == Page(model).cells
+
+
 def test_a_large_model_has_a_small_page():
     model = Model(booster(rows=np.tile(ROWS[:, :1], 10_000)), {"train": {"rmse": [1.0] * 10**5}})
     model.notes = {str(number): "long " * 10**3 for number in range(1000)}

@@ -57,10 +57,12 @@ def _size(internals: ModelInternals) -> dict[str, str]:
 
 
 def _importance(booster: Any, features: list[str]) -> dict[str, float]:
-    """Return each feature's share of the total gain. A linear model has none."""
+    """Return each feature's share of the gain up to the best round. A linear model has none."""
     keys = booster.feature_names or [f"f{index}" for index in range(len(features))]
     # XGBoost's errors are ValueErrors.
     with suppress(ValueError):
+        if (best := booster.attr("best_iteration")) and int(best) < booster.num_boosted_rounds():
+            booster = booster[: int(best) + 1]
         gains = booster.get_score(importance_type="total_gain")
         if 0 < (total := sum(gains.values())) < math.inf:
             return {n: gains.get(key, 0) / total for n, key in zip(features, keys, strict=True)}
