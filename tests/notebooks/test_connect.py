@@ -138,6 +138,15 @@ def test_a_second_connection_shares_replaces_or_nests(cluster):
         assert on_cpu.submit().wrapped_future.client is outer.client
 
 
+def test_a_lost_connection_says_so_and_is_replaced(cluster):
+    (lost := connect(cluster.block())).client.close()
+    assert repr(lost).startswith("<Lost connection")
+    with pytest.raises(HeteroError, match="was lost"):
+        on_cpu.submit().result()
+    with connect(cluster.block()):
+        assert on_cpu.submit().result() == "cpu"
+
+
 def test_a_live_cluster_stays_open(prefect_api):
     options = {"n_workers": 0, "host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
     with LocalCluster(**options) as live:
@@ -157,9 +166,12 @@ def test_connecting_inside_a_flow(cluster):
     assert flow(body, name="ours", task_runner=cluster.runner())() == 1
 
 
-def test_a_task_on_a_worker_may_not_connect(cluster):
-    with connect(cluster.block()), pytest.raises(HeteroError, match="has its cluster already"):
-        task(lambda: connect(), name="connecting").submit().result()
+def test_a_task_on_a_worker_can_neither_make_nor_take_a_connection(cluster):
+    with connect(cluster.block()) as connection:
+        with pytest.raises(HeteroError, match="has its cluster already"):
+            task(lambda: connect(), name="connecting").submit().result()
+        with pytest.raises(HeteroError, match=r"belongs to the process.*get_client"):
+            on_cpu.submit(connection)
 
 
 def test_a_reloaded_module_is_sent_again(cluster, tmp_path, monkeypatch):

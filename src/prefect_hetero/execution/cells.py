@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from prefect_hetero._compat.without_flow import keep_temporary_server
 from prefect_hetero.diagnostics.monitor import Monitor
 from prefect_hetero.execution.futures import HeteroFuture
 from prefect_hetero.execution.settling import PendingTasks
@@ -22,6 +23,8 @@ def following_cells(pending: PendingTasks, monitor: Monitor) -> Iterator[None]:
     def before_cell(info: Any) -> None:
         earlier.update(pending.futures())
         monitor.use_this_context()
+        # An interrupt ends a server that was started before the connection.
+        keep_temporary_server()
 
     def after_cell(result: Any) -> None:
         if result and isinstance(result.error_in_exec, KeyboardInterrupt):
