@@ -14,17 +14,15 @@ import pandas as pd
 from dask.dataframe.dispatch import concat
 from dask.utils import is_dataframe_like, is_series_like
 from distributed import Worker, WorkerPlugin
-from prefect.context import FlowRunContext
 
 from prefect_hetero.clusters.gpus import current_gpu, current_gpu_now
 from prefect_hetero.data.devices import is_on_gpu, moved
 from prefect_hetero.diagnostics.waits import ask_workers, register_on_workers
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.execution import resident
-from prefect_hetero.execution.session import flow_context
+from prefect_hetero.execution.session import current_session, flow_context
 from prefect_hetero.placement.context import PlacementContext, current_context
 from prefect_hetero.placement.pools import CPU_POOL, GPU_POOL
-from prefect_hetero.runner import HeteroTaskRunner
 
 T = TypeVar("T")
 
@@ -50,10 +48,10 @@ def load_once(name: str, load: Callable[[], T]) -> T:
 def offload(name: str | None = None) -> None:
     """Drop one object that `load_once` has cached, or all of them, and free the GPU memory.
 
-    In a flow or a task it applies to every worker. Elsewhere it affects only this process.
+    In a flow or a task, or after `connect()`, it applies to every worker. Elsewhere it affects only this process.
     """
     resident.drop(run := resident.this_run(), name)
-    if current_context() or (not run and _flow_has_cluster()):
+    if current_context() or (not run and current_session()):
         context = _context("offload")
         _on_workers(context, None, resident.drop, context.annotation.run, name)
 
@@ -128,10 +126,6 @@ def pool_size(pool: Literal["cpu", "gpu"]) -> int:
 
 def _context(what: str) -> PlacementContext:
     return current_context() or flow_context(what)
-
-
-def _flow_has_cluster() -> bool:
-    return isinstance(getattr(FlowRunContext.get(), "task_runner", None), HeteroTaskRunner)
 
 
 def _on_workers(

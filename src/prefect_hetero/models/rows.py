@@ -32,8 +32,9 @@ def as_frame(rows: Rows, encoder: Encoder) -> tuple[pd.DataFrame, Inputs]:
         # Arrow's own types keep integers exact beside nulls.
         frame = rows.select(inputs.all).to_pandas(types_mapper=pd.ArrowDtype, ignore_metadata=True)
     elif isinstance(rows, Mapping | pd.Series):
-        frame, inputs = _from_dicts([dict(rows.items())], encoder)
-        if many := [n for n in inputs.all if isinstance(rows[n], list | np.ndarray | pd.Series)]:
+        row: dict[Any, Any] = dict(rows.items())
+        frame, inputs = _from_dicts([row], encoder)
+        if many := [n for n in inputs.all if isinstance(row[n], list | np.ndarray | pd.Series)]:
             raise HeteroError(
                 f"A dict is one row, but {listed(many[:1])} holds several values. For a dict of "
                 "columns, give `pandas.DataFrame(rows)`."

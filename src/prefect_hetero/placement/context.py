@@ -108,6 +108,6 @@ def require_context(what: str) -> PlacementContext:
     if (context := current_context()) is None:
         raise HeteroError(
             f"{what} needs a cluster, but it was not called in a flow that has one. "
-            "Give the flow `task_runner=HeteroTaskRunner()`."
+            "Give the flow `task_runner=HeteroTaskRunner()`, or call `connect()` first."
         )
     return context
