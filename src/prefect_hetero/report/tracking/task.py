@@ -102,9 +102,7 @@ def log_model(
     uri = f"models:/{name}/{version}" if name else f"runs:/{run_id}/model"
     run = MLflowRun(run_id, server.run_url(logged["experiment_id"], run_id), uri, name, version)
     aliased = f", with the alias {alias!r}," if alias else ""
-    # Prefect warns about each line that a task logs outside a flow.
-    if flow_run.id:
-        log_notice(f"Logged {uri}{aliased} to the MLflow run {run.url or run_id}")
+    log_notice(f"Logged {uri}{aliased} to the MLflow run {run.url or run_id}")
     if run.url:
         with optional_artifact(_ARTIFACT):
             create_link_artifact(run.url, "MLflow run", _ARTIFACT)
