@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
+from importlib.metadata import packages_distributions, requires
 from pathlib import Path
 
 import mlflow
@@ -15,6 +16,8 @@ import pytest
 import xgboost
 from mlflow.exceptions import MlflowException
 from mlflow.pyfunc.scoring_server import invocations
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 from prefect_hetero import HeteroError, Model
 from prefect_hetero.models.pyfunc import PyfuncModel
@@ -135,25 +138,40 @@ FRESH = """
 import sys
 
 sys.path = [entry for entry in sys.path if not entry.endswith("/src")]
+sys.modules.update({name: None for name in sys.argv[2:] if name not in sys.modules})
 import mlflow.pyfunc
 import pandas as pd
 
-before = set(sys.modules)
 mlflow.pyfunc.load_model(sys.argv[1]).predict(pd.read_parquet("rows")).to_parquet("scores")
 print(sys.modules["prefect_hetero"].__file__)
-print(*{name.partition(".")[0] for name in sys.modules.keys() - before})
 """
 
 
+def modules_outside(requirements):
+    """List the installed modules that neither these requirements nor their own would install."""
+    needed, waiting = {"prefect-hetero"}, list(map(Requirement, requirements))
+    while waiting:
+        each = waiting.pop()
+        name = canonicalize_name(each.name)
+        if name not in needed and (not each.marker or each.marker.evaluate({"extra": ""})):
+            needed.add(name)
+            waiting += map(Requirement, requires(name) or ())
+    return [
+        module
+        for module, names in packages_distributions().items()
+        if not needed & set(map(canonicalize_name, names)) and module not in sys.stdlib_module_names
+    ]
+
+
 def test_it_loads_with_its_requirements_alone(folder, model, rows, tmp_path):
+    absent = modules_outside((folder / "requirements.txt").read_text().split())
+    assert {"prefect", "dask", "distributed"} <= set(absent)
     rows.to_parquet(tmp_path / "rows")
-    command = [sys.executable, "-c", FRESH, str(folder)]
+    command = [sys.executable, "-c", FRESH, str(folder), *absent]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    source, imported = done.stdout.splitlines()
-    assert source.startswith(str(folder))
+    assert done.stdout.startswith(str(folder))
     same(pd.read_parquet(tmp_path / "scores"), model.predict(rows))
-    assert not {"prefect", "dask", "distributed"} & set(imported.split())
 
 
 @pytest.mark.parametrize("kind", ["xgboost", "forest", "kmeans"])

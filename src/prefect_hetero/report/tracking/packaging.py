@@ -15,7 +15,7 @@ from prefect_hetero.models.model import Model, internals_of
 from prefect_hetero.models.registry import LOADER_MODULE
 
 # What loading and scoring import, beside the estimator's own library.
-_IMPORTS = ("mlflow", "xgboost", "numpy", "pandas", "pyarrow", "scipy", "fsspec")
+_IMPORTS = ("mlflow", "xgboost", "numpy", "pandas", "pyarrow", "scipy", "fsspec", "psutil")
 # The distributions that may provide a module of another name. The fullest comes first.
 _PROVIDERS = {"mlflow": ("mlflow", "mlflow-skinny"), "xgboost": ("xgboost", "xgboost-cpu")}
 _TYPES = {"b": "boolean", "i": "long", "u": "long", "f": "double"}
