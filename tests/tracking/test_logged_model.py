@@ -136,9 +136,11 @@ def test_bad_input_is_an_error_that_the_server_shows(pyfunc, rows, change, outpu
 
 FRESH = """
 import sys
+from importlib.machinery import PathFinder
 
+find = PathFinder.find_spec
+PathFinder.find_spec = lambda name, *more: None if name in sys.argv[2:] else find(name, *more)
 sys.path = [entry for entry in sys.path if not entry.endswith("/src")]
-sys.modules.update({name: None for name in sys.argv[2:] if name not in sys.modules})
 import mlflow.pyfunc
 import pandas as pd
 

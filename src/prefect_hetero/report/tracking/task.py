@@ -103,7 +103,7 @@ def log_model(
     run = MLflowRun(run_id, server.run_url(logged["experiment_id"], run_id), uri, name, version)
     aliased = f", with the alias {alias!r}," if alias else ""
     log_notice(f"Logged {uri}{aliased} to the MLflow run {run.url or run_id}")
-    if run.url:
+    if run.url and task_run.id:
         with optional_artifact(_ARTIFACT):
             create_link_artifact(run.url, "MLflow run", _ARTIFACT)
     return run
