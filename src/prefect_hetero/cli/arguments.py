@@ -8,12 +8,14 @@ from contextlib import suppress
 from importlib.metadata import version
 from typing import Any
 
+_TRACKING = "this MLflow server, or that of a hetero-mlflow Block"
 _FLAGS = {
     r"\bheader=\d": "--header-after N",
     r"\bheader=[TF]|`header`": "--header or --no-header",
 } | {
     rf"`{argument}`|\b{argument}=": flag
     for argument, flag in {
+        "alias": "--alias",
         "catalog": "--catalog",
         "decimal": "--decimal",
         "dtypes": "--dtype COL=TYPE",
@@ -23,6 +25,7 @@ _FLAGS = {
         "format": "--format",
         "group": "--group",
         "missing": "--missing",
+        "model_name": "--model-name",
         "na_values": "--na-value",
         "names": "--name",
         "node_local": "--node-local",
@@ -33,6 +36,7 @@ _FLAGS = {
         "sep": "--sep",
         "skip_footer": "--skip-footer",
         "thousands": "--thousands",
+        "tracking": "--tracking",
         "version": "--version",
     }.items()
 }
@@ -96,13 +100,18 @@ def _train(parser: argparse.ArgumentParser) -> None:
     _missing_option(parser, "a value of the features that means 'missing', such as -999")
     add("--resume", action="store_true", help="go on from an interrupted run's checkpoint in DIR")
     add("--performance-report", action="store_true", help="also write Dask's report to DIR")
+    add = parser.add_argument_group("MLflow").add_argument
+    add("--tracking", metavar="URI|BLOCK", help=f"log the run and the model to {_TRACKING}")
+    add("--experiment", metavar="NAME", help="the experiment, if --tracking is a URI")
+    add("--model-name", metavar="NAME", help="register the model under this name")
+    add("--alias", metavar="NAME", help="point this alias at the new version")
     _cluster_option(parser)
     _reading_options(parser)
 
 
 def _predict(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", metavar="MODEL_DIR", help="the folder or URL that `train` wrote")
+    add("model", metavar="MODEL_DIR", help="what `train` wrote, or a URI like models:/NAME@ALIAS")
     add("data", nargs="+", metavar="DATA", help="a file, folder, glob or URL of rows to score")
     add("--out", required=True, metavar="PATH", help="where to write; its ending picks the format")
     _repeated(parser, "--keep", "COL", "a column to copy beside the prediction")
@@ -118,6 +127,8 @@ def _predict(parser: argparse.ArgumentParser) -> None:
         help="in CSV and TSV, put an apostrophe before text that a spreadsheet would run",
     )
     _missing_option(parser, "the value that means 'missing' to a model trained elsewhere")
+    purpose = f"find models:/... on {_TRACKING} (default: MLFLOW_TRACKING_URI)"
+    add("--tracking", metavar="URI|BLOCK", help=purpose)
     _cluster_option(parser)
     _reading_options(parser)
 

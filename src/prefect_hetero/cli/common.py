@@ -15,6 +15,7 @@ from prefect_hetero.clusters.existing import ExistingCluster
 from prefect_hetero.diagnostics.monitor import news
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.report.placement import PlacementReport, TaskRow
+from prefect_hetero.storage.mlflow.block import MLflowTracking, tracking_block
 from prefect_hetero.storage.stores import is_local
 
 # These look like numbers now and then, but are always text.
@@ -33,6 +34,16 @@ def cluster_of(arguments: argparse.Namespace) -> ClusterBlock | str | None:
             f"hetero-existing-cluster/prod, but is {given!r}."
         )
     return found if isinstance(found, str) else found.model_copy(update={"wait_seconds": 20})
+
+
+def tracking_of(given: str | None, experiment: str | None = None) -> MLflowTracking | str | None:
+    """Return the Block, or the Block's name, that --tracking and --experiment stand for."""
+    if given and ":" in given:
+        block = tracking_block(given, "--tracking")
+        return block.model_copy(update={"experiment": experiment}) if experiment else block
+    if experiment:
+        raise HeteroError("--experiment needs a URI as --tracking. A Block names its own.")
+    return given
 
 
 def flow_options(arguments: argparse.Namespace, paths: list[str]) -> dict[str, Any]:

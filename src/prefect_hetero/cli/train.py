@@ -4,7 +4,7 @@ import argparse
 from typing import Any
 
 from prefect_hetero.cli.arguments import typed
-from prefect_hetero.cli.common import flow_options, placement_table, print_notices
+from prefect_hetero.cli.common import flow_options, placement_table, print_notices, tracking_of
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.flows import train_flow
 from prefect_hetero.training.xgboost.parameters import check_parameters
@@ -31,6 +31,9 @@ def run(arguments: argparse.Namespace) -> None:
         missing=arguments.missing,
         resume=arguments.resume,
         performance_report=arguments.performance_report,
+        tracking=tracking_of(arguments.tracking, arguments.experiment),
+        model_name=arguments.model_name,
+        alias=arguments.alias,
         **options,
     )
     print(f"\n{placement_table(report)}\n")
@@ -40,6 +43,8 @@ def run(arguments: argparse.Namespace) -> None:
     for name, metrics in report["metrics"].items():
         print(f"{name}: " + ", ".join(f"{m} {float(value):.4f}" for m, value in metrics.items()))
     print(f"Saved the model in {report['model']}")
+    if logged := report.get("mlflow"):
+        print(f"Logged {logged['model_uri']} to the MLflow run {logged['url'] or logged['run_id']}")
 
 
 def _parameters(pairs: list[tuple[str, str]]) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from prefect_hetero.flows.settings import (
     Paths,
     Storage,
     StorageOptions,
+    Tracking,
     check_cluster,
     ready_flow,
     storage_arguments,
@@ -23,8 +24,10 @@ from prefect_hetero.flows.training import folder_at
 from prefect_hetero.inference.prediction import predict
 from prefect_hetero.models.loading import load_model
 from prefect_hetero.models.model import Model, internals_of
+from prefect_hetero.models.registry import is_model_uri
 from prefect_hetero.models.scoring import Output, check_output
 from prefect_hetero.report.current import placement_report, reach
+from prefect_hetero.storage.mlflow.block import tracking_block
 from prefect_hetero.storage.stores import is_local, redact
 
 
@@ -43,11 +46,13 @@ def predict_flow(
     output: Output | None = None,
     escape_formulas: bool = False,
     missing: MissingValue | None = None,
+    tracking: Tracking = None,
 ) -> dict[str, Any]:
     """Score rows with a saved model, and write the predictions.
 
     Args:
-        model: The folder or URL of a saved model, or the `latest` of nightly retraining.
+        model: The folder or URL of a saved model, the `latest` of nightly retraining, or an
+            MLflow URI such as models:/name@alias.
         data: The rows to score: a file, folder, glob or URL, or several.
         out: The file, folder or URL for the predictions. Its ending decides the format.
         keep: Columns to copy beside each prediction, such as an id.
@@ -63,6 +68,8 @@ def predict_flow(
         escape_formulas: In CSV and TSV, put an apostrophe before text that a spreadsheet would run.
         missing: A value that means "missing", for a model that was trained elsewhere. A model of
             this package knows its own.
+        tracking: The MLflow Block for a model's URI, or its "type-slug/name". Leave empty for the
+            server that MLFLOW_TRACKING_URI names.
 
     Returns:
         Where the predictions are, and where the work ran.
@@ -70,7 +77,10 @@ def predict_flow(
     check_cluster(cluster)
     credentials = storage_arguments(storage, storage_options)
     reader = RowReader(prepare, credentials, read_options)
-    if is_local(model):
+    block = tracking_block(tracking) if tracking else None
+    if is_model_uri(model):
+        loaded = Model.load(model, block)
+    elif is_local(model):
         loaded = Model.load(model)
     else:
         loaded = reach(folder_at(model, credentials), load_model)

@@ -1,6 +1,7 @@
 """The flow that trains on each day's data, and keeps `latest` pointing at the model to use."""
 
 import datetime
+from dataclasses import replace
 from typing import Annotated, Any
 from uuid import uuid4
 
@@ -13,6 +14,7 @@ from prefect_hetero.flows.daily import DailyData
 from prefect_hetero.flows.days import dated, day_of
 from prefect_hetero.flows.gate import UNCHECKED, Gate, Metric, Verdict
 from prefect_hetero.flows.preparing import RowReader
+from prefect_hetero.flows.promotion import LATEST, promote, read_latest, run_to_replace
 from prefect_hetero.flows.settings import (
     ClassName,
     Cluster,
@@ -22,9 +24,11 @@ from prefect_hetero.flows.settings import (
     Paths,
     Storage,
     StorageOptions,
+    Tracking,
     ready_flow,
     storage_arguments,
 )
+from prefect_hetero.flows.tracking import DEFAULT_ALIAS, Tracker, gate_entries, report_entries
 from prefect_hetero.flows.training import (
     check_settings,
     column_arguments,
@@ -34,10 +38,8 @@ from prefect_hetero.flows.training import (
     write_reports,
 )
 from prefect_hetero.models.files import Folder, Latest
-from prefect_hetero.report.current import reach
 from prefect_hetero.training.xgboost.matrix import make_dmatrix
 
-LATEST = "latest"
 DayCount = Annotated[int, Field(ge=1, le=36_500)]
 
 
@@ -72,6 +74,9 @@ def retrain_flow(
     positive: ClassName | None = None,
     missing: MissingValue | None = None,
     group: str | None = None,
+    tracking: Tracking = None,
+    model_name: str | None = None,
+    alias: str | None = None,
 ) -> dict[str, Any]:
     """Train on a day or a window of days, and move `latest` to the model if the checks pass.
 
@@ -115,6 +120,10 @@ def retrain_flow(
         positive: The class of a two-class label that counts as positive, such as "churned".
         missing: A value of the features that means "missing", such as -999.
         group: For ranking, the column that names each row's query.
+        tracking: The MLflow Block to log the run and its model with, or its "type-slug/name".
+        model_name: The name to register the model under in MLflow. Leave empty for the name of
+            the output folder.
+        alias: The MLflow alias that moves with `latest`. Leave empty for "champion".
 
     Returns:
         The content of `report.json`, and whether `latest` has moved.
@@ -131,11 +140,12 @@ def retrain_flow(
     credentials = storage_arguments(storage, storage_options)
     reader = RowReader(prepare, credentials, read_options)
     columns = column_arguments(label, features, exclude, weight, group, positive, missing)
+    tracker = Tracker.of(tracking, model_name, alias, out, DEFAULT_ALIAS)
     get_run_logger().info("%s (%s).", daily, timezone)
 
     root = folder_at(out, credentials)
     # Fail on a damaged pointer before training, not after it.
-    reach(root, _read_latest)
+    read_latest(root)
     if success_wait_seconds is not None:
         daily.wait(credentials, success_wait_seconds)
     this = Latest(f"runs/{day}-{now:%Y%m%dT%H%M%SZ}-{uuid4().hex[:6]}", day, now)
@@ -159,49 +169,31 @@ def retrain_flow(
         verdict = UNCHECKED
         if gate:
             scoring = {name: columns[name] for name in ("label", "weight", "group")}
-            current = _run_to_replace(root, this)
+            current = run_to_replace(root, this)
             verdict = gate.judge(
                 model, root, current, scoring | {"frame": valid_rows}, daily.validation_days
             )
-        report = write_reports(model, target, date=str(day), **verdict.figures)
-    return report | {"is_latest": _promote(root, this, verdict)}
+        logged = None
+        if tracker:
+            # A rejected model is not registered, or it would be `models:/NAME/latest`.
+            logged = replace(
+                tracker, name=None if verdict.reason else tracker.name, alias=None
+            ).log(model, target, params={"date": str(day)}, **gate_entries(verdict.figures))
+        figures = {"date": str(day), **verdict.figures, **report_entries(model, logged)}
+        report = write_reports(model, target, **figures)
+    _check_promotable(verdict, (logged or {}).get("error"), target, day)
+    return report | {"is_latest": promote(root, this, tracker)}
 
 
-def _run_to_replace(root: Folder, this: Latest) -> Latest | None:
-    """Return the run that `latest` points at, unless this one is a backfill."""
-    # Another run may have finished since this one began.
-    current = reach(root, _read_latest)
-    return current if current and this.follows(current) else None
-
-
-def _promote(root: Folder, this: Latest, verdict: Verdict) -> bool:
-    """Move `latest` to a run that has passed the gate, and return whether it has moved."""
-    target = root.child(this.folder)
+def _check_promotable(
+    verdict: Verdict, logging_error: str | None, target: Folder, day: datetime.date
+) -> None:
+    """Raise if a model has failed the gate, or if the alias could not follow `latest` to it."""
     if verdict.reason:
+        stays = f"`{LATEST}` stays as it is, and the new model is in {target}."
+        raise HeteroError(" ".join(filter(None, [verdict.reason, stays, logging_error])))
+    if logging_error:
         raise HeteroError(
-            f"{verdict.reason} `{LATEST}` stays as it is, and the new model is in {target}."
+            f"{logging_error} `{LATEST}` and the alias stay as they are. Run this flow again for "
+            f"{day} to move both."
         )
-    latest = reach(root, _advance_latest, this)
-    if latest == this:
-        get_run_logger().info("`%s` now points at %s.", LATEST, target)
-    else:
-        get_run_logger().info("`%s` stays at a newer model, of %s.", LATEST, latest.day)
-    return latest == this
-
-
-def _read_latest(root: Folder) -> Latest | None:
-    if LATEST not in root.names():
-        return None
-    try:
-        stored = root.read(LATEST)
-    except IsADirectoryError:
-        stored = b""
-    return Latest.from_bytes(stored, str(root.child(LATEST)))
-
-
-def _advance_latest(root: Folder, this: Latest) -> Latest:
-    """Point `latest` at a run, unless it points at a newer one. Return where it points."""
-    if (current := _read_latest(root)) and not this.follows(current):
-        return current
-    root.write({LATEST: this.to_bytes()})
-    return this

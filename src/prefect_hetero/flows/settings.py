@@ -1,4 +1,4 @@
-"""The parameters that the ready-made flows share: the cluster, and the storage credentials."""
+"""The parameters that the ready-made flows share: the cluster, the storage and MLflow."""
 
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Annotated, Any, ParamSpec, TypeAlias, TypeVar
@@ -20,6 +20,7 @@ from prefect_hetero.clusters.local import LocalMixedCluster
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.runner import HeteroTaskRunner
 from prefect_hetero.storage.hdfs import HDFS
+from prefect_hetero.storage.mlflow.block import MLflowTracking
 from prefect_hetero.utils.urls import redact
 
 P = ParamSpec("P")
@@ -31,6 +32,7 @@ _AS_JSON = WithJsonSchema({"title": "JSON"})
 if TYPE_CHECKING:
     Cluster: TypeAlias = ClusterBlock | str | None
     Storage: TypeAlias = Block | str | None
+    Tracking: TypeAlias = MLflowTracking | str | None
     StorageOptions: TypeAlias = Secret[Any] | SecretDict | None
 else:
     # The UI lists the saved Blocks of each type named here. Other Block types are accepted too.
@@ -42,6 +44,7 @@ else:
         _ListedInUI | SkipJsonSchema[Annotated[InstanceOf[ClusterBlock], _FROM_DICT]] | _Name | None
     )
     Storage = HDFS | SkipJsonSchema[Annotated[InstanceOf[Block], _FROM_DICT]] | _Name | None
+    Tracking = MLflowTracking | _Name | None
     StorageOptions = Annotated[Secret | Annotated[SecretDict, _AS_JSON] | None, _FROM_DICT]
 
 Paths = Annotated[str, Field(title="One path")] | Annotated[list[str], Field(title="Several")]
@@ -111,7 +114,9 @@ def _masked(arguments: Mapping[str, Any]) -> dict[str, Any]:
         value = given.get_secret_value() if isinstance(given, SecretDict) else given
         if name == "read_options" and isinstance(value, Mapping):
             masked[name] = _masked(value)
-        elif name in ("storage", "storage_options", "catalog") and isinstance(value, Mapping):
+        elif name in ("storage", "storage_options", "catalog", "tracking") and isinstance(
+            value, Mapping
+        ):
             masked[name] = dict.fromkeys(value, "***")
         elif name == "storage_options" and isinstance(value, str | list):
             # It will be refused, but only after the run has been stored.

@@ -24,11 +24,13 @@ from prefect_hetero.flows.settings import (
     Paths,
     Storage,
     StorageOptions,
+    Tracking,
     check_cluster,
     ready_flow,
     storage_arguments,
     unless_empty,
 )
+from prefect_hetero.flows.tracking import Tracker, report_entries
 from prefect_hetero.models.files import Folder
 from prefect_hetero.models.model import Model
 from prefect_hetero.placement.context import PlacementContext
@@ -65,6 +67,9 @@ def train_flow(
     positive: ClassName | None = None,
     missing: MissingValue | None = None,
     group: str | None = None,
+    tracking: Tracking = None,
+    model_name: str | None = None,
+    alias: str | None = None,
 ) -> dict[str, Any]:
     """Read on the CPU workers, train XGBoost on the GPU workers, and save the model.
 
@@ -91,6 +96,10 @@ def train_flow(
         positive: The class of a two-class label that counts as positive, such as "churned".
         missing: A value of the features that means "missing", such as -999.
         group: For ranking, the column that names each row's query.
+        tracking: The MLflow Block to log the run and its model with, or its "type-slug/name".
+        model_name: The name to register the model under in MLflow. Leave empty not to register it.
+        alias: An MLflow alias to point at the new version, such as "champion". With no
+            `model_name`, the model is named after the output folder.
 
     Returns:
         The content of `report.json`.
@@ -99,6 +108,7 @@ def train_flow(
     credentials = storage_arguments(storage, storage_options)
     reader = RowReader(prepare, credentials, read_options)
     columns = column_arguments(label, features, exclude, weight, group, positive, missing)
+    tracker = Tracker.of(tracking, model_name, alias, out)
     with output_folder(out, credentials, performance_report) as target:
         model = train_and_save(
             make_dmatrix.submit(reader.submit(data), **columns),
@@ -112,7 +122,11 @@ def train_flow(
             early_stopping_rounds=early_stopping_rounds,
             resume=resume,
         )
-        return write_reports(model, target)
+        logged = tracker.log(model, target) if tracker else None
+        report = write_reports(model, target, **report_entries(model, logged))
+    if logged and "error" in logged:
+        raise HeteroError(logged["error"])
+    return report
 
 
 def check_settings(
