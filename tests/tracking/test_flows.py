@@ -123,10 +123,8 @@ def test_the_alias_follows_a_run_that_overtakes_this_one(registered, gateway, tm
 
 
 def test_the_commands_train_into_the_registry_and_score_from_it(
-    cluster, mlflow_server, mlflow_client, data, rows, tmp_path, capsys, monkeypatch
+    cluster, mlflow_server, mlflow_client, data, rows, tmp_path, capsys
 ):
-    for name in ("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "DASK_LOGGING__DISTRIBUTED"):
-        monkeypatch.delenv(name, raising=False)
     cluster.block().save("for-mlflow", overwrite=True)
     shared = ["-v", "--cluster", "hetero-existing-cluster/for-mlflow", "--tracking", mlflow_server]
     out, scores = tmp_path / "by-command", tmp_path / "scores.parquet"

@@ -176,9 +176,9 @@ def retrain_flow(
         logged = None
         if tracker:
             # A rejected model is not registered, or it would be `models:/NAME/latest`.
-            logged = replace(
-                tracker, name=None if verdict.reason else tracker.name, alias=None
-            ).log(model, target, params={"date": str(day)}, **gate_entries(verdict.figures))
+            name = None if verdict.reason else tracker.name
+            entries = {"params": {"date": str(day)}, **gate_entries(verdict.figures)}
+            logged = replace(tracker, name=name, alias=None).log(model, target, **entries)
         figures = {"date": str(day), **verdict.figures, **report_entries(model, logged)}
         report = write_reports(model, target, **figures)
     _check_promotable(verdict, (logged or {}).get("error"), target, day)

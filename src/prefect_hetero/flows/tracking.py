@@ -9,7 +9,9 @@ from typing import Any, Self
 
 from prefect import get_run_logger
 
+from prefect_hetero.diagnostics.progress import warn
 from prefect_hetero.errors import HeteroError
+from prefect_hetero.execution.session import flow_context
 from prefect_hetero.flows.settings import Tracking
 from prefect_hetero.models.files import Folder
 from prefect_hetero.models.model import Model
@@ -52,7 +54,8 @@ class Tracker:
         try:
             server_of(block).call("check", experiment=block.experiment)
         except UnavailableError as error:
-            get_run_logger().warning("%s Training goes on, as it may be back by the end.", error)
+            with flow_context("A ready-made flow").entered():
+                warn(f"{error} Training goes on, as the server may be back by its end.")
         return cls(block, name, alias)
 
     def log(self, model: Model, target: Folder, **entries: Any) -> dict[str, Any]:

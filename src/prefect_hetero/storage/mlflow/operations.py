@@ -5,6 +5,7 @@ It reads one request from its input, and writes the result or the error to its o
 
 import json
 import os
+import re
 import sys
 import time
 from collections.abc import Iterator
@@ -17,7 +18,7 @@ import mlflow
 import requests
 from mlflow import MlflowClient
 from mlflow.entities import Dataset, DatasetInput, Metric, Param
-from mlflow.exceptions import MlflowException
+from mlflow.exceptions import MlflowException, RestException
 
 from prefect_hetero.errors import HeteroError
 
@@ -179,13 +180,24 @@ def _explain(error: Exception) -> dict[str, str]:
         return {"error": "unavailable", "reason": reason}
     if isinstance(cause, requests.exceptions.RetryError):
         return {"error": "unavailable", "reason": str(cause)}
-    status = error.get_http_status_code() if isinstance(error, MlflowException) else None
-    if isinstance(cause, requests.HTTPError) and cause.response is not None:
-        status = cause.response.status_code
+    status = _status_of(cause or error)
     if status in (401, 403):
         return {"error": "denied", "reason": f"HTTP {status}"}
+    if status in (408, 429) or status >= 500:
+        return {"error": "unavailable", "reason": f"HTTP {status}: {error}"}
     is_worded = isinstance(error, HeteroError | MlflowException)
     return {"error": "other", "reason": str(error) if is_worded else repr(error)}
+
+
+def _status_of(error: BaseException) -> int:
+    """Return the HTTP status that an error reports, or 0 if it does not come from an answer."""
+    if isinstance(error, requests.HTTPError) and error.response is not None:
+        return error.response.status_code
+    if isinstance(error, RestException):
+        return int(error.get_http_status_code())
+    # Of a proxy's answer, and of a failed download, MLflow keeps nothing but a message.
+    found = re.search(r"error code (\d{3}) != 200|(\d{3}) (?:Client|Server) Error", str(error))
+    return int(found[1] or found[2]) if found else 0
 
 
 def _main() -> None:

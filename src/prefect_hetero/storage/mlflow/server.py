@@ -91,7 +91,8 @@ class Server:
 
     def without_secrets(self, text: str) -> str:
         """Mask the credentials in an error, which may quote the request."""
-        token, user, password = (self.variables.get(x, "") for x in (_TOKEN, _USER, _PASSWORD))
+        variables = self.environment(os.environ)
+        token, user, password = (variables.get(x, "") for x in (_TOKEN, _USER, _PASSWORD))
         header = base64.b64encode(f"{user}:{password}".encode()).decode() if password else ""
         for secret in filter(None, (header, token, password)):
             text = text.replace(secret, "***")
@@ -105,9 +106,8 @@ class Server:
                 "address, and that the server is up."
             )
         if kind == "denied":
-            sent = (
-                "the credentials" if self.variables.keys() & _LOGIN else "a request with no login"
-            )
+            has_login = self.environment(os.environ).keys() & _LOGIN
+            sent = "the credentials" if has_login else "a request with no login"
             return HeteroError(
                 f"MLflow at {self} refused {sent} ({reason}). Give the MLflowTracking Block a "
                 "`token`, or a `username` and a `password`, that may do this."
