@@ -64,11 +64,11 @@ class Tracker:
         A failure is returned in that entry as `error`, so that the reports are still written.
         """
         entries["tags"] = {"model_folder": str(target), **entries.get("tags", {})}
-        names = {k: v for k, v in {"name": self.name, "alias": self.alias}.items() if v}
+        names: dict[str, Any] = {"name": self.name, "alias": self.alias}
         try:
             return asdict(log_model(model, tracking=self.block, **names, **entries))
         except (HeteroError, OSError) as error:
-            given = "".join(f", {argument}={value!r}" for argument, value in names.items())
+            given = "".join(f", {argument}={value!r}" for argument, value in names.items() if value)
             return {
                 "error": f"The model is saved in {target}, but logging it failed. {error} To log "
                 f"it later, call `log_model({str(target)!r}, tracking=...{given})`."
