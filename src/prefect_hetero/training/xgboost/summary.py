@@ -79,7 +79,7 @@ def diagnose(
         hosts = Counter(map(get_address_host, partitions))
         for at, own in partitions.items():
             on_host = hosts[get_address_host(at)]
-            futures[at] = group.submit(at, summarize_predictions, settings, on_host, own)
+            futures[at] = group.submit(at, train_xgboost_summary, settings, on_host, own)
         for pending in until_finished(futures, group):
             context.client.gather(list(filter(has_failed, pending)))
         summary = Summary.merged([future.result() for future in futures.values()])
@@ -91,7 +91,7 @@ def diagnose(
         release(futures.values())
 
 
-def summarize_predictions(
+def train_xgboost_summary(
     config: SummaryConfig, on_host: int, partitions: list[Partition]
 ) -> Summary | None:
     """Score this worker's partitions in batches, on the device that the model was trained on."""
