@@ -48,7 +48,8 @@ def load_once(name: str, load: Callable[[], T]) -> T:
 def offload(name: str | None = None) -> None:
     """Drop one object that `load_once` has cached, or all of them, and free the GPU memory.
 
-    In a flow or a task, or after `connect()`, it applies to every worker. Elsewhere it affects only this process.
+    In a flow or a task, or after `connect()`, it applies to every worker. Elsewhere it affects
+    only this process.
     """
     resident.drop(run := resident.this_run(), name)
     if current_context() or (not run and current_session()):

@@ -24,7 +24,9 @@ from prefect_hetero import (
     HeteroError,
     ScalingError,
     connect,
+    load_once,
     make_dmatrix,
+    offload,
     placement_report,
     pool_size,
     predict,
@@ -235,3 +237,11 @@ def test_exiting_python_closes_the_connection(cluster, prefect_api, monkeypatch)
     assert "Closing cancels 1 unfinished task" in ended.stderr
     assert "Traceback" not in ended.stderr
     wait_until(lambda: not cluster.keys(), "the task to be dropped")
+
+
+def test_offload_reaches_the_workers(cluster):
+    loaded = task(lambda value: load_once("value", lambda: value), name="loaded")
+    with connect(cluster.address):
+        assert [loaded.submit(value).result() for value in (1, 2)] == [1, 1]
+        offload("value")
+        assert loaded.submit(3).result() == 3
