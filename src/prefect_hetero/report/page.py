@@ -45,9 +45,10 @@ def render_page(title: str, placement: PlacementReport, model: model_card.Figure
             for heading, table in model_card.tables(model).items()
         ]
         columns = ["".join(model_card.chart_svgs(model).values()), "".join(tables)]
+        grid = "".join(f"<div>{column}</div>" for column in columns if column)
         body += [
             f"<h2>The model</h2><p>{as_html(model_card.summary(model))}</p>",
-            f'<div class="grid">{"".join(f"<div>{column}</div>" for column in columns)}</div>',
+            f'<div class="grid">{grid}</div>',
         ]
         if svgs := model_card.prediction_svgs(model):
             body.append(f'<div class="grid predictions">{"".join(svgs.values())}</div>')
