@@ -68,6 +68,8 @@ def test_a_window_trains_validates_and_is_gated(cluster, tmp_path):
         retrain(3, floor=0.99)
     assert not (out / "latest").exists()
     assert "at least 0.99" in stored(3)["gate"]["reason"]
+    (page,) = out.glob("runs/2026-03-03-*/report.html")
+    assert "Failed. The new model&#x27;s f1 is" in page.read_text()
 
     step = f"{__name__}:labelled_only"
     report = retrain(4, floor=0.5, early_stopping_rounds=2, success_wait_seconds=0, prepare=step)

@@ -86,7 +86,7 @@ def test_training_reports_the_same_figures_everywhere_and_no_secret(cluster, row
     assert "has no GPU" in artifacts["placement"].description
     assert artifacts["training-progress"].data == 100
     card, page = artifacts["model-card"].data, (out / "report.html").read_text()
-    assert card.count("](data:image/svg+xml;base64,") == 2
+    assert card.count("](data:image/svg+xml;base64,") == 4
     for text in (card, page):
         assert f"{report['metrics']['valid']['auc']:.5g}" in text
         assert not re.search("<img|<b>|<script", text)

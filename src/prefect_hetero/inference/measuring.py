@@ -15,7 +15,6 @@ from dask.sizeof import sizeof
 from prefect_hetero.data.columns import listed
 from prefect_hetero.data.devices import column_values, moved
 from prefect_hetero.data.hashing import hash_values
-from prefect_hetero.dataset.packing import complete, pack_table, pack_weights
 from prefect_hetero.dataset.partitions import Partition
 from prefect_hetero.diagnostics.progress import warn
 from prefect_hetero.errors import HeteroError
@@ -26,6 +25,7 @@ from prefect_hetero.inference.prediction import Scorer
 from prefect_hetero.inference.ranking import Queries
 from prefect_hetero.inference.user_metrics import Response, UserMetric
 from prefect_hetero.models import categories
+from prefect_hetero.models.arrays import complete, pack_table, pack_weights
 from prefect_hetero.models.diagnostics import Summarized, Summary
 from prefect_hetero.models.model import Model, internals_of
 from prefect_hetero.placement.context import current_context

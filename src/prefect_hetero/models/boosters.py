@@ -11,11 +11,10 @@ import xgboost
 from prefect_hetero.data.devices import arrays_for, is_on_gpu
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.models import booster_files
-from prefect_hetero.models.booster_files import file_version, load_booster, store_encoding
+from prefect_hetero.models.booster_files import file_version, load_booster
 from prefect_hetero.models.engines import Engine, Purpose, Score
 from prefect_hetero.models.metadata import ModelMetadata
 
-__all__ = ["XGBoostEngine", "store_encoding"]
 _PURPOSES: dict[str, Purpose] = {"binary": "binary", "multi": "multiclass", "rank": "ranking"}
 
 

@@ -108,7 +108,8 @@ def write_figures(target: Folder, figures: dict[str, Any]) -> dict[str, Any]:
     run = {"flow": flow_run.flow_name, "name": flow_run.name, "id": flow_run.id}
     content = {"format_version": FORMAT_VERSION, "run": run, **figures}
     report: dict[str, Any] = _storable(content | {"placement": asdict(placement)})
-    page = render_page(f"{run['flow']} / {run['name']}", placement, report if figures else None)
+    title = f"{run['flow']} / {run['name']}" if run["id"] else "Report"
+    page = render_page(title, placement, report if figures else None)
     files = {"report.json": json.dumps(report, indent=1).encode(), "report.html": page.encode()}
     reach(target, Folder.write, files)
     return report

@@ -114,12 +114,21 @@ def tables(figures: Figures) -> dict[str, Table]:
     if more := len(sources) - len(data):
         data.append([f"and {more:,} more, as listed in the manifest", "", ""])
     every = {
+        "Quality gate": (["Metric", "Score", "Floor", "Result"], _gate_rows(figures.get("gate"))),
         "Metrics": (["Data", "Metric", "Value"], metrics),
         "Training data": (["Path", "Kind", "Version"], data),
         "Parameters": (["Parameter", "Value"], parameters),
         "Notes": (["Note", "Value"], notes),
     }
     return {heading: table for heading, table in every.items() if table[1]}
+
+
+def _gate_rows(gate: Figures | None) -> list[list[str]]:
+    if not gate:
+        return []
+    floor = "" if gate["floor"] is None else f"{gate['floor']:g}"
+    result = "Passed" if gate["passed"] else f"Failed. {gate['reason']}"
+    return [[gate["metric"], f"{float(gate['score']):.5g}", floor, result]]
 
 
 def prediction_svgs(figures: Figures) -> dict[str, str]:
@@ -155,5 +164,6 @@ def card_markdown(figures: Figures) -> str:
         f"{base64.b64encode(svg.encode()).decode()})"
         for name, svg in (chart_svgs(figures) | prediction_svgs(figures)).items()
     ]
-    parts = [sections.pop("Metrics", ""), *images, *sections.values()]
+    first = [sections.pop(heading, "") for heading in ("Quality gate", "Metrics")]
+    parts = [*first, *images, *sections.values()]
     return "\n\n".join(filter(None, parts)) or as_markdown(summary(figures))

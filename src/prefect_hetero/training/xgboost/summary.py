@@ -27,8 +27,9 @@ from prefect_hetero.training.xgboost.failures import WorkerLost, first_line
 from prefect_hetero.training.xgboost.parameters import choose_device
 from prefect_hetero.training.xgboost.rank import thread_count
 
-# Of a larger set, a sample of about this many rows is scored.
-MAX_ROWS = 2_000_000
+# Of a larger set, a sample of about this many rows is scored. On a CPU, scoring millions would
+# add seconds to the training.
+MAX_ROWS = 200_000
 _RARE_SHARE = 0.1
 _BATCH_BYTES = 2**23
 

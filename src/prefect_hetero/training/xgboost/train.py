@@ -18,8 +18,8 @@ from xgboost.dask import DaskDMatrix
 from prefect_hetero.dataset.dataset import Dataset
 from prefect_hetero.diagnostics.progress import ProgressReporter, log_notice, warn
 from prefect_hetero.errors import HeteroError
-from prefect_hetero.models import boosters
 from prefect_hetero.models import history as histories
+from prefect_hetero.models.booster_files import store_encoding
 from prefect_hetero.models.columns import booster_names
 from prefect_hetero.models.files import Folder
 from prefect_hetero.models.metadata import ENCODING
@@ -190,7 +190,7 @@ def train_xgboost(
     metadata = replace(
         train.metadata, parameters=chosen, device=final.device, diagnostics=diagnostics
     )
-    boosters.store_encoding(final.booster, metadata)
+    store_encoding(final.booster, metadata)
     return Model(final.booster, final.history, metadata)
 
 
