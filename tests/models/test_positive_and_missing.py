@@ -71,6 +71,7 @@ def results(cluster, tmp_path_factory):
         "ref": with_ref,
         "forgotten": partial(only_the_training_set_has, TRAIN, label="yes", missing=-999),
         "continued": lambda: train(model=train(columns={"missing": -999})),
+        "added": lambda: train(model=train(), columns={"missing": -999}),
         "key": lambda: make_dmatrix.fn(read_data.fn(folder), label="value").num_col(),
     }
     return on_gpu_pool(cluster, jobs)
@@ -127,6 +128,7 @@ def test_the_missing_value_trains_and_scores_as_nan_does(results, name):
         ("regression", "two classes, but 'value' has at least"),
         ("changed", "positive class is 'stayed' in the model, but `positive` is 'churned'"),
         ("forgotten", "`missing` is -999.0 for the training set, but None for the set 'v'"),
+        ("added", "`missing` is None for the model, but -999.0 for the training set"),
         ("continued", "`missing` is -999.0 for the model, but None for the training set"),
     ],
 )

@@ -48,6 +48,10 @@ def scores(model, rows, **options):
     return model.predict(rows, **options)["prediction"].tolist()
 
 
+def with_views(table):
+    return table.drop_columns("city").append_column("city", table["city"].cast("string_view"))
+
+
 def dicts(frame):
     return frame.astype(object).where(frame.notna(), None).to_dict("records")
 
@@ -62,6 +66,7 @@ def dicts(frame):
         pytest.param(lambda frame: frame.convert_dtypes(dtype_backend="pyarrow"), id="pyarrow"),
         pytest.param(pa.Table.from_pandas, id="table"),
         pytest.param(lambda frame: pa.table(frame.astype({"city": "category"})), id="dictionary"),
+        pytest.param(lambda frame: with_views(pa.table(frame)), id="string-view"),
         pytest.param(pa.RecordBatch.from_pandas, id="batch"),
         pytest.param(lambda frame: frame.to_dict("records"), id="dicts-with-nan"),
         pytest.param(dicts, id="dicts-with-none"),
@@ -110,6 +115,14 @@ def test_no_rows_give_the_same_columns(model, nothing):
     assert result.dtypes.equals(model.predict(ROW, output="probability").dtypes)
 
 
+@pytest.mark.parametrize("level", ["2026-03-02", "2026-03-02 00:00:00"])
+def test_a_day_matches_as_a_date_a_timestamp_or_text(model, level):
+    days, day = trained_on_codes(["2026-03-01", level]), pd.Timestamp("2026-03-02")
+    rows = [ROW | {"city": each} for each in (day, day.date(), "2026-03-02", pd.Timestamp(0))]
+    cities = [ROW | {"city": city} for city in (*[CITIES[1]] * 3, None)]
+    assert scores(days, rows) == scores(model, cities)
+
+
 def test_large_integer_categories_stay_exact_beside_a_missing_one():
     model = trained_on_codes([2**60 + n for n in range(6)])
     rows = [ROW | {"city": 2**60 + 1}, ROW | {"city": None}]
@@ -131,12 +144,16 @@ def test_large_integer_categories_stay_exact_beside_a_missing_one():
         (ROW | {"a": 1j}, "'a' is complex"),
         ({"a": [1, 2], "b": [1, 2], "city": ["Cork", "Faro"]}, "A dict is one row, but 'a'"),
         (ROW | {"city": {"name": "Cork"}}, "'city'.* single values"),
-        (ROW | {"city": 2}, "knows 'city' as text, but was given numbers"),
-        ([ROW, ROW | {"city": 2}], "knows 'city' as text, but was given numbers"),
-        (ROWS.assign(city=2.0), "knows 'city' as text, but was given numbers"),
+        ([ROW, ROW | {"city": 2}], "knows 'city' as text, but was given 2"),
+        (ROWS.assign(city=2.0), "knows 'city' as text, but was given 2.0"),
+        (ROWS.assign(city=2).astype({"city": "category"}), "as text, but was given 2"),
+        (ROW | {"city": b"Cork"}, "as text, but was given b'Cork'"),
+        (ROW | {"city": pd.Timestamp(0)}, "as text, but was given Timestamp"),
+        (ROWS.assign(a=pd.NaT), "'a' is datetime64"),
         (ROW | {"a": float("inf")}, "'a' must be finite"),
         (ROW | {"a": 10**400}, "'a' must hold numbers"),
         (pd.concat([ROWS, ROWS[["a"]]], axis=1), "More than one column is named 'a'"),
+        (pa.table(ROWS.assign(city=pd.cut(ROWS["b"], 2))), "cannot take these from Arrow"),
         (np.zeros((1, 3)), "was given a numpy.ndarray"),
         ([[0.5, -1, "Cork"]], "a list of other things"),
         (spread(ROWS), "with the task `predict`"),
@@ -169,6 +186,13 @@ def test_plain_xgboost_scores_one_row_of_pandas_categories(levels, tmp_path):
     for level in levels:
         row = pd.DataFrame([ROW | {"city": level}]).astype({"city": "category"})
         assert plain(tmp_path).inplace_predict(row).tolist() == scores(model, row)
+
+
+def test_the_booster_takes_a_frame_of_codes_before_and_after_saving(model, tmp_path):
+    model.save(tmp_path)
+    codes = pd.DataFrame([ROW | {"city": float(CITIES.index("Cork"))}])
+    for each in (model, Model.load(tmp_path), Model.load(tmp_path / "model.ubj")):
+        assert each.booster.inplace_predict(codes).tolist() == scores(model, ROW)
 
 
 def test_plain_xgboost_finds_non_ascii_categories(model, tmp_path):
@@ -224,6 +248,14 @@ def test_a_model_from_elsewhere_takes_its_missing_value(missing):
     labelled = spread(frame.assign(y=TRAIN["value"].to_numpy()))
     measured = evaluate.fn(booster, labelled, label="y", metrics=["mae"], missing=missing)
     assert measured["mae"] == pytest.approx(abs(TRAIN["value"] - expected).mean())
+
+
+@pytest.mark.parametrize("missing", [0, -999])
+def test_for_a_model_from_elsewhere_the_missing_value_is_a_code_as_in_xgboost(missing):
+    frame = TRAIN[["grade"]].replace(3, -999).astype("category")
+    rows = xgboost.DMatrix(frame, TRAIN["value"], missing=missing, enable_categorical=True)
+    booster = xgboost.train({}, rows, 3)
+    assert scores(Model(booster), frame, missing=missing) == booster.predict(rows).tolist()
 
 
 def test_a_model_keeps_its_missing_value_in_a_format_that_older_releases_refuse(model, tmp_path):

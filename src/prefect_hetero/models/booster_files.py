@@ -35,15 +35,10 @@ def file_version(raw: bytes) -> tuple[int, int]:
 
 
 def store_encoding(booster: xgboost.Booster, metadata: ModelMetadata) -> None:
-    """Store the encoding in a booster, so that its file works without the manifest.
-
-    All of it goes in an attribute. The categories also go where XGBoost looks for them when it is
-    given a dataframe, as it would otherwise take that frame's own codes for the trained ones.
-    """
+    """Store the encoding as a booster attribute, so that its file works without the manifest."""
     encoding = {name: getattr(metadata, name) for name in (*ENCODING, "missing")}
     encoding["format_version"] = metadata.format_version
     booster.set_attr(**{_ATTRIBUTE: json.dumps(encoding)})
-    store_categories(booster, metadata)
 
 
 def stored_encoding(booster: xgboost.Booster) -> ModelMetadata | None:
@@ -62,9 +57,10 @@ def has_categories(booster: xgboost.Booster) -> bool:
 def store_categories(booster: xgboost.Booster, metadata: ModelMetadata) -> None:
     """Give a booster that was trained on codes their categories. It still takes arrays of codes.
 
-    XGBoost has no setter for them, so they are written into the booster's JSON.
+    Without them, XGBoost would take a dataframe's own codes for the trained ones. It has no setter
+    for them, so they are written into the booster's JSON.
     """
-    if not metadata.categories or has_categories(booster):
+    if not metadata.categories:
         return
     columns = [_stored_column(metadata.categories.get(name)) for name in metadata.features]
     cats = {
@@ -80,7 +76,7 @@ def copy_categories(source: xgboost.Booster, target: xgboost.Booster) -> None:
 
 
 def drop_categories(booster: xgboost.Booster) -> None:
-    """Drop the categories that a booster has stored. With them it refuses to train on codes."""
+    """Drop a booster's categories. With them it refuses a frame of codes, or to train on codes."""
     if has_categories(booster):
         _set_categories(booster, {"enc": [], "feature_segments": [], "sorted_idx": []})
 

@@ -46,7 +46,11 @@ class XGBoostEngine(Engine):
 
     @classmethod
     def from_bytes(cls, raw: bytes) -> Self:
-        engine = cls(load_booster(raw))
+        booster = load_booster(raw)
+        if booster_files.stored_encoding(booster):
+            # `Model.booster` takes codes, whether it was just trained or has been saved since.
+            booster_files.drop_categories(booster)
+        engine = cls(booster)
         engine._written_by = file_version(raw)
         return engine
 

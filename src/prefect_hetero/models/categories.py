@@ -9,6 +9,7 @@ import math
 import re
 import sys
 from collections.abc import Hashable, Iterable, Sequence
+from datetime import date
 from decimal import Decimal
 from numbers import Real
 from typing import Any
@@ -24,6 +25,7 @@ Levels = tuple[Level, ...]
 Missing = float | str | None
 
 MOST_CATEGORIES = 2**16
+_MIDNIGHT = " 00:00:00"
 _DATE = re.compile(
     r"(\d{4}-(0[1-9]|1[0-2])(-\d\d)?|\d{4}[/.]\d\d?[/.]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{4}"
     r"|\d\d?/\d\d?/\d\d)([ T]\d\d?:\d\d.*)?"
@@ -39,15 +41,26 @@ class Codebook:
     [0, 1, nan, nan, nan]
     """
 
-    def __init__(self, levels: Sequence[Level], missing: Missing = None) -> None:
+    def __init__(self, levels: Sequence[Level], missing: Level | None = None) -> None:
+        self._levels, self._missing = levels, missing
         self._codes: dict[Level | None, float] = {None: np.nan}
         for code, level in enumerate(levels):
             self._codes[level] = np.nan if _is_missing(level, missing) else code
 
-    def encode(self, column: Any, name: Hashable) -> Any:
-        """Return the codes of a pandas or cuDF column."""
+    def encode(self, column: Any, name: Hashable, strict: bool = False) -> Any:
+        """Return the codes of a pandas or cuDF column.
+
+        With `strict`, raise for a value of a type that none of the levels can have had.
+        """
         indices, distinct = _factorize(column, name)
-        return _take(self.codes([_as_level(value) for value in distinct]), indices)
+        codes = self.codes([_as_level(value) for value in distinct])
+        for value, code in zip(distinct, codes, strict=True) if strict else ():
+            if math.isnan(code) and not self._could_be_level(value):
+                raise HeteroError(
+                    f"The model knows {str(name)!r} as text, but was given {value!r:.40}. Give the "
+                    "text itself, and no code for it: `model.categories` lists the known values."
+                )
+        return _take(codes, indices)
 
     def codes(self, values: Sequence[Level | None]) -> list[float]:
         exact = self._codes
@@ -59,7 +72,17 @@ class Codebook:
         keys = [key for _, key in self._by_normalized]
         return bool(keys) and all(isinstance(k, str) and k not in ("true", "false") for k in keys)
 
+    def _could_be_level(self, value: Any) -> bool:
+        level = _as_level(value)
+        if isinstance(value, str) or level is None or _is_missing(level, self._missing):
+            return True
+        return is_mostly_dates(self._levels) if isinstance(value, date) else not self.is_only_text
+
     def _of_other_type(self, value: Any) -> float:
+        # A date is the same level as a timestamp of its midnight.
+        for day in (f"{value}{_MIDNIGHT}", str(value).removesuffix(_MIDNIGHT)):
+            if day in self._codes and _DATE.fullmatch(day):
+                return self._codes[day]
         return self._by_normalized.get((not isinstance(value, str), _normalized(value)), np.nan)
 
     @functools.cached_property
@@ -193,7 +216,7 @@ def _take(table: Sequence[float], indices: Any) -> Any:
     return arrays_for(is_on_gpu(indices)).asarray([*table, np.nan], "float32")[indices]
 
 
-def _is_missing(level: Level, missing: Missing) -> bool:
+def _is_missing(level: Level, missing: Level | None) -> bool:
     return (_normalized(level) if isinstance(missing, float) else level) == missing
 
 

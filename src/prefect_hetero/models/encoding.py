@@ -7,7 +7,7 @@ from typing import Any
 from prefect_hetero.data.columns import find, listed
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.models.arrays import pack_margins, pack_table
-from prefect_hetero.models.categories import Codebook, as_missing
+from prefect_hetero.models.categories import Codebook, Level, as_missing
 from prefect_hetero.models.columns import check_numeric
 from prefect_hetero.models.metadata import ModelMetadata
 
@@ -56,9 +56,10 @@ class Encoder:
             )
         self._features, self._margins = metadata.features, metadata.base_margin
         self._by_position = metadata.by_position
-        self.missing = own if given is None else given
+        self._missing = own if given is None else given
         self._codebooks = {
-            name: Codebook(levels, self.missing) for name, levels in metadata.categories.items()
+            name: Codebook(levels, self._missing_level(levels, is_ours=bool(metadata.label)))
+            for name, levels in metadata.categories.items()
         }
 
     @property
@@ -88,14 +89,23 @@ class Encoder:
         """List the columns in which no number could be among the categories."""
         return [c for c, codebook in self._coded(inputs.features).items() if codebook.is_only_text]
 
-    def encode(self, frame: Any, inputs: Inputs) -> dict[str, Any]:
-        """Return a frame's `data`, and its `base_margin` if it has one, on the frame's device."""
+    def encode(self, frame: Any, inputs: Inputs, strict: bool = False) -> dict[str, Any]:
+        """Return a frame's `data`, and its `base_margin` if it has one, on the frame's device.
+
+        With `strict`, a category of the wrong type is an error, and not just an unseen one.
+        """
         coded = self._coded(inputs.features).items()
-        codes = {column: codebook.encode(frame[column], column) for column, codebook in coded}
-        data = pack_table(frame, inputs.features, "feature", codes, missing=self.missing)
+        codes = {column: book.encode(frame[column], column, strict) for column, book in coded}
+        data = pack_table(frame, inputs.features, "feature", codes, missing=self._missing)
         if not inputs.base_margin:
             return {"data": data}
         return {"data": data, "base_margin": pack_margins(frame, inputs.base_margin)}
+
+    def _missing_level(self, levels: list[Level], is_ours: bool) -> Level | None:
+        if is_ours or not isinstance(self._missing, float):
+            return self._missing
+        # Plain XGBoost compares `missing` with a category's code, and not with its value.
+        return levels[int(self._missing)] if self._missing in range(len(levels)) else None
 
     def _coded(self, features: list[Hashable]) -> dict[Hashable, Codebook]:
         pairs = zip(features, self._features, strict=True)

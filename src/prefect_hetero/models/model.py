@@ -73,7 +73,10 @@ class Model:
 
     @property
     def booster(self) -> xgboost.Booster:
-        """The XGBoost model, set up for the CPU. After early stopping it has `best_iteration`."""
+        """The XGBoost model, set up for the CPU. After early stopping it has `best_iteration`.
+
+        One that `train_xgboost` trained takes each category as its index in `categories`.
+        """
         if not isinstance(self._engine, XGBoostEngine):
             raise AttributeError(f"A {self._engine.kind} model has no booster. Use `estimator`.")
         return self._engine.estimator
@@ -110,7 +113,7 @@ class Model:
         check_output(model, output)
         encoder = model.encoder if missing is None else Encoder(model.metadata, missing)
         frame, inputs = as_frame(rows, encoder)
-        arrays = encoder.encode(frame, inputs) if len(frame) else {}
+        arrays = encoder.encode(frame, inputs, strict=True) if len(frame) else {}
         return score_rows(model, frame, [], output, arrays.get("data"), arrays.get("base_margin"))
 
     def save(

@@ -1,6 +1,6 @@
 """The rows that `Model.predict` takes: a pandas frame, an Arrow table, or dicts. No I/O."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from decimal import Decimal
 from numbers import Real
 from typing import Any, TypeAlias
@@ -12,14 +12,12 @@ from pandas.api.types import is_object_dtype
 
 from prefect_hetero.data.columns import check_unique, dtypes_of, listed
 from prefect_hetero.errors import HeteroError
-from prefect_hetero.models.categories import Missing
-from prefect_hetero.models.columns import is_numeric
+from prefect_hetero.models.columns import is_coded, is_numeric
 from prefect_hetero.models.encoding import Encoder, Inputs
 
 Rows: TypeAlias = pd.DataFrame | pa.Table | Mapping[str, Any] | Sequence[Mapping[str, Any]]
 
-_NUMBERS = (Real, Decimal, np.bool_)
-_NUMERIC = (*_NUMBERS, type(None), type(pd.NA))
+_NUMERIC = (Real, Decimal, np.bool_, type(None), type(pd.NA))
 
 
 def as_frame(rows: Rows, encoder: Encoder) -> tuple[pd.DataFrame, Inputs]:
@@ -29,8 +27,7 @@ def as_frame(rows: Rows, encoder: Encoder) -> tuple[pd.DataFrame, Inputs]:
     elif isinstance(rows, pa.Table | pa.RecordBatch):
         check_unique(rows.column_names)
         inputs = encoder.match(rows.column_names)
-        # Arrow's own types keep integers exact beside nulls.
-        frame = rows.select(inputs.all).to_pandas(types_mapper=pd.ArrowDtype, ignore_metadata=True)
+        frame = _from_arrow(rows.select(inputs.all))
     elif isinstance(rows, Mapping | pd.Series):
         row: dict[Any, Any] = dict(rows.items())
         frame, inputs = _from_dicts([row], encoder)
@@ -49,7 +46,9 @@ def as_frame(rows: Rows, encoder: Encoder) -> tuple[pd.DataFrame, Inputs]:
             f"dicts, but was given a {found}{' of other things' * (kind in (list, tuple))}. "
             "Convert it first, or score a Dask dataframe with the task `predict`."
         )
-    _check_types(frame, inputs, encoder)
+    dtypes = dtypes_of(frame)
+    others = [name for name in inputs.numbers if not is_numeric(dtypes[name])]
+    inputs.check_types(dtypes | {name: _type_of_values(frame[name]) for name in others})
     return frame, inputs
 
 
@@ -70,31 +69,26 @@ def _from_dicts(rows: Sequence[Mapping[Any, Any]], encoder: Encoder) -> tuple[pd
     return pd.DataFrame(values.T, columns=names, dtype=object, copy=False), inputs
 
 
-def _check_types(frame: pd.DataFrame, inputs: Inputs, encoder: Encoder) -> None:
-    """Check the columns' types. One of Python objects has the types of the values in it."""
-    dtypes = dtypes_of(frame)
-    for name in inputs.numbers:
-        if dtypes[name].kind not in "biuf":
-            dtypes[name] = _type_of_values(frame[name])
-    inputs.check_types(dtypes)
-    for name in encoder.only_text(inputs):
-        if is_numeric(dtypes[name]) or is_object_dtype(dtypes[name]):
-            _check_text(frame[name].tolist(), name, encoder.missing)
+def _from_arrow(table: pa.Table) -> pd.DataFrame:
+    try:
+        return table.to_pandas(types_mapper=_exact_type, ignore_metadata=True)
+    except (TypeError, pa.ArrowException) as error:
+        raise HeteroError(
+            f"The features must be numbers, booleans, text or categories, but pandas cannot take "
+            f"these from Arrow ({error}). Cast the columns of other types first."
+        ) from None
+
+
+def _exact_type(kind: pa.DataType) -> pd.ArrowDtype | None:
+    """Keep Arrow's integers, which pandas would turn into floats if some are null."""
+    return pd.ArrowDtype(kind) if pa.types.is_integer(kind) or pa.types.is_decimal(kind) else None
 
 
 def _type_of_values(column: pd.Series) -> Any:
     """Return the name of a type in the column that is no number. If there is none, a float's."""
     if not is_object_dtype(column):
-        # A column of nothing but missing values may have been given any type.
-        return np.dtype(float) if column.isna().all() else column.dtype
+        # A column of nothing but missing values may have been taken for text.
+        is_empty = is_coded(column.dtype) and column.isna().all()
+        return np.dtype(float) if is_empty else column.dtype
     others = [kind for kind in set(map(type, column.tolist())) if not issubclass(kind, _NUMERIC)]
     return min(kind.__name__ for kind in others) if others else np.dtype(float)
-
-
-def _check_text(values: list[Any], name: Hashable, missing: Missing) -> None:
-    numbers = tuple(kind for kind in set(map(type, values)) if issubclass(kind, _NUMBERS))
-    if numbers and any(type(v) in numbers and v == v and v != missing for v in values):
-        raise HeteroError(
-            f"The model knows {listed([name])} as text, but was given numbers. Give the text "
-            "itself and not its code: `model.categories` lists what it was trained on."
-        )

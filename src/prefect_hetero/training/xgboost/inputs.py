@@ -88,8 +88,8 @@ def continued_encoding(model: ModelMetadata, data: ModelMetadata) -> ModelMetada
         name: levels + categories.absent(data.categories.get(name, []), levels)
         for name, levels in model.categories.items()
     }
-    # A model from elsewhere cannot know its missing value.
-    missing = data.missing if model.missing is None else model.missing
+    # A model from elsewhere knows neither its label nor its missing value.
+    missing = model.missing if model.label else data.missing
     return replace(
         data, features=features, categories=coded, classes=model.classes, missing=missing
     )
