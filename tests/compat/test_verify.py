@@ -1,5 +1,6 @@
 """An upgrade that removes a private name, or bypasses a patch, stops a run with a clear error."""
 
+import inspect
 import pkgutil
 import subprocess
 import sys
@@ -94,7 +95,8 @@ def test_the_check_of_the_client_patches_sends_the_cluster_no_work(client):
     ],
 )
 def test_a_client_patch_that_is_bypassed_is_an_error(client, monkeypatch, owner, name):
-    monkeypatch.setattr(owner, name, getattr(owner, name).__wrapped__)
+    # After `connect`, some have a second layer.
+    monkeypatch.setattr(owner, name, inspect.unwrap(getattr(owner, name)))
     with pytest.raises(HeteroError, match="no longer") as raised:
         dask_client.check_patches(client)
     assert_names_the_versions(str(raised.value))

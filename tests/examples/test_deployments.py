@@ -14,7 +14,7 @@ import pandas as pd
 import pytest
 import yaml
 
-from prefect_hetero import LocalMixedCluster, Model
+from prefect_hetero import LocalMixedCluster, MLflowTracking, Model
 from tests.project.helpers import imported, init
 from tests.support import REPOSITORY
 
@@ -93,6 +93,13 @@ def test_partitioned(run):
     assert list(scored["run"].astype(int)) == list(new["run"])
     expected = model.booster.inplace_predict(new[model.features])
     assert list(scored["prediction"]) == pytest.approx(list(expected), abs=1e-6)
+
+
+def test_release(run, mlflow_server):
+    MLflowTracking(tracking_uri=mlflow_server).save("team", overwrite=True)
+    assert run("release")["aucpr"] >= 0.5
+    champion = Model.load("models:/flight-delays@champion", "hetero-mlflow/team")
+    assert champion.history == Model.load("output/flights").history
 
 
 def test_scaling(run):

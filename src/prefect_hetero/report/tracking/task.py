@@ -20,6 +20,7 @@ from prefect_hetero.errors import HeteroError
 from prefect_hetero.models.loading import as_model
 from prefect_hetero.models.model import Model
 from prefect_hetero.placement.builtin import builtin
+from prefect_hetero.placement.context import current_context
 from prefect_hetero.report.artifacts import optional_artifact
 from prefect_hetero.report.model_card import model_figures
 from prefect_hetero.report.tracking.content import check_registration, run_content
@@ -102,7 +103,9 @@ def log_model(
     uri = f"models:/{name}/{version}" if name else f"runs:/{run_id}/model"
     run = MLflowRun(run_id, server.run_url(logged["experiment_id"], run_id), uri, name, version)
     aliased = f", with the alias {alias!r}," if alias else ""
-    log_notice(f"Logged {uri}{aliased} to the MLflow run {run.url or run_id}")
+    # With neither a flow nor a connection, Prefect would warn that it cannot store the line.
+    if flow_run.id or current_context():
+        log_notice(f"Logged {uri}{aliased} to the MLflow run {run.url or run_id}")
     if run.url and task_run.id:
         with optional_artifact(_ARTIFACT):
             create_link_artifact(run.url, "MLflow run", _ARTIFACT)
