@@ -1,0 +1,1 @@
+"""Hyperparameter search for XGBoost, on Optuna's ask-and-tell interface."""
