@@ -27,7 +27,7 @@ from prefect_hetero.dataset.pipeline import independent_graphs
 from prefect_hetero.models.columns import choose_columns
 from prefect_hetero.placement.annotation import PlacementAnnotation
 from prefect_hetero.placement.pinning import pin
-from prefect_hetero.training.xgboost import rank
+from prefect_hetero.training.xgboost import binning
 from tests.support import wait_until
 
 VALUES = {
@@ -214,7 +214,7 @@ def test_rows_on_disk_reach_xgboost_in_small_batches_and_all_once(cluster):
     def stream():
         rows = np.random.default_rng(0).random((2**18 + 9, 64), "float32")
         seen, partition = [], disk.store({"data": rows, "label": rows[:, 0].copy()})
-        batches = rank._Batches([partition], {}, on_gpu=False, cache_prefix=None)
+        batches = binning._Batches([partition], {}, on_gpu=False, cache_prefix=None)
         while batches.next(lambda data, label: seen.append((data, label))):
             pass
         data, labels = map(np.concatenate, zip(*seen, strict=True))
@@ -235,7 +235,7 @@ def test_a_ranking_in_batches_has_the_queries_and_weights_of_the_whole(cluster):
         }
         partition, found = disk.store(partitions.join([arrays], on_gpu=False)), []
         for size in (12 * 1000, 12 * 70):
-            matrix = xgboost.QuantileDMatrix(rank._Batches([partition], {}, False, None, size))
+            matrix = xgboost.QuantileDMatrix(binning._Batches([partition], {}, False, None, size))
             found.append([matrix.get_group().tolist(), matrix.get_weight().tolist()])
         return found, np.bincount(queries.astype(int)).tolist()
 

@@ -1,8 +1,8 @@
 """Chooses where a worker keeps its training rows, given the memory that it has. No I/O."""
 
 import math
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 
 from dask.utils import format_bytes
@@ -47,8 +47,9 @@ class Memory:
         host_limit: Its memory limit, or 0 if it has none.
         gpu: What XGBoost can allocate once none of the rows are on the GPU. None if it has no GPU.
         rmm_cap: The most that RMM allocates, and so the most that CuPy's arrays can take.
-        held: The worker's other data, some of which may count against that cap.
+        other_data: The worker's other data, some of which may count against that cap.
         rows_on_host: Whether the rows have been put on its host already.
+        cached: How much of `gpu` holds binned rows from earlier trainings, which can be dropped.
     """
 
     worker: str
@@ -57,6 +58,7 @@ class Memory:
     rmm_cap: float = math.inf
     other_data: float = 0
     rows_on_host: bool = False
+    cached: float = 0
 
     @property
     def host(self) -> float:
@@ -77,6 +79,13 @@ class Workload:
     outputs: int = 1
     max_bin: int = 256
     unbinned: float = 0
+
+    def share(self, workers: int) -> "Workload":
+        return replace(self, rows=self.rows / workers, unbinned=self.unbinned / workers)
+
+    def binned_matrix(self, on_gpu: bool) -> float:
+        """Return the size of a quantile matrix. On a CPU it has the bins by row and by column."""
+        return self.bins * (1 if on_gpu else 2) + 4 * self.rows
 
     @property
     def float32(self) -> float:
@@ -122,6 +131,8 @@ def choose_tier(workload: Workload, memory: Memory, external: bool | None = None
         f"on {memory.worker} the float32 rows take about {_size(workload.float32)}, the bins and "
         f"training state take {_size(need)}, and the GPU has {_size(free)} free"
     )
+    if memory.cached:
+        sizes += f", counting {_size(memory.cached)} of binned rows from earlier trainings"
     if need <= free and not external:
         under_cap = max(memory.rmm_cap - memory.other_data, 0)
         # Half stays free, for the copies that moving rows makes, and for other matrices.
@@ -163,6 +174,33 @@ def choose_for_all(workers: Iterable[tuple[Workload, Memory]], external: bool | 
     """Return the slowest tier that any worker needs, as all must use the same kind of matrix."""
     by_room = sorted(workers, key=lambda pair: pair[1].gpu or pair[1].host)
     return max(choose_tier(workload, memory, external) for workload, memory in by_room)
+
+
+def group_size(workload: Workload, workers: Sequence[Memory], least: int, external: bool) -> int:
+    """Return how many workers are to share each of many trainings, so that it fits in memory.
+
+    >>> gpus = [Memory("gpu", host_limit=500e9, gpu=80e9)] * 4
+    >>> [group_size(Workload(rows, 50), gpus, 1, False) for rows in (1e8, 1e9, 1.5e9, 9e9)]
+    [1, 2, 4, 4]
+    """
+    for size in range(least, len(workers)):
+        try:
+            choose_for_all([(workload.share(size), each) for each in workers], external)
+        except HeteroError:
+            continue
+        # Workers that are too few for another group had better help the others.
+        return size if size == least else len(workers) // (len(workers) // size)
+    return len(workers)
+
+
+def spare_bytes(workload: Workload, memory: Memory, tier: Tier, on_gpu: bool) -> float:
+    """Return the room that a training leaves for the binned rows of other matrices."""
+    if tier is Tier.EXTERNAL:
+        return 0
+    if not on_gpu or memory.gpu is None:
+        return memory.host - TRAINING_FACTOR * workload.float32
+    # As much again as the training is thought to need stays free, as that is only an estimate.
+    return memory.gpu - 2 * (workload.bins + workload.state) - workload.float32 * (tier is Tier.GPU)
 
 
 def page_bytes(workload: Workload, memory: Memory) -> int:

@@ -23,6 +23,7 @@ from prefect_hetero.dataset.pipeline import PackingPipeline
 from prefect_hetero.dataset.transfer import shareable
 from prefect_hetero.diagnostics.progress import ProgressReporter, log_notice, warn
 from prefect_hetero.errors import HeteroError
+from prefect_hetero.execution.cache import cache
 from prefect_hetero.execution.cudf_frames import unconverted
 from prefect_hetero.models import categories
 from prefect_hetero.models.columns import Columns
@@ -280,6 +281,7 @@ def _join_slices(
     check_same_rows(PlacementContext(annotation, folder=""), sources, checksum, "make_dmatrix")
     partition = None
     if gpu_worker == str(get_worker().name):
+        cache.make_room(2 * sum(each["data"].nbytes for each in slices), True, get_worker())
         # Other work may have taken that room since it was measured.
         with suppress(MemoryError):
             partition = dict(partitions.join(slices, on_gpu=True))

@@ -17,8 +17,10 @@ from prefect.transactions import get_transaction
 from prefect_hetero.clusters.gpus import current_gpu, fall_back_to_cpu
 from prefect_hetero.diagnostics.progress import run_logger
 from prefect_hetero.errors import HeteroError
+from prefect_hetero.execution.cache import cache
 from prefect_hetero.execution.serialization import SerializedValue, pack
 from prefect_hetero.placement import confinement
+from prefect_hetero.placement.builtin import builtin_of
 from prefect_hetero.placement.context import Cancelled, PlacementContext
 from prefect_hetero.placement.pools import GPU_MARKER
 from prefect_hetero.placement.worker import GRACE_SECONDS, raise_in
@@ -80,6 +82,8 @@ class TaskBody:
     def _running(self, task: Task[Any, Any], interrupt: Callable[[], object]) -> Iterator[None]:
         self._context.check_cancelled()
         self._log_start()
+        if not builtin_of(task.fn):
+            cache.give_way(get_worker())
         inherited = set(self._context.futures)
 
         def release_own() -> None:

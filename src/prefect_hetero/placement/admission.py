@@ -25,6 +25,8 @@ class Lease:
         most: How many of them to take; None for all.
         prefer: The workers to take first.
         granted: The workers given; empty while the request waits.
+        among: If any are named, the only workers that will do.
+        yields: Whether all other leases and tasks go first, even those that come later.
         turn: When its task was submitted. Tasks that start together may ask in any order.
     """
 
@@ -34,6 +36,8 @@ class Lease:
     most: int | None = None
     prefer: tuple[str, ...] = ()
     granted: tuple[str, ...] = ()
+    among: tuple[str, ...] = ()
+    yields: bool = False
     turn: float = 0
 
 
@@ -100,6 +104,7 @@ def grant(lease: Lease, members: Sequence[str], busy: Collection[str]) -> tuple[
     >>> grant(Lease("run", (), {}, most=1), ["a", "b"], busy={"a"})
     ('b',)
     """
+    members = lease.among or members
     count = min(lease.most or len(members), len(members))
     idle = [worker for worker in dict.fromkeys([*lease.prefer, *members]) if worker in members]
     idle = [worker for worker in idle if worker not in busy]

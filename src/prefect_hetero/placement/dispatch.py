@@ -39,9 +39,12 @@ class Dispatcher:
 
     def dispatch(self) -> None:
         """Grant the leases and start the tasks whose turn has come. Safe to repeat."""
-        closed = self._grant_leases()
-        if not self._queue:
-            return
+        closed = self._grant_leases(set(), yields=False)
+        if self._queue:
+            self._admit(closed)
+        self._grant_leases(closed, yields=True)
+
+    def _admit(self, closed: set[str]) -> None:
         free = {
             ws.address: {r: n - ws.used_resources.get(r, 0) for r, n in ws.resources.items()}
             for ws in self._scheduler.running
@@ -51,7 +54,7 @@ class Dispatcher:
             ts.worker_restrictions = {address}
             restrictions.start(self._scheduler, ts)
 
-    def _grant_leases(self) -> set[str]:
+    def _grant_leases(self, closed: set[str], yields: bool) -> set[str]:
         """Grant leases strictly in order, and return the workers that are taken or spoken for."""
         if not self.leases:
             return set()
@@ -63,12 +66,13 @@ class Dispatcher:
             for ts in ws.processing
             if (ts.resource_restrictions or {}).get(GPU) and ts.key not in idle_holders
         }
-        closed = {address for lease in self.leases.values() for address in lease.granted}
-        for lease in sorted(self.leases.values(), key=lambda lease: lease.turn):
-            if not lease.granted:
+        closed = closed | {address for lease in self.leases.values() for address in lease.granted}
+        # Those that yield take turns, as each asks anew after each of its jobs.
+        for lease in sorted(self.leases.values(), key=lambda lease: 0 if yields else lease.turn):
+            if not lease.granted and lease.yields == yields:
                 pool = [worker.address for worker in members(self._scheduler, lease.pool)]
                 lease.granted = grant(lease, pool, busy | closed)
-                closed.update(lease.granted or pool)
+                closed.update(lease.granted or lease.among or pool)
         return closed
 
     def review(self) -> None:

@@ -136,6 +136,10 @@ class RunStore(SchedulerPlugin):
         """Keep something for a task's later attempts, until it finishes."""
         self._run(run).attempts.setdefault(task, Attempts()).notes[name] = note
 
+    def drop_notes(self, run: str, task: str, names: Collection[str]) -> None:
+        for name in names:
+            self._run(run).attempts.get(task, Attempts()).notes.pop(name, None)
+
     def get_note(self, run: str, task: str, name: str) -> bytes | None:
         return self._run(run).attempts.get(task, Attempts()).notes.get(name)
 

@@ -3,14 +3,14 @@
 import math
 import os
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any, Self, TypeVar
 
 import psutil
 import xgboost
-from distributed import Future, Worker, get_worker
+from distributed import Future, Worker, get_worker, wait
 
 from prefect_hetero.clusters.adaptive.requests import fill_pool
 from prefect_hetero.clusters.gpus import (
@@ -28,6 +28,7 @@ from prefect_hetero.dataset.partitions import Partition
 from prefect_hetero.diagnostics.progress import log_notice
 from prefect_hetero.diagnostics.waits import ask_workers, wait_logged
 from prefect_hetero.errors import HeteroError, PlacementError
+from prefect_hetero.execution.cache import cache
 from prefect_hetero.placement.admission import Lease
 from prefect_hetero.placement.context import PlacementContext
 from prefect_hetero.placement.pools import GPU_MARKER, WorkerInfo, explain_no_worker, show_need
@@ -36,6 +37,20 @@ from prefect_hetero.utils.waiting import wait_until
 
 T = TypeVar("T")
 _Inspection = tuple[GPUInfo | None, Memory | None]
+
+# How often a training is tried if it keeps losing workers.
+ATTEMPTS = 4
+
+
+class WorkerLost(HeteroError):
+    """A worker left in the middle of a training."""
+
+    remedy = "If the worker's log mentions memory, raise its limit or add GPU workers."
+
+    def as_final(self) -> HeteroError:
+        return HeteroError(
+            f"{self} That has happened {ATTEMPTS} times, so training is given up. {self.remedy}"
+        )
 
 
 @dataclass(frozen=True)
@@ -126,6 +141,24 @@ class WorkerGroup:
         alive = {worker.address for worker in self.context.workers()}
         return next((w.name for w in self.workers.values() if w.address not in alive), None)
 
+    def check_alive(self) -> None:
+        if lost := self.lost_worker():
+            raise WorkerLost(f"The worker {lost} was lost during training.")
+
+    def until_finished(self, futures: Collection[Future[Any]]) -> Iterator[list[Future[Any]]]:
+        """Yield the unfinished futures a few times a second. Raise if a worker is lost."""
+        while pending := [future for future in futures if future.status != "finished"]:
+            self.context.check_cancelled()
+            self.check_alive()
+            yield pending
+            with suppress(TimeoutError):
+                wait(pending, timeout=0.2)
+
+    def wait(self, futures: Collection[Future[Any]]) -> None:
+        """Wait until all have finished. Raise the error of one that fails, or `WorkerLost`."""
+        for pending in self.until_finished(futures):
+            self.context.client.gather(list(filter(has_failed, pending)))
+
     def check_one_gpu_each(self) -> None:
         """NCCL refuses two ranks on one GPU, and its error says no more than "invalid usage"."""
         owners: dict[str, str] = {}
@@ -137,6 +170,10 @@ class WorkerGroup:
                     f"{name} both use {gpu.uuid}. Stop one, or start each with its own "
                     "CUDA_VISIBLE_DEVICES."
                 )
+
+
+def has_failed(future: Future[Any]) -> bool:
+    return future.done() and future.status != "finished"
 
 
 def wait_for_pool(context: PlacementContext, what: str, min_workers: int = 1) -> list[WorkerInfo]:
@@ -180,6 +217,35 @@ def lease_workers(
             context.ask(PlacementPlugin.end_lease, name)
 
 
+@contextmanager
+def lease_when_idle(
+    context: PlacementContext, workers: Sequence[WorkerInfo], is_needed: Callable[[], bool]
+) -> Iterator[bool]:
+    """Reserve these workers once no other work waits for them.
+
+    Give False if they are no longer needed before that, or if one of them has left.
+    """
+    name, pool = uuid.uuid4().hex, context.annotation.pool
+    addresses = tuple(worker.address for worker in workers)
+    request = Lease(context.annotation.run, context.lineage, pool, among=addresses, yields=True)
+
+    def outcome() -> tuple[bool] | None:
+        if not (is_needed() and {each.address for each in context.workers()} >= set(addresses)):
+            return (False,)
+        return (True,) if context.ask(PlacementPlugin.lease, name, request) else None
+
+    try:
+        context.check_cancelled()
+        if not (answer := outcome()):
+            names = ", ".join(worker.name for worker in workers)
+            log_notice(f"The next training on {names} waits for other work there.", once=True)
+            answer = wait_until(outcome, sleep=context.sleep)
+        yield answer == (True,)
+    finally:
+        with suppress(HeteroError):
+            context.ask(PlacementPlugin.end_lease, name)
+
+
 def own_worker(context: PlacementContext) -> list[str]:
     """Return the address of the worker that runs this task. In the flow's process there is none."""
     return [] if context.flow_client else [get_worker().contact_address or get_worker().address]
@@ -198,16 +264,17 @@ def measure_memory(partitions: Sequence[Partition] = (), worker: Worker | None =
     sizes = (rmm.get("rmm_pool_size"), rmm.get("rmm_maximum_pool_size"))
     pool, cap = (in_bytes(size, gpu.memory) if size else 0 for size in sizes)
     own = sum(array.nbytes for each in partitions for array in each.values() if is_on_gpu(array))
+    cached = cache.nbytes(on_gpu=True)
     if not gpu.memory:
         free = math.inf
     elif xgboost_uses_rmm():
-        free = min(gpu.free + max(pool, own), cap or math.inf)
+        free = min(gpu.free + max(pool, own + cached), cap or math.inf)
     else:
         # A pool keeps what is given back to it, and XGBoost allocates outside the pool.
-        free = gpu.free + (0 if pool else own)
+        free = gpu.free + cached + (0 if pool else own)
     limit, other_data = worker.memory_manager.memory_limit or 0, max(worker.state.nbytes - own, 0)
     on_host = bool(partitions) and not own
-    return Memory(str(worker.name), limit, free, cap or math.inf, other_data, on_host)
+    return Memory(str(worker.name), limit, free, cap or math.inf, other_data, on_host, cached)
 
 
 def release_cached_memory(worker: Worker) -> None:

@@ -24,6 +24,7 @@ from prefect_hetero.dataset.partitions import Partition, join_features
 from prefect_hetero.diagnostics.progress import warn
 from prefect_hetero.diagnostics.waits import ask_workers
 from prefect_hetero.errors import HeteroError
+from prefect_hetero.execution.cache import clear_cache
 from prefect_hetero.models.columns import check_numeric
 from prefect_hetero.placement.context import PlacementContext
 from prefect_hetero.training.worker_group import WorkerGroup, lease_workers
@@ -51,6 +52,7 @@ def leased_group(
 ) -> Iterator[WorkerGroup]:
     """Lease up to `max_workers` workers, and check that they have the libraries."""
     with lease_workers(context, max_workers) as workers:
+        ask_workers(context, [worker.address for worker in workers], clear_cache)
         group = WorkerGroup.discover(context, purpose, workers, measure=True)
         group.check_one_gpu_each()
         supervise(group, lambda: _check_libraries(group))

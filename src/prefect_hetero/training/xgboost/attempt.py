@@ -6,11 +6,13 @@ import pickle
 import threading
 import uuid
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import Any, cast
 
-from distributed import Future, get_worker, wait
+from dask.base import tokenize
+from distributed import Future, get_worker
 from distributed.comm import get_address_host
 from distributed.utils import get_ip
 from xgboost.core import XGBoostError
@@ -20,9 +22,10 @@ from prefect_hetero.dataset import capacity
 from prefect_hetero.dataset.capacity import Memory, Tier, Workload
 from prefect_hetero.dataset.dataset import Dataset, PartitionRef, count_rows
 from prefect_hetero.dataset.partitions import Partition, to_host
-from prefect_hetero.diagnostics.progress import ProgressReporter, log_notice, warn
+from prefect_hetero.diagnostics.progress import log_notice, warn
 from prefect_hetero.diagnostics.waits import ask_workers
 from prefect_hetero.errors import HeteroError
+from prefect_hetero.models.history import History
 from prefect_hetero.placement import confinement
 from prefect_hetero.placement.context import PlacementContext
 from prefect_hetero.placement.scheduler import PlacementPlugin
@@ -30,15 +33,25 @@ from prefect_hetero.run_store.plugin import RunStore
 from prefect_hetero.run_store.records import Notice
 from prefect_hetero.training.worker_group import (
     WorkerGroup,
+    WorkerLost,
+    has_failed,
     measure_memory,
     own_worker,
     scheduler_address,
 )
 from prefect_hetero.training.xgboost import rank
-from prefect_hetero.training.xgboost.checkpoints import CheckpointManager
-from prefect_hetero.training.xgboost.config import TrainConfig
-from prefect_hetero.training.xgboost.failures import WorkerLost, explain, is_peer_failure
-from prefect_hetero.training.xgboost.parameters import is_binned, max_bin_of, outputs_of
+from prefect_hetero.training.xgboost.binning import CPU_BATCH_BYTES, GPU_BATCH_BYTES
+from prefect_hetero.training.xgboost.bins import BinEdges
+from prefect_hetero.training.xgboost.checkpoints import Checkpoint
+from prefect_hetero.training.xgboost.config import RankConfig, RoundReport, TrainConfig
+from prefect_hetero.training.xgboost.failures import explain, is_peer_failure
+from prefect_hetero.training.xgboost.parameters import (
+    choose_device,
+    is_binned,
+    max_bin_of,
+    needs_one_worker,
+    outputs_of,
+)
 from prefect_hetero.utils.waiting import wait_until
 
 # NCCL does not notice a lost peer. It gives up after this fraction of `silence_seconds`.
@@ -51,22 +64,63 @@ _ROOT_CAUSE_POLLS, _POLL_SECONDS = 20, 0.1
 Inputs = Mapping[str, list[list[Future[Partition]]]]
 
 
+def train_on_group(
+    config: TrainConfig,
+    datasets: Sequence[Dataset],
+    group: WorkerGroup,
+    watch: Callable[[History], bool] | None = None,
+) -> Checkpoint:
+    """Run one of a task's many trainings, which neither makes checkpoints nor logs its progress.
+
+    Args:
+        watch: Is given the history so far, a few times a second and at the end. If it returns
+            True, the training stops within a few rounds.
+    """
+    context, task = group.context, group.context.annotation.task
+    config = replace(config, checkpoint_key=uuid.uuid4().hex, is_watched=watch is not None)
+    if needs_one_worker(config.params):
+        group = group.subset(group.addresses[:1])
+
+    def follow(report: RoundReport) -> None:
+        if watch and watch(report.history):
+            context.ask(RunStore.put_note, task, config.stop_key, b"stop")
+
+    try:
+        raw, _ = run_attempt(config, datasets, group, None, follow, is_quiet=True)
+    finally:
+        with suppress(HeteroError):
+            context.ask(RunStore.drop_notes, task, config.notes)
+    final = Checkpoint.from_bytes(raw)
+    if watch:
+        watch(final.history)
+    return final
+
+
 def run_attempt(
     config: TrainConfig,
     datasets: Sequence[Dataset],
     group: WorkerGroup,
-    progress: ProgressReporter,
-    checkpoints: CheckpointManager,
+    start: Checkpoint | None,
+    follow: Callable[[RoundReport], None],
+    is_quiet: bool = False,
 ) -> tuple[bytes, Inputs]:
     """Train on the first dataset. Return the final checkpoint, and the rows that each rank had."""
     if not group:
         raise WorkerLost("The GPU workers were lost as training began.")
+    config = replace(
+        config,
+        params=config.params | {"device": choose_device(config.params, group.has_gpus)},
+        start=start.to_bytes() if start else config.start,
+        bin_edges=_bin_edges(config, start, group.context),
+    )
     assigned = [datasets[0].assign_fairly(group.addresses, group.context)]
     # A worker with no rows to train on does not take part.
     group = group.subset(at for at, refs in assigned[0].items() if refs)
     context, addresses, task = group.context, group.addresses, group.context.annotation.task
     assigned += [dataset.assign_fairly(addresses, context) for dataset in datasets[1:]]
-    loads = {at: _workload(config, [count_rows(each[at]) for each in assigned]) for at in addresses}
+    loads = {
+        at: workload_of(config, [count_rows(each[at]) for each in assigned]) for at in addresses
+    }
     tiers = [(dataset.tier, refs) for dataset, refs in zip(datasets, assigned, strict=True)]
     inputs = {
         at: [inputs_for(refs[at], tier, at, group) for tier, refs in tiers] for at in addresses
@@ -79,16 +133,16 @@ def run_attempt(
         _await_earlier_ranks(group, silence)
         # This also fetches the rows, so that no rank times out while another waits for its own.
         memory = _measure(inputs, group)
-    tier = _choose_tier(config, datasets, [(loads[at], memory[at]) for at in addresses])
+    tier = _choose_tier(config, datasets, [(loads[at], memory[at]) for at in addresses], is_quiet)
 
     hosts, error_key = Counter(map(get_address_host, addresses)), uuid.uuid4().hex
-    batch_bytes = rank.GPU_BATCH_BYTES if on_gpus else rank.CPU_BATCH_BYTES
+    batch_bytes = GPU_BATCH_BYTES if on_gpus else CPU_BATCH_BYTES
     with _tracker(len(group), context) as tracker:
         communicator = tracker and tracker | ({"dmlc_timeout": timeout} if on_gpus else {})
         futures: dict[str, Future[bytes | None]] = {}
         try:
             for number, at in enumerate(addresses):
-                settings = rank.RankConfig(
+                settings = RankConfig(
                     number=number,
                     count=len(group),
                     on_host=hosts[get_address_host(at)],
@@ -96,12 +150,14 @@ def run_attempt(
                     tier=tier,
                     batch_bytes=int(min(batch_bytes, memory[at].rmm_cap / 8)),
                     page_bytes=capacity.page_bytes(loads[at], memory[at]),
+                    spare_bytes=capacity.spare_bytes(loads[at], memory[at], tier, on_gpus),
+                    partition_keys=[tokenize([f.key for f in each]) for each in inputs[at]],
                     error_key=error_key,
                 )
                 futures[at] = group.submit(
                     at, rank.train_xgboost_rank, config, settings, inputs[at]
                 )
-            for pending in until_finished(futures, group):
+            for pending in group.until_finished(futures.values()):
                 reported = context.ask(RunStore.get_note, task, error_key)
                 if reported or any(map(has_failed, pending)):
                     error, address = _root_cause(futures, error_key, group)
@@ -109,15 +165,29 @@ def run_attempt(
                         raise capacity.out_of_memory(loads[address], memory[address]) from error
                     raise explain(error, timeout)
                 if update := context.ask(RunStore.get_note, task, config.progress_key):
-                    rounds, scores, saved_round = pickle.loads(update)
-                    progress.update(rounds, scores)
-                    checkpoints.store(saved_round)
+                    follow(pickle.loads(update))
+            context.ask(RunStore.drop_notes, task, [f"{error_key}-{n}" for n in range(len(group))])
             return cast(bytes, futures[addresses[0]].result()), inputs
         finally:
             confinement.release(futures.values())
 
 
-def _workload(config: TrainConfig, rows: Sequence[int]) -> Workload:
+def _bin_edges(
+    config: TrainConfig, start: Checkpoint | None, context: PlacementContext
+) -> BinEdges | None:
+    """Return the checkpoint's edges, or else the matrix's, if a training has found them before."""
+    if not is_binned(config.params):
+        return None
+    if start and start.bin_edges:
+        return start.bin_edges
+    if start:
+        log_notice("That checkpoint has no bin edges, so the scores may shift a little from here.")
+    text = context.ask(RunStore.keep_first, config.bins_key, None)
+    return BinEdges.from_text(text.decode()) if text else None
+
+
+def workload_of(config: TrainConfig, rows: Sequence[int]) -> Workload:
+    """Return the size of a training with so many rows in each of its matrices."""
     train, *others = rows
     unbinned = 0 if config.bin_validation_sets else sum(others)
     unbinned += 0 if is_binned(config.params) else train
@@ -147,16 +217,20 @@ def _measure(inputs: Inputs, group: WorkerGroup) -> dict[str, Memory]:
         address: group.submit(address, measure_memory, [f for each in lists for f in each])
         for address, lists in inputs.items()
     }
-    for pending in until_finished(futures, group):
-        group.context.client.gather(list(filter(has_failed, pending)))
+    group.wait(futures.values())
     return {address: future.result() for address, future in futures.items()}
 
 
 def _choose_tier(
-    config: TrainConfig, datasets: Sequence[Dataset], workers: Iterable[tuple[Workload, Memory]]
+    config: TrainConfig,
+    datasets: Sequence[Dataset],
+    workers: Iterable[tuple[Workload, Memory]],
+    is_quiet: bool,
 ) -> Tier:
     external = any(each.external_memory for each in datasets) or datasets[0].external_memory
     choice = capacity.choose_for_all(workers, external if is_binned(config.params) else False)
+    if is_quiet:
+        return choice.tier
     action = {
         Tier.GPU: "keeps the rows in GPU memory",
         Tier.HOST: "keeps the rows in host memory",
@@ -228,34 +302,13 @@ def _await_earlier_ranks(group: WorkerGroup, silence: float) -> None:
     raise WorkerLost(f"The worker {names()} was restarted.")
 
 
-def until_finished(
-    futures: Mapping[str, Future[Any]], group: WorkerGroup
-) -> Iterator[list[Future[Any]]]:
-    """Yield the unfinished futures a few times a second. Raise if a worker is lost meanwhile."""
-    while pending := [future for future in futures.values() if future.status != "finished"]:
-        group.context.check_cancelled()
-        _check_alive(group)
-        yield pending
-        with suppress(TimeoutError):
-            wait(pending, timeout=0.2)
-
-
-def has_failed(future: Future[Any]) -> bool:
-    return future.done() and future.status != "finished"
-
-
-def _check_alive(group: WorkerGroup) -> None:
-    if lost := group.lost_worker():
-        raise WorkerLost(f"The worker {lost} was lost during training.")
-
-
 def _root_cause(
     futures: Mapping[str, Future[Any]], error_key: str, group: WorkerGroup
 ) -> tuple[BaseException, str]:
     """Return the error that caused the others, and its worker. Most only report a lost peer."""
     context = group.context
     for _ in range(_ROOT_CAUSE_POLLS):
-        _check_alive(group)
+        group.check_alive()
         errors = [(f.exception(), at) for at, f in futures.items() if f.status == "error"]
         if causes := [(error, at) for error, at in errors if not is_peer_failure(error)]:
             return causes[0]

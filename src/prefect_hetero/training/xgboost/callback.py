@@ -20,7 +20,7 @@ from prefect_hetero.placement.context import PlacementContext
 from prefect_hetero.run_store.plugin import RunStore
 from prefect_hetero.training.xgboost.bins import BinEdges
 from prefect_hetero.training.xgboost.checkpoints import Checkpoint
-from prefect_hetero.training.xgboost.config import Hooks, TrainConfig
+from prefect_hetero.training.xgboost.config import Hooks, RoundReport, TrainConfig
 
 _PROGRESS_SECONDS = 0.2
 
@@ -42,12 +42,12 @@ class RoundCallback(TrainingCallback):
     ) -> None:
         self._bin_edges = bin_edges
         self._config, self._hooks, self._sets = config, hooks, sets
-        self._history: History = start.history if start else {}
+        self._history: History = start.history if start and sets else {}
         self._inherited, self._done = (start.inherited, start.rounds) if start else (0, 0)
         self._resumed_at, self._ended = self._done, False
         self._context = PlacementContext(config.annotation, folder="")
         self._saved, self._reported = time.monotonic(), 0.0
-        self._saved_round = 0
+        self._saved_round, self._asked = 0, 0.0
 
     def checkpoint(self, booster: xgboost.Booster) -> Checkpoint:
         origin, device = self._config.origin, self._config.params["device"]
@@ -82,7 +82,7 @@ class RoundCallback(TrainingCallback):
         if callbacks := self._hooks.callbacks:
             log: Any = self._history
             stop_requests = [each.before_iteration(model, self._done, log) for each in callbacks]
-            (self._ended,) = _on_any_worker(any(stop_requests))
+            (self._ended,) = on_any_worker(any(stop_requests))
         return self._ended
 
     def after_iteration(self, model: Any, epoch: int, evals_log: Any) -> bool:
@@ -97,7 +97,8 @@ class RoundCallback(TrainingCallback):
         self._done += 1
         cancelled = this_task_is_cancelled()
         stalled = histories.has_stalled(log, config.early_stopping_rounds, config.maximize)
-        self._ended, stop = _on_any_worker(any(stop_requests), cancelled or stalled)
+        is_over = any(stop_requests) or (not cancelled and self._is_told_to_stop())
+        self._ended, stop = on_any_worker(is_over, cancelled or stalled)
         if collective.get_rank() == 0 and not (cancelled or self._ended):
             self._report(model)
         return self._ended or stop
@@ -146,14 +147,24 @@ class RoundCallback(TrainingCallback):
             self._saved, self._saved_round = time.monotonic(), done
         if saves or now - self._reported >= _PROGRESS_SECONDS:
             self._reported = now
-            progress = (done, histories.scores_at(self._history, -1), self._saved_round)
-            self._publish(config.progress_key, pickle.dumps(progress))
+            scores, history = histories.scores_at(self._history, -1), self._history
+            report = RoundReport(
+                done, scores, self._saved_round, history if config.is_watched else {}
+            )
+            self._publish(config.progress_key, pickle.dumps(report))
+
+    def _is_told_to_stop(self) -> bool:
+        config, now = self._config, time.monotonic()
+        if not config.is_watched or collective.get_rank() or now - self._asked < _PROGRESS_SECONDS:
+            return False
+        self._asked = now
+        return bool(self._context.ask(RunStore.get_note, config.annotation.task, config.stop_key))
 
     def _publish(self, name: str, value: bytes) -> None:
         self._context.ask(RunStore.put_note, self._config.annotation.task, name, value)
 
 
-def _on_any_worker(*flags: bool) -> list[bool]:
+def on_any_worker(*flags: bool) -> list[bool]:
     """Combine flags over all workers, which would deadlock if they stopped at different rounds."""
     values = np.array(flags, "int32")
     if collective.is_distributed():

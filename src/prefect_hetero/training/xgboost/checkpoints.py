@@ -96,6 +96,9 @@ class Checkpoint:
         if "-" not in self.origin.get("code", ""):
             # Version 1 kept only the first of the code's two digests.
             current["code"] = current["code"].partition("-")[0]
+        if current["data"][0] == {} and self.origin["data"][0] == {"train": 0}:
+            # In version 1, `evals={}` scored the training rows.
+            current["data"][0] = {"train": 0}
         if changed := [name for name in current if current[name] != self.origin.get(name)]:
             doubt = ", or from code that cannot be shown to be the same" * ("code" in changed)
             raise HeteroError(
@@ -147,8 +150,7 @@ class CheckpointManager:
         if self._folder:
             self._write(raw)
             self._wait()
-        for key in (self._config.checkpoint_key, self._config.progress_key):
-            self._context.ask(RunStore.put_note, self._context.annotation.task, key, b"")
+        self._context.ask(RunStore.drop_notes, self._context.annotation.task, self._config.notes)
 
     def _write(self, raw: bytes | None) -> None:
         self._wait()

@@ -7,7 +7,9 @@ from typing import Any
 import cloudpickle
 from xgboost.callback import TrainingCallback
 
+from prefect_hetero.dataset.capacity import Tier
 from prefect_hetero.errors import HeteroError
+from prefect_hetero.models.history import History
 from prefect_hetero.placement.annotation import PlacementAnnotation
 from prefect_hetero.training.xgboost.bins import BinEdges
 from prefect_hetero.training.xgboost.fingerprint import fingerprint
@@ -26,6 +28,7 @@ class TrainConfig:
         start: The checkpoint to resume from. A model that is continued is one with no rounds.
         bin_edges: The edges to bin the rows by. Without them, the workers sketch the quantiles.
         bin_validation_sets: Whether the other sets are binned as the training set is.
+        is_watched: Whether the progress includes the history, and the training can be told to stop.
     """
 
     params: dict[str, Any]
@@ -45,10 +48,62 @@ class TrainConfig:
     start: bytes | None = field(default=None, repr=False)
     bin_edges: BinEdges | None = field(default=None, repr=False)
     bin_validation_sets: bool = True
+    is_watched: bool = False
 
     @property
     def progress_key(self) -> str:
         return f"{self.checkpoint_key}-progress"
+
+    @property
+    def stop_key(self) -> str:
+        return f"{self.checkpoint_key}-stop"
+
+    @property
+    def notes(self) -> list[str]:
+        return [self.checkpoint_key, self.progress_key, self.stop_key]
+
+
+@dataclass(frozen=True)
+class RankConfig:
+    """One worker's settings for an attempt at training.
+
+    Attributes:
+        count: How many ranks there are.
+        on_host: How many of them are on this one's host.
+        communicator: The arguments of XGBoost's communicator, or None if the worker is alone.
+        batch_bytes: The most that is read from disk, or copied to the GPU, at once.
+        page_bytes: The size up to which a GPU's external memory joins batches into pages.
+        spare_bytes: The room that the training leaves for the binned rows of other matrices.
+        partition_keys: For each matrix, a digest of the Dask keys of the worker's partitions.
+        error_key: The key in the run store for a rank's error. With its number, for its start.
+    """
+
+    number: int
+    count: int
+    on_host: int
+    communicator: dict[str, Any] | None
+    tier: Tier
+    batch_bytes: int
+    page_bytes: int
+    spare_bytes: float
+    partition_keys: list[str]
+    error_key: str
+
+
+@dataclass(frozen=True)
+class RoundReport:
+    """What rank 0 reports of a training's progress.
+
+    Attributes:
+        scores: The last round's, as text.
+        saved_round: The round of the last checkpoint.
+        history: Empty unless the training is watched.
+    """
+
+    rounds: int
+    scores: str
+    saved_round: int
+    history: History
 
 
 @dataclass(frozen=True)

@@ -6,15 +6,10 @@ from xgboost.core import XGBoostError
 
 from prefect_hetero.dataset.capacity import is_out_of_memory
 from prefect_hetero.errors import HeteroError
+from prefect_hetero.training.worker_group import WorkerLost
 
 _NETWORK_WORDS = ("collective", "socket", "allreduce", "broken pipe", "connection", "nccl")
 _LOG_PREFIX = re.compile(r"\[[\d:]+\] \S+:\d+: *|(- )?\[\S+:\d+\|[\d:]+\]: *")
-
-
-class WorkerLost(HeteroError):
-    """A worker left in the middle of a training."""
-
-    remedy = "If the worker's log mentions memory, raise its limit or add GPU workers."
 
 
 class CollectiveTimeout(WorkerLost):

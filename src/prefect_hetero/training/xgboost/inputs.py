@@ -96,7 +96,11 @@ def continued_encoding(model: ModelMetadata, data: ModelMetadata) -> ModelMetada
 
 
 def align_sets(
-    datasets: list[Dataset], sets: dict[str, int], params: dict[str, Any], context: PlacementContext
+    datasets: list[Dataset],
+    sets: dict[str, int],
+    params: dict[str, Any],
+    context: PlacementContext,
+    once: bool,
 ) -> list[Dataset]:
     """Check that each dataset suits the objective, and encode the others as the training set."""
     train, metadata = datasets[0], datasets[0].metadata
@@ -107,7 +111,7 @@ def align_sets(
         )
     check_fit(params, metadata, train.statistics, "the training set")
     if len(metadata.classes) == 2:
-        _log_positive(train, params)
+        _log_positive(train, params, once)
     names, aligned = {index: name for name, index in sets.items()}, [train]
     for index, other in enumerate(datasets[1:], 1):
         set_name = f"the set {names[index]!r}"
@@ -122,15 +126,16 @@ def align_sets(
     return aligned
 
 
-def _log_positive(train: Dataset, params: Mapping[str, Any]) -> None:
+def _log_positive(train: Dataset, params: Mapping[str, Any], once: bool) -> None:
     negative, positive = train.metadata.classes
     text = f"The positive class of {train.metadata.label!r} is {positive!r}"
     if train.positive is not None:
-        log_notice(f"{text}.")
+        log_notice(f"{text}.", once=once)
     elif "scale_pos_weight" in params:
         warn(
             f"{text}, so scale_pos_weight applies to those rows. If it is meant for {negative!r}, "
-            "give that as `positive`."
+            "give that as `positive`.",
+            once,
         )
     else:
-        log_notice(f"{text}. To choose {negative!r}, give that as `positive`.")
+        log_notice(f"{text}. To choose {negative!r}, give that as `positive`.", once=once)

@@ -6,12 +6,10 @@ import os
 import pickle
 import tempfile
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import xgboost
 from dask.system import CPU_COUNT
 from distributed import get_worker, secede
@@ -19,16 +17,9 @@ from xgboost import collective
 
 from prefect_hetero.clusters.gpus import current_gpu
 from prefect_hetero.clusters.rmm_setup import default_pool_keeping_memory
-from prefect_hetero.data.devices import is_on_gpu, moved
-from prefect_hetero.dataset import disk
 from prefect_hetero.dataset.capacity import Tier
 from prefect_hetero.dataset.partitions import (
-    FLOAT_ARRAYS,
     Partition,
-    Statistics,
-    batch_bounds,
-    join,
-    query_weights,
     to_host,
 )
 from prefect_hetero.errors import HeteroError
@@ -36,41 +27,15 @@ from prefect_hetero.placement.confinement import this_task_is_cancelled
 from prefect_hetero.placement.context import PlacementContext
 from prefect_hetero.run_store.plugin import RunStore
 from prefect_hetero.training.worker_group import release_cached_memory, xgboost_uses_rmm
-from prefect_hetero.training.xgboost.bins import BinEdges
+from prefect_hetero.training.xgboost.binning import Matrices
 from prefect_hetero.training.xgboost.callback import RoundCallback
 from prefect_hetero.training.xgboost.checkpoints import Checkpoint
-from prefect_hetero.training.xgboost.config import Hooks, TrainConfig
+from prefect_hetero.training.xgboost.config import Hooks, RankConfig, TrainConfig
 from prefect_hetero.training.xgboost.failures import is_peer_failure
-from prefect_hetero.training.xgboost.parameters import is_binned, max_bin_of
+from prefect_hetero.training.xgboost.parameters import max_bin_of
 from prefect_hetero.utils.waiting import wait_until
 
-# XGBoost holds two batches at once. But for each that it has seen, it keeps some memory too.
-CPU_BATCH_BYTES, GPU_BATCH_BYTES = 2**26, 2**28
-
 _training_threads: set[int] = set()
-
-
-@dataclass(frozen=True)
-class RankConfig:
-    """One worker's settings for an attempt at training.
-
-    Attributes:
-        count: How many ranks there are.
-        on_host: How many of them are on this one's host.
-        communicator: The arguments of XGBoost's communicator, or None if the worker is alone.
-        batch_bytes: The most that is read from disk, or copied to the GPU, at once.
-        page_bytes: The size up to which a GPU's external memory joins batches into pages.
-        error_key: The key in the run store for a rank's error. With its number, for its start.
-    """
-
-    number: int
-    count: int
-    on_host: int
-    communicator: dict[str, Any] | None
-    tier: Tier
-    batch_bytes: int
-    page_bytes: int
-    error_key: str
 
 
 def is_training() -> bool:
@@ -110,7 +75,7 @@ def train_xgboost_rank(
                 # Without a pool, each page that is fetched waits for an allocation of its own.
                 global_config["use_rmm" if xgboost_uses_rmm() else "use_cuda_async_pool"] = True
                 stack.enter_context(default_pool_keeping_memory())
-        edges, binned = config.bin_edges, is_binned(params)
+        edges = config.bin_edges
         # Inside the communicator, this would be merged with the other ranks' copies.
         reference = edges.reference(max_bin_of(params), config.feature_types) if edges else None
         if rank.communicator:
@@ -121,24 +86,15 @@ def train_xgboost_rank(
             )
             stack.enter_context(_reporting_failure(config, rank))
         stack.enter_context(xgboost.config_context(**global_config))
-        train = _matrix(inputs[0], config, rank, params, binned, cache_prefix, reference)
-        if binned and not edges and rank.number == 0:
-            edges = BinEdges.of(train)
-            context = PlacementContext(config.annotation, folder="")
-            context.ask(RunStore.keep_first, config.bins_key, edges.to_text().encode())
-        matrices = [train]
-        for partitions in inputs[1:]:
-            # A worker with no rows of a validation set must still help to compute its metric.
-            partitions = partitions or [_empty_partition(inputs[0][0])]
-            binned = config.bin_validation_sets
-            matrices.append(_matrix(partitions, config, rank, params, binned, cache_prefix, train))
+        built = stack.enter_context(Matrices(inputs, config, rank, params, hooks, cache_prefix))
+        matrices = built.get(reference)
         if on_gpu:
             release_cached_memory(get_worker())
         sets = {name: matrices[index] for name, index in config.sets.items()}
-        callback = RoundCallback(config, hooks, sets, start, edges)
+        callback = RoundCallback(config, hooks, sets, start, built.edges)
         booster = xgboost.train(
             params,
-            train,
+            matrices[0],
             config.rounds - (start.rounds if start else 0),
             # XGBoost cannot take every name, such as one with a hyphen.
             evals=[(matrix, f"set{index}") for index, matrix in enumerate(sets.values())],
@@ -148,7 +104,7 @@ def train_xgboost_rank(
             verbose_eval=False,
         )
         # XGBoost warns if its pages are gone before its matrices are.
-        del train, matrices
+        del matrices
         sets.clear()
     return None if rank.number else callback.checkpoint(booster).to_bytes()
 
@@ -187,83 +143,3 @@ def _reporting_failure(config: TrainConfig, rank: RankConfig) -> Iterator[None]:
                 context = PlacementContext(config.annotation, folder="")
                 context.ask(RunStore.put_note, config.annotation.task, rank.error_key, report)
         raise
-
-
-class _Batches(xgboost.DataIter):
-    """Gives XGBoost a batch at a time. With `pages`, it keeps the binned rows off the GPU."""
-
-    def __init__(
-        self,
-        partitions: list[Partition],
-        feature_info: dict[str, Any],
-        on_gpu: bool,
-        cache_prefix: str | None,
-        batch_bytes: int = CPU_BATCH_BYTES,
-        page_bytes: int | None = None,
-    ) -> None:
-        self._feature_info, self._on_gpu, self._next = feature_info, on_gpu, 0
-        self._batches: list[tuple[Partition, slice]] = []
-        for partition in partitions:
-            is_copied = disk.is_stored(partition) or is_on_gpu(partition["data"]) != on_gpu
-            rows, features = partition["data"].shape
-            batch_rows = batch_bytes // (4 * features) if is_copied else rows
-            self._batches += [
-                (partition, each) for each in batch_bounds(partition, max(batch_rows, 1))
-            ]
-        super().__init__(cache_prefix=cache_prefix, on_host=on_gpu, min_cache_page_bytes=page_bytes)
-
-    def reset(self) -> None:
-        self._next = 0
-
-    def next(self, input_data: Callable[..., None]) -> bool:
-        if self._next:
-            disk.release_pages(self._batches[self._next - 1][0])
-        if self._next == len(self._batches):
-            return False
-        partition, rows = self._batches[self._next]
-        arrays = _dmatrix_arguments({k: a[rows] for k, a in partition.items() if k != "statistics"})
-        input_data(
-            **{name: moved(a, self._on_gpu) for name, a in arrays.items()}, **self._feature_info
-        )
-        self._next += 1
-        return True
-
-
-def _matrix(
-    partitions: list[Partition],
-    config: TrainConfig,
-    rank: RankConfig,
-    params: dict[str, Any],
-    binned: bool,
-    cache_prefix: str | None,
-    ref: xgboost.DMatrix | None = None,
-) -> xgboost.DMatrix:
-    on_gpu = params["device"] == "cuda"
-    if not binned or (len(partitions) > 1 and "query" in partitions[0]):
-        partitions = [
-            join([disk.load(partition) for partition in partitions], rank.tier is Tier.GPU)
-        ]
-    feature_info = {"feature_names": config.feature_names, "feature_types": config.feature_types}
-    options = {"nthread": params["nthread"], "enable_categorical": True}
-    if not binned:
-        return xgboost.DMatrix(**_dmatrix_arguments(partitions[0]), **feature_info, **options)
-    if cache_prefix and on_gpu:
-        # XGBoost would keep pages in up to half of the GPU's memory, free or not.
-        options["cache_host_ratio"] = 1.0
-    kind = xgboost.ExtMemQuantileDMatrix if cache_prefix else xgboost.QuantileDMatrix
-    page_bytes = rank.page_bytes if cache_prefix and on_gpu else None
-    batches = _Batches(partitions, feature_info, on_gpu, cache_prefix, rank.batch_bytes, page_bytes)
-    return kind(batches, ref=ref, max_bin=max_bin_of(params), **options)
-
-
-def _dmatrix_arguments(partition: Partition) -> dict[str, Any]:
-    """In ranking, XGBoost wants one weight for each query."""
-    arrays = {name: partition[name] for name in (*FLOAT_ARRAYS, "qid") if name in partition}
-    if "query" in partition and "weight" in partition:
-        arrays["weight"] = query_weights(partition)
-    return arrays
-
-
-def _empty_partition(like: Partition) -> Partition:
-    rows = np.empty((0, like["data"].shape[1]), "float32")
-    return {"data": rows, "label": np.empty(0, "float32"), "statistics": Statistics()}

@@ -20,10 +20,10 @@ from prefect_hetero.models.boosters import XGBoostEngine
 from prefect_hetero.models.diagnostics import Summarized, Summary, summarized_score, to_json
 from prefect_hetero.placement.confinement import release, this_task_is_cancelled
 from prefect_hetero.placement.context import PlacementContext
-from prefect_hetero.training.worker_group import WorkerGroup, release_cached_memory
-from prefect_hetero.training.xgboost.attempt import Inputs, has_failed, inputs_for, until_finished
+from prefect_hetero.training.worker_group import WorkerGroup, WorkerLost, release_cached_memory
+from prefect_hetero.training.xgboost.attempt import Inputs, inputs_for
 from prefect_hetero.training.xgboost.config import TrainConfig
-from prefect_hetero.training.xgboost.failures import WorkerLost, first_line
+from prefect_hetero.training.xgboost.failures import first_line
 from prefect_hetero.training.xgboost.parameters import choose_device
 from prefect_hetero.training.xgboost.rank import thread_count
 
@@ -61,7 +61,7 @@ def diagnose(
 
     `inputs` are the partitions that the ranks had, so that none of them has to move again.
     """
-    if not (score := summarized_score(XGBoostEngine(booster))):
+    if not (config.sets and (score := summarized_score(XGBoostEngine(booster)))):
         return {}
     name, index = list(config.sets.items())[-1]
     dataset, futures = datasets[index], {}
@@ -81,8 +81,7 @@ def diagnose(
         for at, own in partitions.items():
             on_host = hosts[get_address_host(at)]
             futures[at] = group.submit(at, train_xgboost_summary, settings, on_host, own)
-        for pending in until_finished(futures, group):
-            context.client.gather(list(filter(has_failed, pending)))
+        group.wait(futures.values())
         summary = Summary.merged([future.result() for future in futures.values()])
         return to_json(summary, name, dataset.statistics.rows)
     except Exception as error:
