@@ -2,9 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence, Set
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Self
 
+from dask.base import tokenize
+from dask.typing import Key
 from distributed import Future
 
 from prefect_hetero.data.columns import listed
@@ -47,6 +49,7 @@ class Dataset:
         external_memory: Whether the user asked for external memory or ruled it out.
         producer: The task that made the frame, if the partitions are still in that task's pool.
         positive: The class that the user named as the positive one.
+        aliases: For the key of a re-encoded partition, a name that is the same each time.
     """
 
     partitions: list[PartitionRef]
@@ -56,6 +59,7 @@ class Dataset:
     external_memory: bool | None = None
     producer: PlacementAnnotation | None = None
     positive: Level | None = None
+    aliases: Mapping[Key, str] = field(default_factory=dict)
 
     @property
     def futures(self) -> list[Future[Partition]]:
@@ -139,7 +143,16 @@ class Dataset:
         order = [own.features.index(feature) for feature in target.features]
         encoding = Encoding(order, _levels_of(target))
         refs = [encoding.apply(ref, context) for ref in self.partitions]
-        return replace(self, partitions=refs, metadata=metadata)
+        token = tokenize(repr((order, encoding.levels)))
+        aliases = {
+            new.future.key: self.name_of([old.future]) + token
+            for old, new in zip(self.partitions, refs, strict=True)
+        }
+        return replace(self, partitions=refs, metadata=metadata, aliases=aliases)
+
+    def name_of(self, futures: Sequence[Future[Partition]]) -> str:
+        """Return a name for some partitions, which only the very same rows and codes share."""
+        return tokenize([self.aliases.get(future.key, future.key) for future in futures])
 
     def fingerprint(self, context: PlacementContext) -> str:
         """Return a checksum of the rows that does not depend on their order or their workers."""

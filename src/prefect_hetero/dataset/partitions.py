@@ -26,6 +26,10 @@ FLOAT_ARRAYS = ("data", "label", "weight", "base_margin")
 LABEL = -1
 
 
+class Lifetime:
+    """Lives in a process for as long as some rows do, even if they are moved or re-encoded."""
+
+
 @dataclass(frozen=True)
 class Statistics:
     """What was measured while some rows were packed.
@@ -48,6 +52,7 @@ class Statistics:
     levels: Mapping[int, Levels] = field(default_factory=dict)
     feature_sums: tuple[float, ...] = ()
     checksum: str = ""
+    lifetime: Lifetime = field(default_factory=Lifetime, compare=False, repr=False)
 
     @classmethod
     def combine(cls, many: Sequence["Statistics"]) -> "Statistics":

@@ -11,7 +11,6 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any, cast
 
-from dask.base import tokenize
 from distributed import Future, get_worker
 from distributed.comm import get_address_host
 from distributed.utils import get_ip
@@ -151,7 +150,7 @@ def run_attempt(
                     batch_bytes=int(min(batch_bytes, memory[at].rmm_cap / 8)),
                     page_bytes=capacity.page_bytes(loads[at], memory[at]),
                     spare_bytes=capacity.spare_bytes(loads[at], memory[at], tier, on_gpus),
-                    partition_keys=[tokenize([f.key for f in each]) for each in inputs[at]],
+                    partition_keys=list(map(Dataset.name_of, datasets, inputs[at])),
                     error_key=error_key,
                 )
                 futures[at] = group.submit(

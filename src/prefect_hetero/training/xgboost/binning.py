@@ -93,8 +93,8 @@ class Matrices:
         for index, matrix in enumerate(matrices):
             if self._checksum(matrix) == self._checksums[index]:
                 size = Workload(matrix.num_row(), matrix.num_col(), 1, max_bin_of(self._params))
-                # Of a partition's contents, only this stays the same object if the rows are moved.
-                sources = [each["statistics"] for each in self._inputs[0] + self._inputs[index]]
+                partitions = self._inputs[0] + self._inputs[index]
+                sources = [each["statistics"].lifetime for each in partitions]
                 nbytes = size.binned_matrix(self._on_gpu)
                 cache.put(self._key(index), matrix, nbytes, self._on_gpu, sources)
         cache.watch(get_worker())

@@ -74,7 +74,7 @@ class RankConfig:
         batch_bytes: The most that is read from disk, or copied to the GPU, at once.
         page_bytes: The size up to which a GPU's external memory joins batches into pages.
         spare_bytes: The room that the training leaves for the binned rows of other matrices.
-        partition_keys: For each matrix, a digest of the Dask keys of the worker's partitions.
+        partition_keys: For each matrix, a name for the worker's partitions.
         error_key: The key in the run store for a rank's error. With its number, for its start.
     """
 
