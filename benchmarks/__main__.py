@@ -10,6 +10,7 @@ from benchmarks.measuring import why_unmeasured
 ALL = [
     "headline",
     "tasks",
+    "tagged",
     "growth",
     "external",
     "reading",

@@ -5,19 +5,17 @@ Prefect assumes one server for each process, and has no hook for a task that is 
 
 import copy
 import functools
-import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from datetime import UTC, datetime
 from typing import Any
 from uuid import UUID
 
-from httpx import URL, HTTPStatusError, Response
+from httpx import URL
 from prefect import State, Task, get_client, task_engine
 from prefect.artifacts import create_markdown_artifact
 from prefect.cache_policies import NO_CACHE
-from prefect.client.base import PrefectHttpxAsyncClient, ServerType
-from prefect.client.orchestration import PrefectClient
+from prefect.client.base import PrefectHttpxAsyncClient
 from prefect.client.schemas.actions import ArtifactCreate
 from prefect.concurrency.services import (
     ConcurrencySlotAcquisitionService,
@@ -30,7 +28,6 @@ from prefect.context import (
 )
 from prefect.events.clients import PrefectEventsClient
 from prefect.events.worker import EventsWorker, emit_events_to_cloud
-from prefect.exceptions import ObjectNotFound
 from prefect.flows import Flow
 from prefect.logging.handlers import APILogWorker
 from prefect.logging.loggers import print_as_log
@@ -48,7 +45,6 @@ from prefect_hetero._compat.verify import private_imports, probing, require, tak
 with private_imports():
     from prefect._internal.concurrency.threads import get_global_loop
     from prefect._internal.result_records import ResultRecordMetadata
-    from prefect.concurrency.services import _create_empty_limits_response, _should_use_cache
     from prefect.context import _deployment_id, _deployment_parameters
 
 require(
@@ -56,8 +52,6 @@ require(
     "prefect.client.base:PrefectHttpxAsyncClient._has_connected",
     "prefect.concurrency._asyncio:aacquire_concurrency_slots.instance",
     "prefect.concurrency._asyncio:aacquire_concurrency_slots_with_lease.instance",
-    "prefect.concurrency.services:ConcurrencySlotAcquisitionWithLeaseService.acquire"
-    ".increment_concurrency_slots_with_lease",
     "prefect.context:SyncClientContext.__var__",
     "prefect.events.utilities:emit_event.instance",
     "prefect.events.worker:EventsWorker._client",
@@ -140,38 +134,6 @@ def prepare_worker() -> None:
 
     for service in (ConcurrencySlotAcquisitionService, ConcurrencySlotAcquisitionWithLeaseService):
         service.instance = classmethod(slots)  # type: ignore[assignment,method-assign]
-
-    _take_slots_only_of_limited_tags()
-
-
-def _take_slots_only_of_limited_tags() -> None:
-    """Look up a tag's concurrency limit before asking for a slot, which writes even without one.
-
-    A server on SQLite refuses that write while it records the states of many tasks. A task then
-    backs off for up to a minute, with its GPU idle, and crashes.
-    """
-    stock = PrefectClient.increment_concurrency_slots_with_lease
-
-    @functools.wraps(stock)
-    async def increment(client: PrefectClient, names: list[str], *args: Any, **kw: Any) -> Response:
-        if client.server_type is ServerType.CLOUD or not _should_use_cache(names, kw.get("holder")):
-            return await stock(client, names, *args, **kw)
-        for name in names:
-            if await _may_be_limited(client, name):
-                return await stock(client, names, *args, **kw)
-        return _create_empty_limits_response()
-
-    PrefectClient.increment_concurrency_slots_with_lease = increment  # type: ignore[method-assign,assignment]
-
-
-async def _may_be_limited(client: PrefectClient, name: str) -> bool:
-    # Prefect puts the name into the URL as it is.
-    if re.fullmatch(r"[\w:=.-]+", name):
-        try:
-            await client.read_global_concurrency_limit_by_name(name)
-        except (ObjectNotFound, HTTPStatusError) as error:
-            return not isinstance(error, ObjectNotFound)
-    return True
 
 
 class _LimitsOfThisServer(frozenset[str]):

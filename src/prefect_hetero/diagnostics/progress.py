@@ -2,7 +2,7 @@
 
 import logging
 import time
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from types import TracebackType
 from typing import Self
 
@@ -11,6 +11,7 @@ from prefect.exceptions import MissingContextError
 
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.placement.context import PlacementContext, current_context
+from prefect_hetero.placement.run_state import run_states
 from prefect_hetero.run_store.plugin import RunStore
 from prefect_hetero.run_store.records import Notice, Progress
 
@@ -29,9 +30,23 @@ def run_logger() -> logging.Logger | logging.LoggerAdapter[logging.Logger]:
 def log_notice(text: str, level: int = logging.INFO, once: bool = False) -> None:
     """Log something, and pass it on to the command line and the run's report."""
     context = current_context()
-    is_new = context is None or context.ask(RunStore.put_notice, Notice(level, text, logged=True))
+    is_new = context is None or _pass_on(Notice(level, text, logged=True), context)
     if is_new or not once:
         run_logger().log(level, "%s", text)
+
+
+def _pass_on(notice: Notice, context: PlacementContext) -> bool:
+    """Return whether the run had yet to hear this. Every task of a large `.map` may say it."""
+    sent = run_states[context.annotation.run].resource(_sent_notices)
+    if notice in sent:
+        return False
+    is_new = context.ask(RunStore.put_notice, notice)
+    sent.add(notice)
+    return is_new
+
+
+def _sent_notices() -> AbstractContextManager[set[Notice]]:
+    return nullcontext(set())
 
 
 def warn(text: str, once: bool = False) -> None:

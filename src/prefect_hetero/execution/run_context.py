@@ -12,15 +12,17 @@ from typing import Any
 
 from distributed import get_worker
 from prefect import Flow, get_client
+from prefect.client.base import ServerType
 from prefect.context import FlowRunContext, SettingsContext, SyncClientContext
 from prefect.logging.configuration import ensure_logging_setup
 from prefect.task_runners import TaskRunner
 
-from prefect_hetero._compat import prefect_engine
+from prefect_hetero._compat import prefect_engine, tag_slots
 from prefect_hetero.clusters.versions import Versions, check_this_worker, own_versions
 from prefect_hetero.execution.api_route import find_api
 from prefect_hetero.execution.code_pickling import CodePlan
 from prefect_hetero.execution.serialization import SerializedValue, pack
+from prefect_hetero.execution.tag_limits import TagLimits
 from prefect_hetero.placement.context import PlacementContext
 from prefect_hetero.placement.run_state import run_states
 
@@ -72,6 +74,7 @@ class _Rebuilt:
 
     def __init__(self, run_context: RunContext, context: PlacementContext) -> None:
         prefect_engine.prepare_worker()
+        tag_slots.install()
         check_this_worker(get_worker().name, run_context.versions)
         self._route, flow_run = ExitStack(), (run_context.flow.get("flow_run") or {}).get("id")
         self.settings = find_api(
@@ -83,6 +86,7 @@ class _Rebuilt:
             ensure_logging_setup()
             self.api = SyncClientContext()
             self.api.client.__enter__()
+            self.limits = TagLimits(self.api.client.read_global_concurrency_limits)
             self.flow = None
             if run_context.flow:
                 parameters = run_context.parameters.open(context)
@@ -135,6 +139,9 @@ def entered(run_context: RunContext, context: PlacementContext) -> Iterator[None
         with ExitStack() as stack:
             stack.enter_context(live.settings.model_copy())
             stack.enter_context(prefect_engine.using_api_client(live.api))
+            # Prefect Cloud need not list a tag's limit among the global ones.
+            if live.api.client.server_type is not ServerType.CLOUD:
+                stack.enter_context(tag_slots.only_for(live.limits))
             runner = run_context.runner.duplicate()
             if live.flow:
                 own = {"task_runner": runner, "run_results": {}}
