@@ -18,6 +18,10 @@ def here(*_):
     return get_worker().name
 
 
+async def here_async():
+    return here()
+
+
 def pool(*_):
     """Return the pool of the worker that runs this: "cpu" or "gpu"."""
     return get_worker().name.partition("-")[0]

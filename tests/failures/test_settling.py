@@ -6,6 +6,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from datetime import date
+from uuid import uuid4
 
 import dask
 import prefect
@@ -19,7 +20,7 @@ from prefect_hetero.flows import retrain_flow
 from tests.failures.helpers import assert_clean, table
 from tests.project.helpers import artifacts_of
 from tests.support import wait_until
-from tests.witness import complete_log, here, task_states, this_run
+from tests.witness import complete_log, here, here_async, task_states, this_run
 
 
 def throw(error):
@@ -180,9 +181,10 @@ def test_a_tag_needs_a_write_to_the_servers_database_only_if_it_has_a_limit(clus
                 task(here, tags=["gpu", tag]).submit().result(timeout=30)
         with servers_database() as database:
             database.execute("BEGIN IMMEDIATE")
-            return task(here, tags=["gpu", "unlimited"]).submit().result(timeout=30)
+            tasks = [task(each, tags=["gpu", str(uuid4())]) for each in (here, here_async)]
+            return [each.submit().result(timeout=30)[:3] for each in tasks]
 
-    assert run().startswith("gpu")
+    assert run() == ["gpu", "gpu"]
 
 
 @contextmanager

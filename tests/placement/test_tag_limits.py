@@ -16,7 +16,7 @@ from prefect.client.schemas.actions import (
 
 from prefect_hetero.execution.tag_limits import TagLimits, active_limits
 from tests.support import wait_until
-from tests.witness import here
+from tests.witness import here, here_async
 
 
 def limit(name, active=True):
@@ -82,10 +82,6 @@ def test_every_tag_may_be_limited_while_the_list_cannot_be_read():
     assert listing.limits.may_limit(["tag:a"], wait=True)
     listing.now, listing.answer = 10, []
     wait_until(lambda: not listing.limits.may_limit(["tag:a"], wait=True), "the next lookup")
-
-
-async def here_async():
-    return here()
 
 
 def is_refused(function, *tags):
