@@ -10,6 +10,12 @@ History = dict[str, dict[str, list[float]]]
 _HIGHER_IS_BETTER = ("auc", "aucpr", "pre", "map", "ndcg", "ams", "interval-regression-accuracy")
 
 
+def is_maximized(metric: str, maximize: bool | None = None) -> bool:
+    """Return whether a high value is good. Unless `maximize` says so, the name decides."""
+    by_name = metric.partition("@")[0].rstrip("-") in _HIGHER_IS_BETTER
+    return by_name if maximize is None else maximize
+
+
 def best_round(history: History, maximize: bool | None = None) -> tuple[int, float]:
     """Return the first round with the best value of the last set's last metric, as XGBoost does.
 
@@ -17,9 +23,7 @@ def best_round(history: History, maximize: bool | None = None) -> tuple[int, flo
     (1, 0.8)
     """
     metric, values = list(list(history.values())[-1].items())[-1]
-    if maximize is None:
-        maximize = metric.partition("@")[0].rstrip("-") in _HIGHER_IS_BETTER
-    losses = np.array(values, "float64") * (-1 if maximize else 1)
+    losses = np.array(values, "float64") * (-1 if is_maximized(metric, maximize) else 1)
     best = int(np.where(np.isnan(losses), np.inf, losses).argmin())
     return best, values[best]
 

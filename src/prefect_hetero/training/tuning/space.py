@@ -1,7 +1,7 @@
 """The search space: checks what the user gave, and asks a trial for its parameters. No I/O."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any
@@ -37,6 +37,8 @@ _IN_THE_METRIC = {
     "quantile_alpha": "quantile",
     "expectile_alpha": "expectile",
 }
+_CHOOSE_THE_METRIC = ("eval_metric", "disable_default_eval_metric")
+DEFINE_THE_METRIC = {*_IN_THE_METRIC, *_CHOOSE_THE_METRIC, "num_class"}
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,7 @@ class Range:
         return trial.suggest_float(name, self.low, self.high, step=self.step, log=self.log)
 
     def __str__(self) -> str:
-        text = f"{'whole numbers ' * self.is_whole}from {self.low:g} to {self.high:g}"
+        text = f"{'in whole numbers ' * self.is_whole}from {self.low:g} to {self.high:g}"
         return text + (f" in steps of {self.step:g}" if self.step else " on a log scale" * self.log)
 
 
@@ -81,13 +83,18 @@ class Choice:
 
 
 Dimensions = dict[str, Range | Choice]
+Complete = Callable[[dict[str, Any]], dict[str, Any]]
 
 
-def parse_space(space: object, params: Mapping[str, Any] | None = None) -> Dimensions:
+def parse_space(
+    space: object, params: Mapping[str, Any] | None = None, complete: Complete = dict
+) -> Dimensions:
     """Check a dict space beside the fixed parameters. It needs no data, cluster or Optuna.
 
+    `complete` adds what is inferred from the data, such as the objective.
+
     >>> {k: str(v) for k, v in parse_space({"max_depth": {"low": 3, "high": 9}}).items()}
-    {'max_depth': 'whole numbers from 3 to 9'}
+    {'max_depth': 'in whole numbers from 3 to 9'}
     """
     if not isinstance(space, Mapping) or not space:
         found = "empty" if isinstance(space, Mapping) else f"a {type(space).__name__}"
@@ -99,11 +106,15 @@ def parse_space(space: object, params: Mapping[str, Any] | None = None) -> Dimen
     check_names(space, fixed)
     dimensions = {name: _dimension(name, given) for name, given in space.items()}
     for probe in probes_of(dimensions):
-        try:
-            check_parameters(fixed | probe)
-        except HeteroError as error:
-            raise HeteroError(f"`space` and `params` cannot be trained with. {error}") from None
+        check_probe(fixed | probe, complete)
     return dimensions
+
+
+def check_probe(params: dict[str, Any], complete: Complete) -> None:
+    try:
+        check_parameters(complete(params))
+    except HeteroError as error:
+        raise HeteroError(f"There is a mistake in `space` or `params`. {error}") from None
 
 
 def probes_of(dimensions: Dimensions) -> list[dict[str, Any]]:
@@ -130,7 +141,7 @@ def check_names(names: Iterable[object], fixed: Mapping[str, Any]) -> None:
             alias = "" if spelling == name else f", as {spelling!r}"
             raise HeteroError(f"{name!r} is in `space`, and also in `{where}`{alias}. Remove one.")
         seen[canonical] = ("space", name)
-        if name in ("eval_metric", "disable_default_eval_metric"):
+        if name in _CHOOSE_THE_METRIC:
             raise HeteroError(
                 f"{name!r} cannot be tuned, as trials with different metrics cannot be compared. "
                 "Move it from `space` to `params`."
