@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from prefect_hetero.training.cuml.neighbors import find_neighbors
     from prefect_hetero.training.xgboost.matrix import make_dmatrix
     from prefect_hetero.training.xgboost.train import train_xgboost
+    from prefect_hetero.tuning import tune_xgboost
     from prefect_hetero.workers import (
         gpu_memory,
         in_batches,
@@ -78,6 +79,7 @@ __all__ = [
     "train_forest",
     "train_kmeans",
     "train_xgboost",
+    "tune_xgboost",
     "write_data",
     "write_report",
 ]
@@ -117,6 +119,7 @@ _HOMES = {
     "train_forest": "training.cuml.forest",
     "train_kmeans": "training.cuml.kmeans",
     "train_xgboost": "training.xgboost.train",
+    "tune_xgboost": "tuning",
     "write_data": "data.writing",
     "write_report": "report.current",
 }

@@ -109,9 +109,7 @@ def _call(function: SpaceFunction, trial: optuna.Trial) -> Params:
     except optuna.TrialPruned:
         raise
     except Exception as error:
-        raise HeteroError(
-            f"The function `space` raised {type(error).__name__}: {error}"
-        ) from error
+        raise HeteroError(f"The function `space` raised {type(error).__name__}: {error}") from error
     if given is None:
         return dict(trial.params)
     if not isinstance(given, Mapping):
