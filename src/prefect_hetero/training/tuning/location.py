@@ -15,7 +15,6 @@ from prefect_hetero.models.files import Folder
 from prefect_hetero.storage.failures import on_this_worker
 from prefect_hetero.utils.urls import KINDS, WEB, is_local, protocol_of
 
-StudyArgument = str | os.PathLike[str] | SecretStr | Secret[str]
 DEFAULT_NAME = "tune_xgboost"
 
 _EXAMPLES = "a folder, or a database URL such as postgresql://user:password@host/optuna"
@@ -71,7 +70,7 @@ Location = Database | StudyFolder
 
 
 def locate(
-    study: StudyArgument | None, name: str | None, storage: Block | str | None, flow_folder: str
+    study: object, name: str | None, storage: Block | str | None, flow_folder: str
 ) -> Location | None:
     """Read the arguments `study`, `study_name` and `storage`. No error quotes the first."""
     if study is None:

@@ -72,9 +72,9 @@ class Search:
         """Run the trials. Those that `task_run` has stored before count as this run's."""
         settings = self._settings
         with ExitStack() as stack:
-            stored = location and stack.enter_context(
-                closing(StoredStudy(location, self._direction))
-            )
+            stored = None
+            if location:
+                stored = stack.enter_context(closing(StoredStudy(location, self._direction)))
             study = self._open(stored, task_run or uuid.uuid4().hex)
             count = max(settings.trials - study.done_by_this_task, 0)
             if not (count or study.best() or study.done_by_this_task):

@@ -32,7 +32,7 @@ class SearchSettings:
         least |= {} if self.early_stopping_rounds is None else {"early_stopping_rounds": 1}
         for name, low in least.items():
             given = getattr(self, name)
-            if isinstance(given, bool) or not (isinstance(given, Integral) and given >= low):
+            if isinstance(given, bool) or not (isinstance(given, Integral) and int(given) >= low):
                 raise HeteroError(
                     f"{name} must be a whole number of at least {low}, not {given!r}."
                 )
