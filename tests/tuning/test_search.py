@@ -1,6 +1,5 @@
 """Searches on real clusters."""
 
-import pickle
 from contextlib import contextmanager
 
 import optuna
@@ -8,6 +7,7 @@ import pandas as pd
 import pytest
 from prefect import flow
 from prefect.blocks.system import Secret
+from prefect.results import ResultStore
 from sklearn.metrics import log_loss, roc_auc_score
 
 from prefect_hetero import HeteroError, make_dmatrix, tune_xgboost
@@ -92,7 +92,8 @@ def test_each_gpu_worker_bins_once_and_bad_trials_are_pruned_or_recorded(cluster
             options |= {"space": {"eta": [0.9, 1.0]}, "trials": 2, "workers_per_trial": 2}
             return alone, (search(data, **options), calls()), this_run()
 
-    (result, calls), (shared, shared_calls), run_id = run()
+    persisted = ResultStore().read(run(return_state=True).data.metadata.storage_key)
+    (result, calls), (shared, shared_calls), run_id = persisted.result
     trials = result.trials
     assert [{call[1:] for call in each} for each in calls] == [{(4000, 1)}] * 2
     assert [len({call[0] for call in each}) for each in calls] == [1, 1]
@@ -107,7 +108,6 @@ def test_each_gpu_worker_bins_once_and_bad_trials_are_pruned_or_recorded(cluster
     assert result.params == {"eta": best.eta, "max_depth": best.max_depth}
     assert score(log_loss, result.model) == pytest.approx(best.value, rel=1e-5)
     assert set(result.importances) == {"eta", "max_depth"}
-    pd.testing.assert_frame_equal(pickle.loads(pickle.dumps(result)).trials, trials)
     assert "2 FAIL" in result._repr_html_()
 
     assert [[call[1:] for call in each] for each in shared_calls] == [[(2000, 2)] * 2] * 2
