@@ -93,6 +93,25 @@ def test_the_fullest_gpu_decides_the_tier_and_the_log_says_why(gpus, free, place
 
 
 @pytest.mark.simulated_gpu
+def test_binned_rows_stay_on_the_gpu_and_count_in_the_estimate_until_it_fills_up(gpus):
+    def kept():
+        from prefect_hetero.execution.cache import cache
+
+        return cache.nbytes(on_gpu=True)
+
+    def body():
+        matrix, first = wide_matrix(gpus), gpu_workers(gpus)["gpu-0"]
+        train(matrix)
+        run_id = train(matrix)
+        assert gpus.client.run(kept)[first]
+        with leaving_free(gpus, MB):
+            wait_until(lambda: not gpus.client.run(kept)[first], "the binned rows to make room")
+        return run_id
+
+    assert_logged(run(gpus, body), "of binned rows from earlier trainings")
+
+
+@pytest.mark.simulated_gpu
 def test_rows_leave_the_gpu_when_all_the_matrices_of_a_training_need_the_room(gpus):
     def body():
         matrix, valid = wide_matrix(gpus), wide_matrix(gpus)
