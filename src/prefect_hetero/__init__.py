@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from prefect_hetero.data.splitting import split_data
     from prefect_hetero.data.writing import write_data
     from prefect_hetero.hosts import run_on_hosts
+    from prefect_hetero.inference.cross_validation.task import cross_validate
     from prefect_hetero.inference.evaluation import evaluate
     from prefect_hetero.inference.prediction import predict
     from prefect_hetero.interactive import connect
@@ -57,6 +58,7 @@ __all__ = [
     "SageMakerCluster",
     "ScalingError",
     "connect",
+    "cross_validate",
     "evaluate",
     "find_neighbors",
     "gpu_memory",
@@ -97,6 +99,7 @@ _HOMES = {
     "RMMConfig": "clusters.rmm",
     "SageMakerCluster": "clusters.hosts.sagemaker",
     "connect": "interactive",
+    "cross_validate": "inference.cross_validation.task",
     "evaluate": "inference.evaluation",
     "find_neighbors": "training.cuml.neighbors",
     "gpu_memory": "workers",

@@ -102,6 +102,12 @@ def common_dtype(partitions: Sequence[Times], name: Hashable) -> np.dtype[Any]:
     return dtype
 
 
+def merge_extremes(partitions: Sequence[Times], name: Hashable) -> Times:
+    """Return the extremes of several partitions' extremes, in their `common_dtype`."""
+    values = np.concatenate([t.values for t in partitions], dtype=common_dtype(partitions, name))
+    return Times(values, partitions[0].kind).extremes()
+
+
 def _from_arrow(cells: pa.Array, name: Hashable) -> Times:
     types, type = pa.types, cells.type
     if types.is_dictionary(type):

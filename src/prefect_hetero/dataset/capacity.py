@@ -72,6 +72,7 @@ class Workload:
     Attributes:
         outputs: The scores for each row, such as one for each class.
         unbinned: How many of the rows XGBoost keeps as they are, and not in bins.
+        other_rows: Rows that it holds beside these, such as those that a fold is copied from.
     """
 
     rows: float
@@ -79,9 +80,11 @@ class Workload:
     outputs: int = 1
     max_bin: int = 256
     unbinned: float = 0
+    other_rows: float = 0
 
     def share(self, workers: int) -> "Workload":
-        return replace(self, rows=self.rows / workers, unbinned=self.unbinned / workers)
+        rows, unbinned, others = (n / workers for n in (self.rows, self.unbinned, self.other_rows))
+        return replace(self, rows=rows, unbinned=unbinned, other_rows=others)
 
     def binned_matrix(self, on_gpu: bool) -> float:
         """Return the size of a quantile matrix. On a CPU it has the bins by row and by column."""
@@ -89,7 +92,12 @@ class Workload:
 
     @property
     def float32(self) -> float:
-        return 4 * self.rows * (self.features + 1)
+        return 4 * (self.rows + self.other_rows) * (self.features + 1)
+
+    @property
+    def on_cpu(self) -> float:
+        """Return all that a training on a CPU needs."""
+        return 4 * (TRAINING_FACTOR * self.rows + self.other_rows) * (self.features + 1)
 
     @property
     def bins(self) -> float:
@@ -159,7 +167,7 @@ def choose_tier(workload: Workload, memory: Memory, external: bool | None = None
 def _choose_for_cpu(workload: Workload, memory: Memory, external: bool | None) -> TierChoice:
     if external:
         return TierChoice(Tier.EXTERNAL, True, "that was asked for")
-    need = TRAINING_FACTOR * workload.float32
+    need = workload.on_cpu
     sizes = (
         f"on {memory.worker} training takes about {_size(need)}, and there is {_size(memory.host)}"
     )
@@ -198,7 +206,7 @@ def spare_bytes(workload: Workload, memory: Memory, tier: Tier, on_gpu: bool) ->
     if tier is Tier.EXTERNAL:
         return 0
     if not on_gpu or memory.gpu is None:
-        return memory.host - TRAINING_FACTOR * workload.float32
+        return memory.host - workload.on_cpu
     # As much again as the training is thought to need stays free, as that is only an estimate.
     return memory.gpu - 2 * (workload.bins + workload.state) - workload.float32 * (tier is Tier.GPU)
 
@@ -222,7 +230,7 @@ def out_of_memory(workload: Workload, memory: Memory) -> HeteroError:
         need, available = workload.bins + workload.state, f"its GPU had {_size(memory.gpu)} free"
         remedy = "free the GPU of other data or of a large RMM pool"
     else:
-        need, remedy = TRAINING_FACTOR * workload.float32, "raise that limit"
+        need, remedy = workload.on_cpu, "raise that limit"
         available = f"its memory limit of {_size(memory.host_limit)} leaves {_size(memory.host)}"
         available = available if memory.host_limit else "its host has no more"
     if memory.gpu is None or workload.state <= memory.gpu:

@@ -19,6 +19,8 @@ def row_hashes(partition: Partition) -> NDArray[np.uint64]:
     on_gpu, rows = is_on_gpu(partition["data"]), len(partition["data"])
     xp, hashes = arrays_for(on_gpu), np.empty(rows, "uint64")
     arrays = [partition[name] for name in (*FLOAT_ARRAYS, "query") if name in partition]
+    if "fold_key" in partition:
+        arrays.append(partition["fold_key"].view("uint64"))
     values = _GPU_CHUNK_VALUES if on_gpu else _HOST_CHUNK_VALUES
     step = max(values // partition["data"].shape[1], 1)
     for start in range(0, rows, step):

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from prefect_hetero.data.devices import arrays_for, is_on_gpu, moved
+from prefect_hetero.data.devices import arrays_for, column_values, is_on_gpu, moved
 from prefect_hetero.data.hashing import hash_values
+from prefect_hetero.data.times import times_of
 from prefect_hetero.dataset.classes import MAX_CLASSES, check_two
 from prefect_hetero.dataset.partitions import LABEL, Partition, Statistics
 from prefect_hetero.models import categories
@@ -38,6 +39,19 @@ def pack(partition: Any, columns: Columns) -> Partition:
     if columns.group is not None:
         packed["query"] = hash_values(partition[columns.group], columns.group, "group")
     statistics = _label_statistics(packed["label"])
+    if columns.fold_group is not None:
+        packed["fold_key"] = hash_values(partition[columns.fold_group], columns.fold_group, "group")
+    if columns.fold_time is not None:
+        times = times_of(as_pandas(partition[columns.fold_time]), columns.fold_time)
+        packed["fold_key"] = np.array(times.values)
+        if statistics.rows:
+            statistics = replace(statistics, times={columns.fold_time: times.extremes()})
+    if columns.is_folded:
+        for role, name in (("label", columns.label), ("weight", columns.weight)):
+            if name is not None and name not in codes:
+                values = moved(column_values(partition[name], "float64"), False)
+                # A view would keep the frame's other columns in memory.
+                packed[f"exact_{role}"] = values.copy()
     return packed | {
         "statistics": replace(statistics, imprecise=frozenset(imprecise), levels=levels)
     }

@@ -2,12 +2,13 @@
 
 A partition is a dict of arrays, under the names that `xgboost.dask` expects, and its `statistics`.
 For ranking it also has `query`, a hash of each row's group, which always stays in host memory.
+So do the `FOLD_ARRAYS` of a cross-validation.
 """
 
 import bisect
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -15,6 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from prefect_hetero.data.devices import arrays_for, is_on_gpu, moved, put
+from prefect_hetero.data.times import Times, merge_extremes
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.models import categories
 from prefect_hetero.models.categories import Levels
@@ -22,6 +24,8 @@ from prefect_hetero.models.categories import Levels
 Partition = dict[str, Any]
 
 FLOAT_ARRAYS = ("data", "label", "weight", "base_margin")
+# Each row's time or the hash of its group, its fold, and its label and weight as float64.
+FOLD_ARRAYS = ("fold_key", "fold", "exact_label", "exact_weight")
 # The label's key in `Statistics.levels`. A feature's key is its position.
 LABEL = -1
 
@@ -41,6 +45,7 @@ class Statistics:
         levels: The values that the codes of each text or categorical column stand for.
         feature_sums: The sum of each feature. Only rows with no label have it.
         checksum: Of the source partition that the rows are, or are a slice of.
+        times: The extremes of the time column of a cross-validation, by its name.
     """
 
     rows: int = 0
@@ -53,6 +58,7 @@ class Statistics:
     feature_sums: tuple[float, ...] = ()
     checksum: str = ""
     lifetime: Lifetime = field(default_factory=Lifetime, compare=False, repr=False)
+    times: Mapping[Hashable, Times] = field(default_factory=dict, compare=False)
 
     @classmethod
     def combine(cls, many: Sequence["Statistics"]) -> "Statistics":
@@ -66,6 +72,10 @@ class Statistics:
             frozenset[str]().union(*(each.imprecise for each in many)),
             {key: categories.merge([each.levels[key] for each in many]) for key in many[0].levels},
             tuple(np.sum([each.feature_sums for each in many], axis=0).tolist()),
+            times={
+                name: merge_extremes([each.times[name] for each in many if each.times], name)
+                for name in {name for each in many for name in each.times}
+            },
         )
 
     @property
@@ -119,6 +129,9 @@ def arrange_for_slicing(
 
 def select_rows(partition: Partition, rows: Any) -> Partition:
     arrays = {name: partition[name][rows] for name in FLOAT_ARRAYS if name in partition}
+    arrays |= {
+        name: partition[name][moved(rows, False)] for name in FOLD_ARRAYS if name in partition
+    }
     return arrays | {"statistics": replace(partition["statistics"], rows=len(arrays["data"]))}
 
 
@@ -156,7 +169,7 @@ def join(partitions: Sequence[Partition], on_gpu: bool) -> Partition:
     total = Statistics.combine([each["statistics"] for each in partitions])
     names = [name for name in FLOAT_ARRAYS if name in first]
     joined = {name: xp.empty((total.rows, *first[name].shape[1:]), "float32") for name in names}
-    positions = None
+    positions, order = None, None
     if "query" in first:
         queries = np.concatenate([each["query"] for each in partitions])
         order = np.argsort(queries, kind="stable")
@@ -164,8 +177,11 @@ def join(partitions: Sequence[Partition], on_gpu: bool) -> Partition:
         positions[order] = np.arange(len(order))
         joined["query"] = queries[order]
         joined["qid"] = xp.asarray(np.cumsum(_query_starts(joined["query"]), dtype="int64") - 1)
-    start = 0
-    for partition in (each for each in partitions if len(each["data"])):
+    start, filled = 0, [each for each in partitions if len(each["data"])]
+    for name in first.keys() & FOLD_ARRAYS:
+        values = np.concatenate([each[name] for each in filled or [first]])
+        joined[name] = values if order is None else values[order]
+    for partition in filled:
         stop = start + len(partition["data"])
         rows = slice(start, stop) if positions is None else xp.asarray(positions[start:stop])
         for name in names:

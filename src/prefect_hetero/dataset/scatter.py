@@ -183,7 +183,8 @@ def _estimate_bytes_per_worker(
 def _choose_tier(
     nbytes: float, columns: Columns, memory: Sequence[Memory], external: bool | None
 ) -> TierChoice:
-    workload = Workload(nbytes / 4 / len(columns.all), len(columns.features))
+    rows = nbytes / 4 / len(columns.all)
+    workload = Workload(rows, len(columns.features), other_rows=rows * columns.is_folded)
     return capacity.choose_for_all([(workload, each) for each in memory], external)
 
 

@@ -19,6 +19,7 @@ from prefect_hetero.errors import HeteroError
 from prefect_hetero.execution.cudf_frames import InPlace
 from prefect_hetero.inference.measuring import (
     LabelledRows,
+    Measures,
     PartitionMetrics,
     combine,
     merge_summaries,
@@ -32,7 +33,6 @@ from prefect_hetero.inference.metrics import (
     parse_ndcg,
 )
 from prefect_hetero.inference.prediction import Scorer
-from prefect_hetero.inference.ranking import has_exponential_gain
 from prefect_hetero.inference.user_metrics import UserMetric, name_of
 from prefect_hetero.models import diagnostics
 from prefect_hetero.models.columns import check_numeric
@@ -83,12 +83,7 @@ def evaluate(
     model = as_model(model, storage, "evaluate")
     given = InPlace.of(as_dask_frame(frame, "evaluate"))
     chosen = choose_metrics(model, metrics)
-    names = list(dict.fromkeys(each for each in chosen.values() if isinstance(each, str)))
-    own = [
-        UserMetric.of(key, each, model, weight is not None)
-        for key, each in chosen.items()
-        if callable(each)
-    ]
+    names, own = by_kind(chosen, model, weight is not None)
     is_ranked = any(map(parse_ndcg, names))
     if is_ranked and group is None and not (group := internals_of(model).metadata.group):
         raise HeteroError("NDCG needs to know each row's query. Give its column as `group`.")
@@ -96,13 +91,8 @@ def evaluate(
     labelled = _labelled_rows(model, given, label, weight, groups, missing)
     for metric in own:
         log_notice(f"The metric {metric.name!r} is given {metric.arguments()}.")
-    measure = PartitionMetrics(
-        labelled,
-        names,
-        sorted({metric.response for metric in own}),
-        groups[0] if is_ranked else None,
-        is_ranked and has_exponential_gain(model),
-    )
+    measures = Measures.of(names, own, model, weight is not None)
+    measure = PartitionMetrics(labelled, measures, groups[0] if is_ranked else None)
     with given.computing():
         built_in, of_user = combine(_measured(measure, labelled, given, groups), names, own, model)
     return {key: of_user[key] if callable(m) else built_in[m] for key, m in chosen.items()}
@@ -144,16 +134,8 @@ def choose_metrics(model: Model, given: Any) -> dict[str, Metric]:
     possible += ["accuracy", *CLASS_RATES] * bool(model.classes) + ["ndcg"] * (engine.width == 1)
     if given is None:
         given = [name for name in _DEFAULT_METRICS[engine.purpose] if name in possible]
-    chosen: dict[str, Metric] = {}
-    for key, metric in _named(given):
-        if chosen.setdefault(key, metric) != metric:
-            raise HeteroError(
-                f"Two of the metrics are named {key!r}. Give `metrics` as a dict, with a name for "
-                "each."
-            )
+    chosen = name_metrics(given)
     names = [metric for metric in chosen.values() if not callable(metric)]
-    for name in names:
-        check_metric_name(name)
     unsupported = [name for name in names if ("ndcg" if parse_ndcg(name) else name) not in possible]
     if unsupported or not chosen:
         need = (
@@ -167,6 +149,29 @@ def choose_metrics(model: Model, given: Any) -> dict[str, Metric]:
             "`train_xgboost` in `evals`."
         )
     return chosen
+
+
+def name_metrics(given: Any) -> dict[str, Metric]:
+    """Key the requested metrics by name, with the checks that need no model."""
+    chosen: dict[str, Metric] = {}
+    for key, metric in _named(given):
+        if chosen.setdefault(key, metric) != metric:
+            raise HeteroError(
+                f"Two of the metrics are named {key!r}. Give `metrics` as a dict, with a name for "
+                "each."
+            )
+        if not callable(metric):
+            check_metric_name(metric)
+    return chosen
+
+
+def by_kind(
+    chosen: Mapping[str, Metric], model: Model, is_weighted: bool
+) -> tuple[list[str], list[UserMetric]]:
+    """Return the names of the built-in metrics, and the user's own."""
+    names = list(dict.fromkeys(each for each in chosen.values() if isinstance(each, str)))
+    own = [UserMetric.of(key, m, model, is_weighted) for key, m in chosen.items() if callable(m)]
+    return names, own
 
 
 def _named(given: Any) -> Iterator[tuple[str, Metric]]:

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
@@ -27,6 +27,7 @@ from prefect_hetero.inference.user_metrics import Response, UserMetric
 from prefect_hetero.models import categories
 from prefect_hetero.models.arrays import complete, pack_table, pack_weights
 from prefect_hetero.models.diagnostics import Summarized, Summary
+from prefect_hetero.models.engines import Engine, Score
 from prefect_hetero.models.model import Model, internals_of
 from prefect_hetero.placement.context import current_context
 from prefect_hetero.placement.pools import CPU_POOL
@@ -51,15 +52,7 @@ class LabelledRows:
         """Return the labels, with classes as their codes, the weights and the scores."""
         model, partition = self.scorer.model.get(), packed["others"]
         engine, (rows, margins) = internals_of(model).engine, self.scorer.inputs(packed)
-
-        @functools.cache
-        def scores(what: Response) -> Any:
-            if what == "class":
-                return engine.classify(scores("value"))
-            if what == "probability" and engine.values_are_probabilities:
-                return scores("value")
-            return moved(engine.score(rows, what, margins), on_gpu=False)
-
+        scores = scores_from(engine, lambda what: moved(engine.score(rows, what, margins), False))
         labels, weights = self._labels(partition, model, needs_classes), np.ones(len(partition))
         if self.weight is not None:
             # Packing checks the weights, but rounds them to float32.
@@ -86,15 +79,33 @@ class LabelledRows:
             return moved(categories.translate(codes, found, classes), False).astype("float64")
         complete(pack_table(partition, [name], "label"), [name], "label")
         labels = moved(column_values(column, "float64"), on_gpu=False)
-        is_multi = internals_of(model).engine.purpose == "multiclass"
-        highest = max(len(model.classes), 2) - 1
-        wrong = (labels < 0) | (labels > highest) | (is_multi & (labels % 1 > 0))
-        if needs_classes and wrong.any():
-            raise HeteroError(
-                f"These metrics need a label from 0 to {highest}, but {name!r} holds "
-                f"{labels[wrong][0]:g}. Prepare it as it was for training."
-            )
+        if needs_classes:
+            check_class_numbers(labels, name, model, "Prepare it as it was for training.")
         return labels
+
+
+def scores_from(engine: Engine, score: Callable[[Score], Any]) -> Scores:
+    """Return a function that gives each kind of score, and calls `score` as seldom as it can."""
+
+    @functools.cache
+    def scores(what: Response) -> Any:
+        if what == "class":
+            return engine.classify(scores("value"))
+        if what == "probability" and engine.values_are_probabilities:
+            return scores("value")
+        return score(what)
+
+    return scores
+
+
+def check_class_numbers(labels: Any, name: Hashable, model: Model, remedy: str) -> None:
+    is_multi = internals_of(model).engine.purpose == "multiclass"
+    highest = max(len(model.classes), 2) - 1
+    if (wrong := (labels < 0) | (labels > highest) | (is_multi & (labels % 1 > 0))).any():
+        raise HeteroError(
+            f"These metrics need a label from 0 to {highest}, but {name!r} holds "
+            f"{labels[wrong][0]:g}. {remedy}"
+        )
 
 
 @dataclass(frozen=True)
@@ -116,29 +127,35 @@ class PartialResult:
 
 
 @dataclass(frozen=True)
-class PartitionMetrics:
-    """Computes the partial result of one packed partition.
+class Measures:
+    """What to compute from each partition's labels and scores.
 
     Attributes:
         names: The built-in metrics.
         responses: The kinds of prediction that the user's functions take.
-        group: The column of queries, if an NDCG is among the metrics.
     """
 
-    labelled: LabelledRows
     names: list[str]
     responses: list[Response]
-    group: Hashable | None
+    is_weighted: bool
     exponential_gain: bool
 
-    def __call__(self, packed: Partition) -> PartialResult:
-        if "data" not in packed:
-            return PartialResult()
-        model = self.labelled.scorer.model.get()
-        needs_classes = bool(self.responses and model.classes) or any(
+    @classmethod
+    def of(
+        cls, names: list[str], own: Sequence[UserMetric], model: Model, is_weighted: bool
+    ) -> "Measures":
+        gain = any(map(metrics.parse_ndcg, names)) and ranking.has_exponential_gain(model)
+        return cls(names, sorted({metric.response for metric in own}), is_weighted, gain)
+
+    def needs_classes(self, model: Model) -> bool:
+        return bool(self.responses and model.classes) or any(
             name not in metrics.ERRORS and not metrics.parse_ndcg(name) for name in self.names
         )
-        labels, weights, scores = self.labelled.read(packed, needs_classes)
+
+    def partial_result(
+        self, model: Model, label: Hashable, labels: Any, weights: Any, scores: Scores, groups: Any
+    ) -> PartialResult:
+        """`groups` has the hash of each row's query. Only an NDCG needs it."""
         sums = Sums.of(self.names, labels, weights, scores, len(model.classes))
         pairs = []
         if any(name in metrics.AREAS for name in self.names):
@@ -148,16 +165,35 @@ class PartitionMetrics:
                 pairs = [(scores("value")[:, 0], labels)]
         by_class = [Curve.of(score, weights * hit, weights * (1 - hit)) for score, hit in pairs]
         queries = None
-        if self.group is not None:
-            hashes = hash_values(packed["others"][self.group], self.group, "group")
-            gains = ranking.gains_of(labels, self.labelled.label, self.exponential_gain)
-            queries = Queries.of(hashes, scores("value")[:, 0], gains, weights)
+        if any(map(metrics.parse_ndcg, self.names)):
+            gains = ranking.gains_of(labels, label, self.exponential_gain)
+            queries = Queries.of(groups, scores("value")[:, 0], gains, weights)
         rows: dict[str, Any] = {response: scores(response) for response in self.responses}
         if rows:
-            rows |= {"label": labels} | (
-                {} if self.labelled.weight is None else {"weight": weights}
-            )
+            rows |= {"label": labels} | ({"weight": weights} if self.is_weighted else {})
         return PartialResult(sums, by_class, queries, rows)
+
+
+@dataclass(frozen=True)
+class PartitionMetrics:
+    """Computes the partial result of one packed partition.
+
+    Attributes:
+        group: The column of queries, if an NDCG is among the metrics.
+    """
+
+    labelled: LabelledRows
+    measures: Measures
+    group: Hashable | None
+
+    def __call__(self, packed: Partition) -> PartialResult:
+        if "data" not in packed:
+            return PartialResult()
+        model, groups = self.labelled.scorer.model.get(), None
+        rows = self.labelled.read(packed, self.measures.needs_classes(model))
+        if self.group is not None:
+            groups = hash_values(packed["others"][self.group], self.group, "group")
+        return self.measures.partial_result(model, self.labelled.label, *rows, groups)
 
 
 def combine(

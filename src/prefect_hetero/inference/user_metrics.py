@@ -56,7 +56,7 @@ class UserMetric:
     @classmethod
     def of(cls, name: str, function: Callable[..., Any], model: Model, weighted: bool) -> Self:
         """Decide what the function is given. Raise if it cannot be called with that."""
-        signature = _checked_signature(name, function, weighted)
+        signature = checked_signature(name, function, weighted)
         response, classes = _choose_response(name, function, signature, model), model.classes
         if len(classes) == 2 and "pos_label" in signature.parameters:
             chosen = getattr(function, "keywords", {}).get("pos_label", classes[1])
@@ -125,9 +125,7 @@ def _without_partial(function: Callable[..., Any]) -> Callable[..., Any]:
     return function.func if isinstance(function, functools.partial) else function
 
 
-def _checked_signature(
-    name: str, function: Callable[..., Any], weighted: bool
-) -> inspect.Signature:
+def checked_signature(name: str, function: Callable[..., Any], weighted: bool) -> inspect.Signature:
     try:
         signature = inspect.signature(function)
         signature.bind(None, None, **({"sample_weight": None} if weighted else {}))

@@ -20,6 +20,10 @@ class Columns:
         coded: The features, and the label, that hold text or categories.
         positive: The class of a two-class label that gets the code 1.
         missing: The value that stands for a missing one in the features.
+        fold_group: The column whose equal values stay in one fold of a cross-validation.
+        fold_time: The column that puts those folds in order.
+        is_folded: Whether the rows are for a cross-validation, which copies a fold's rows, and
+            computes metrics from labels and weights in float64.
     """
 
     features: tuple[Hashable, ...]
@@ -30,10 +34,14 @@ class Columns:
     coded: frozenset[Hashable] = frozenset()
     positive: Level | None = None
     missing: Missing = None
+    fold_group: Hashable | None = None
+    fold_time: Hashable | None = None
+    is_folded: bool = False
 
     @property
     def all(self) -> list[Hashable]:
         named = [*self.features, self.label, self.weight, self.group, *self.base_margin]
+        named += [self.fold_group, self.fold_time]
         return [name for name in dict.fromkeys(named) if name is not None]
 
 

@@ -31,6 +31,7 @@ from prefect_hetero.training.worker_group import (
 )
 
 J = TypeVar("J")
+T = TypeVar("T")
 
 _POLL_SECONDS = 0.25
 _STOP_SECONDS = 1
@@ -91,6 +92,26 @@ def run_side_by_side(
         for runner in running.values():
             runner.cancel()
         futures.wait(running, _STOP_SECONDS)
+
+
+def while_alive(group: WorkerGroup, compute: Callable[[], T]) -> T:
+    """Call a function that waits for Dask work on a group's rows, or raise `WorkerLost`.
+
+    A lost worker's copies are not made again, so the function itself would go on waiting.
+    """
+    context = replace(group.context, cancelled=threading.Event(), futures=weakref.WeakSet())
+    with context.entered():
+        result = _in_thread(compute)
+    try:
+        while not futures.wait([result], _POLL_SECONDS).done:
+            group.context.check_cancelled()
+            group.check_alive()
+        if result.exception():
+            group.check_alive()
+        return result.result()
+    finally:
+        context.cancelled.set()
+        confinement.release(context.futures)
 
 
 def _group_size(
@@ -195,7 +216,7 @@ class _Runner(Generic[J]):
         ]
 
 
-def _in_thread(function: Callable[[], None]) -> futures.Future[None]:
+def _in_thread(function: Callable[[], T]) -> futures.Future[T]:
     """Run a function in a new thread, in which Dask and Prefect see the same task as in this."""
     executor = futures.ThreadPoolExecutor(1, "hetero-group")
     future = executor.submit(copy_context().run, partial(_run, function, dict(vars(thread_state))))
@@ -203,6 +224,6 @@ def _in_thread(function: Callable[[], None]) -> futures.Future[None]:
     return future
 
 
-def _run(function: Callable[[], None], state: dict[str, Any]) -> None:
+def _run(function: Callable[[], T], state: dict[str, Any]) -> T:
     with set_thread_state(**state):
-        function()
+        return function()

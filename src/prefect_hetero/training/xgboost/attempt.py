@@ -68,12 +68,14 @@ def train_on_group(
     datasets: Sequence[Dataset],
     group: WorkerGroup,
     watch: Callable[[History], bool] | None = None,
+    progress: Callable[[int], None] | None = None,
 ) -> Checkpoint:
     """Run one of a task's many trainings, which neither makes checkpoints nor logs its progress.
 
     Args:
         watch: Is given the history so far, a few times a second and at the end. If it returns
             True, the training stops within a few rounds.
+        progress: Is given the number of finished rounds, a few times a second.
     """
     context, task = group.context, group.context.annotation.task
     config = replace(config, checkpoint_key=uuid.uuid4().hex, is_watched=watch is not None)
@@ -81,6 +83,8 @@ def train_on_group(
         group = group.subset(group.addresses[:1])
 
     def follow(report: RoundReport) -> None:
+        if progress:
+            progress(report.rounds)
         if watch and watch(report.history):
             context.ask(RunStore.put_note, task, config.stop_key, b"stop")
 

@@ -26,10 +26,10 @@ from prefect_hetero.dataset.scatter import scatter, warn_if_imprecise
 from prefect_hetero.diagnostics.progress import log_notice, warn
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.models import categories
-from prefect_hetero.models.columns import booster_names, choose_columns
+from prefect_hetero.models.columns import Columns, booster_names, choose_columns
 from prefect_hetero.models.metadata import ModelMetadata
 from prefect_hetero.placement.builtin import Builtin
-from prefect_hetero.placement.context import require_context
+from prefect_hetero.placement.context import PlacementContext, require_context
 from prefect_hetero.training.worker_group import WorkerGroup
 
 # A text feature with more values than this, most of them in a single row, is probably an id.
@@ -113,17 +113,33 @@ def make_dmatrix(
     """
     context = require_context("make_dmatrix")
     frame = as_dask_frame(frame, "make_dmatrix")
-    dtypes, bookkeeping = dtypes_of(frame), bookkeeping_columns(frame)
-    excluded = [str(name) for name in find(exclude, dtypes, "excluded")]
-    columns = choose_columns(
-        dtypes, label, features, excluded, weight, group, base_margin, bookkeeping
-    )
     if ref is not None and not isinstance(ref, HeteroDMatrix):
         raise HeteroError(f"`ref` must come from `make_dmatrix`, but is a {type(ref).__name__}.")
     if ref is not None and missing is None:
         missing = ref.dataset.metadata.missing
-    columns = replace(
-        columns, positive=as_positive(positive), missing=categories.as_missing(missing)
+    columns = matrix_columns(
+        frame, label, features, exclude, weight, group, base_margin, positive, missing
+    )
+    dataset = scatter_to_pool(frame, columns, external_memory, context, "make_dmatrix", ref)
+    return HeteroDMatrix(dataset)
+
+
+def matrix_columns(
+    frame: Any,
+    label: Hashable,
+    features: Iterable[Hashable] | None,
+    exclude: Iterable[Hashable],
+    weight: Hashable | None,
+    group: Hashable | None,
+    base_margin: Hashable | Sequence[Hashable] | None,
+    positive: object,
+    missing: object,
+) -> Columns:
+    """Check the arguments of `make_dmatrix` that name columns or their values."""
+    dtypes, bookkeeping = dtypes_of(frame), bookkeeping_columns(frame)
+    excluded = [str(name) for name in find(exclude, dtypes, "excluded")]
+    columns = choose_columns(
+        dtypes, label, features, excluded, weight, group, base_margin, bookkeeping
     )
     if features is None and (unused := bookkeeping - {*map(str, columns.all), *excluded}):
         log_notice(
@@ -131,16 +147,28 @@ def make_dmatrix(
             "file's name says where a row is stored. To train on one, name it in `features`.",
             once=True,
         )
-    if group is not None:
+    return replace(columns, positive=as_positive(positive), missing=categories.as_missing(missing))
+
+
+def scatter_to_pool(
+    frame: Any,
+    columns: Columns,
+    external_memory: bool | None,
+    context: PlacementContext,
+    purpose: str,
+    ref: HeteroDMatrix | None = None,
+) -> Dataset:
+    """Scatter the rows to all workers of the context's pool, and log what they hold."""
+    if columns.group is not None:
         if external_memory:
             raise HeteroError("Ranking needs a worker's queries in memory. Drop external_memory.")
         external_memory = False
-    workers = WorkerGroup.discover(context, "make_dmatrix", measure=True)
+    workers = WorkerGroup.discover(context, purpose, measure=True)
     dataset = scatter(frame, columns, workers.memory, external_memory, context)
     if ref is not None:
         dataset = dataset.encoded_as(ref.dataset.metadata, context, "this frame", "`ref`")
     _log_summary(dataset, workers)
-    return HeteroDMatrix(dataset)
+    return dataset
 
 
 def feature_types(metadata: ModelMetadata) -> list[str] | None:

@@ -1,0 +1,1 @@
+"""Cross-validation: the task, its checks, and the training and scoring of each fold."""
