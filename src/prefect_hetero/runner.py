@@ -192,7 +192,8 @@ class HeteroTaskRunner(DaskTaskRunner):
             monitor = Monitor(connection, settings.silence_seconds, reporter)
             connection.monitor = stack.enter_context(monitor)
             if self.performance_report_path:
-                stack.enter_context(performance.recorded(self.performance_report_path))
+                report = performance.recorded(self.performance_report_path, connection.context)
+                stack.enter_context(report)
             yield connection
 
 

@@ -3,6 +3,7 @@
 import os
 import threading
 
+import dask
 import psutil
 import pytest
 import trustme
@@ -16,6 +17,8 @@ from prefect_hetero import (
     LocalMixedCluster,
     PlacementError,
 )
+from prefect_hetero.execution.session import flow_context
+from prefect_hetero.report import performance
 from tests.support import wait_until
 from tests.witness import complete_log, here, log_of, this_run
 
@@ -61,6 +64,26 @@ def test_a_local_cluster_starts_both_kinds_and_leaves_nothing(prefect_api):
     ]
     assert len(set(processes)) == 4
     assert not any(map(psutil.pid_exists, processes))
+
+
+def test_our_workers_wake_less_often_unless_the_user_or_a_report_needs_it(prefect_api, tmp_path):
+    block = LocalMixedCluster(cpu_workers=1, gpu_workers=0, visible_devices=[])
+
+    def milliseconds(dask_worker):
+        timers = dask_worker.periodic_callbacks
+        return [timers[name].callback_time for name in ("tick", "profile", "memory_monitor")]
+
+    @flow(task_runner=HeteroTaskRunner(block))
+    def run():
+        context = flow_context("The test")
+        found = [*context.client.run(milliseconds).values()]
+        with performance.recorded(str(tmp_path), context):
+            found += context.client.run(milliseconds).values()
+        return [*found, *context.client.run(milliseconds).values()]
+
+    with dask.config.set({"distributed.worker.memory.monitor-interval": "70ms"}):
+        assert run() == [[500, 100, 70], [500, 10, 70], [500, 100, 70]]
+    assert dask.config.get("distributed.admin.tick.interval") == "20ms"
 
 
 def test_a_worker_that_fails_to_start_says_why(prefect_api):

@@ -24,6 +24,7 @@ from prefect_hetero._compat.dask_cluster import drop_idle_connections
 from prefect_hetero._compat.verify import require
 
 require(
+    "distributed:Worker.periodic_callbacks",
     "distributed:Worker.gather_dep.get_data_from_worker",
     "distributed:secede.handle_stimulus",
     "distributed.worker_state_machine:BaseWorker.handle_stimulus.gather_dep",
@@ -101,3 +102,9 @@ def _note_unpickling_errors() -> None:
 def _arose_in_unpickling(error: BaseException) -> bool:
     frames = traceback.walk_tb(error.__traceback__)
     return any(frame.f_code is loads.__code__ for frame, _ in frames)
+
+
+def set_profile_interval(worker: Worker, seconds: float) -> None:
+    """Change how often a running worker samples its tasks, unless its profiler is off."""
+    if timer := worker.periodic_callbacks.get("profile"):
+        timer.callback_time = 1000 * seconds

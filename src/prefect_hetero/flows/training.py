@@ -186,7 +186,8 @@ def output_folder(
             def write(path: str, content: bytes) -> None:
                 reach(target, Folder.write, {path.rpartition("/")[2]: content})
 
-            stack.enter_context(performance.recorded(f"{target}/", write))
+            context = flow_context("The performance report")
+            stack.enter_context(performance.recorded(f"{target}/", context, write))
         yield target
 
 

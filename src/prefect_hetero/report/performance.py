@@ -2,15 +2,22 @@
 
 import os
 import tempfile
+import uuid
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
+import dask
 import distributed
 import fsspec
+from dask.utils import parse_timedelta
 
+from prefect_hetero._compat.dask_worker import set_profile_interval
+from prefect_hetero.clusters.timers import INTERVALS, PROFILE_INTERVAL
 from prefect_hetero.diagnostics.progress import run_logger
+from prefect_hetero.diagnostics.waits import register_on_workers
+from prefect_hetero.placement.context import PlacementContext
 from prefect_hetero.utils.urls import redact
 
 NAME = "dask-performance-{timestamp}.html"
@@ -28,11 +35,14 @@ def report_path(path: str, now: datetime) -> str:
 
 
 @contextmanager
-def recorded(path: str, write: Callable[[str, bytes], None] | None = None) -> Iterator[None]:
+def recorded(
+    path: str, context: PlacementContext, write: Callable[[str, bytes], None] | None = None
+) -> Iterator[None]:
     """Record the cluster's activity inside the context. A failure to write it is only logged."""
     path = report_path(os.fspath(path), datetime.now(UTC))
     with tempfile.TemporaryDirectory() as scratch:
         temporary, recording = Path(scratch, "report.html"), ExitStack()
+        recording.enter_context(_sampling_finely(context))
         recording.enter_context(distributed.performance_report(str(temporary)))
         try:
             yield
@@ -46,6 +56,33 @@ def recorded(path: str, write: Callable[[str, bytes], None] | None = None) -> It
                 run_logger().warning("%s", redact(text))
             else:
                 run_logger().info("Dask's performance report is in %s", redact(path))
+
+
+class FineSampling(distributed.WorkerPlugin):
+    """Has our workers sample their tasks at Dask's own rate, which the report's times assume."""
+
+    def setup(self, worker: distributed.Worker) -> None:
+        self._set(worker, INTERVALS[PROFILE_INTERVAL][0])
+
+    def teardown(self, worker: distributed.Worker) -> None:
+        if not any(isinstance(p, FineSampling) and p is not self for p in worker.plugins.values()):
+            self._set(worker, INTERVALS[PROFILE_INTERVAL][1])
+
+    def _set(self, worker: distributed.Worker, interval: str) -> None:
+        if dask.config.get(PROFILE_INTERVAL) == INTERVALS[PROFILE_INTERVAL][1]:
+            set_profile_interval(worker, parse_timedelta(interval))
+
+
+@contextmanager
+def _sampling_finely(context: PlacementContext) -> Iterator[None]:
+    name = f"prefect-hetero-sampling-{uuid.uuid4().hex}"
+    register_on_workers(context, FineSampling(), name)
+    try:
+        yield
+    finally:
+        # The report is complete by now, and a worker that has gone must not cost it.
+        with suppress(OSError):
+            context.client.unregister_worker_plugin(name)
 
 
 def _write(path: str, content: bytes) -> None:

@@ -33,6 +33,7 @@ from prefect_hetero.clusters.local import LocalMixedCluster
 from prefect_hetero.clusters.local.plan import WorkerPlan, plan_workers, split_plan
 from prefect_hetero.clusters.pooled import max_workers
 from prefect_hetero.clusters.rpc import SchedulerRPC
+from prefect_hetero.clusters.timers import slower_timers
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.utils.waiting import wait_until
 
@@ -60,9 +61,10 @@ def start_local_cluster(
     }
     with ExitStack() as stack:
         stack.enter_context(quiet_dask())
-        cluster = stack.enter_context(
-            LocalCluster(**options | block.scheduler_options, n_workers=0)
-        )
+        with dask.config.set(slower_timers(dask.config.config, os.environ)):
+            cluster = stack.enter_context(
+                LocalCluster(**options | block.scheduler_options, n_workers=0)
+            )
         seconds = max(block.wait_seconds, _MIN_START_SECONDS)
         abandoned, limits = threading.Event(), _pool_limits(block, plan)
         launch = partial(
@@ -176,6 +178,7 @@ def _environment(scratch: str, own_config: dict[str, Any]) -> dict[str, str]:
     # open its own.
     config.pop("scheduler", None)
     config = copy.deepcopy(config)
+    dask.config.set(slower_timers(config, os.environ), config=config)
     dask.config.set(own_config, config=config)
     return {
         **os.environ,
