@@ -9,6 +9,10 @@ from benchmarks.measuring import why_unmeasured
 
 ALL = [
     "headline",
+    "second_training",
+    "tuning",
+    "folds",
+    "tuning_memory",
     "tasks",
     "tagged",
     "growth",
@@ -22,6 +26,10 @@ ALL = [
 # The benchmarks that have GPU variants, at a size that only checks that they run.
 SMALL = {
     "headline": "--rows 40000 --files 8 --rounds 5 --repeats 1",
+    "second_training": "--rows 40000 --files 8 --rounds 5 --repeats 1",
+    "tuning": "--rows 40000 --files 8 --rounds 3 --trials 3",
+    "folds": "--rows 40000 --files 8 --rounds 5 --repeats 1",
+    "tuning_memory": "--rows 10000 --files 2 --rounds 2 --trials 10",
     "external": "--rows 20000 --rounds 3",
     "prediction": "--rows 20000 --partitions 4 --rounds 5 --repeats 1 --pool gpu",
 }

@@ -3,17 +3,19 @@
 Exits with 1 if the models are not equally good, or if a target is missed.
 """
 
-import argparse
 import importlib.util
 import sys
 import tempfile
-from contextlib import ExitStack
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 
-from benchmarks import peers
-from benchmarks.job import Job, auc, generate, with_hetero
-from benchmarks.measuring import Targets, hardware, interleave, why_unmeasured
+import xgboost
+from dask.system import CPU_COUNT
+
+from benchmarks import peers, ray_peers
+from benchmarks.job import Job, auc, generate, size_options, with_hetero
+from benchmarks.measuring import Samples, Targets, hardware, interleave, why_unmeasured
 from benchmarks.services import prefect_server, warm_cluster
 from prefect_hetero.clusters.gpus import current_gpu
 
@@ -22,35 +24,35 @@ CUDF, RAY = "dask_cudf and xgboost.dask", "Ray Data and Ray Train"
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", type=int, default=20_000_000 if current_gpu() else 2_000_000)
-    parser.add_argument("--files", type=int, default=200)
-    parser.add_argument("--rounds", type=int, default=100)
-    parser.add_argument("--repeats", type=int, default=3)
-    given = parser.parse_args()
+    rows = 20_000_000 if current_gpu() else 2_000_000
+    given = size_options(__doc__, rows, rounds=100, repeats=3).parse_args()
     print(f"{hardware()}\n{given.rows:,} generated rows in {given.files} files", flush=True)
 
-    with ExitStack() as stack:
-        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        job = Job(generate(scratch / "job", given.rows, given.files), given.rounds)
-        small = Job(generate(scratch / "small", 20_000, 20), rounds=2)
-        stack.enter_context(prefect_server())
-        # One GPU, as the single process can use no more.
-        address = stack.enter_context(warm_cluster(gpu_workers=1))
-        ways = {
-            OURS: partial(with_hetero, address=address),
-            ONE: peers.in_one_process,
-            HAND: partial(peers.wired_by_hand, address=address),
-        }
-        if current_gpu():
-            ways[CUDF] = partial(peers.with_dask_cudf, address=address)
-        elif importlib.util.find_spec("ray"):
-            ways[RAY] = stack.enter_context(peers.warm_ray())
-        else:
-            print("Ray is left out: install the extra `bench`.")
+    def measure(ways: Mapping[str, Callable[[Job], xgboost.Booster]]) -> dict[str, Samples]:
         for way in ways.values():
             way(small)
-        found = interleave({name: partial(way, job) for name, way in ways.items()}, given.repeats)
+        return interleave({name: partial(way, job) for name, way in ways.items()}, given.repeats)
+
+    with tempfile.TemporaryDirectory() as scratch:
+        job = Job(generate(Path(scratch, "job"), given.rows, given.files), given.rounds)
+        small = Job(generate(Path(scratch, "small"), 20_000, 20), rounds=2)
+        # One GPU, as the single process can use no more.
+        with prefect_server(), warm_cluster(gpu_workers=1) as address:
+            ways: dict[str, Callable[[Job], xgboost.Booster]] = {
+                OURS: partial(with_hetero, address=address),
+                ONE: peers.in_one_process,
+                HAND: partial(peers.wired_by_hand, address=address),
+            }
+            if current_gpu():
+                ways[CUDF] = partial(peers.with_dask_cudf, address=address)
+            found = measure(ways)
+        if not importlib.util.find_spec("ray"):
+            print("Ray is left out: install the extra `bench`.")
+        elif not current_gpu():
+            # Ray runs alone, as an idle cluster also uses some CPU. Its trainer reserves its cores
+            # while the readers still need them.
+            with ray_peers.warm_ray(cpus=2 * CPU_COUNT) as storage:
+                found |= measure({RAY: partial(ray_peers.with_ray_train, storage=storage)})
 
     scores = {name: min(map(auc, samples.results)) for name, samples in found.items()}
     for name, samples in found.items():
@@ -61,8 +63,8 @@ def main() -> int:
     )
     if why_unmeasured():
         return targets.missed
-    targets.at_most("Our time over one process's", ours / found[ONE].median, 1.5)
-    for name, least in {HAND: 3 if current_gpu() else 1, CUDF: 2, RAY: 1}.items():
+    targets.at_most("Our time over one process's", ours / found[ONE].median, 1.15)
+    for name, least in {HAND: 1, CUDF: 2, RAY: 1}.items():
         if name in found:
             targets.at_least(f"Times faster than {name}", found[name].median / ours, least)
     return targets.missed

@@ -1,5 +1,6 @@
 """The job that the training benchmarks run: Parquet files to a binary classifier."""
 
+from argparse import ArgumentParser
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,13 @@ class Job:
         return {"objective": "binary:logistic", "max_depth": 8, "device": device}
 
 
+def size_options(description: str | None, rows: int, rounds: int, repeats: int) -> ArgumentParser:
+    parser = ArgumentParser(description=description)
+    for name, default in {"rows": rows, "files": 200, "rounds": rounds, "repeats": repeats}.items():
+        parser.add_argument(f"--{name}", type=int, default=default, help=f"default: {default:,}")
+    return parser
+
+
 def synthetic_rows(rows: int, seed: int, width: int) -> pd.DataFrame:
     random = np.random.default_rng(seed)
     x = random.standard_normal((width, rows), dtype="float32")
@@ -34,10 +42,10 @@ def synthetic_rows(rows: int, seed: int, width: int) -> pd.DataFrame:
     return pd.DataFrame(features | {"label": (score > 0).astype("int8")})
 
 
-def generate(folder: Path, rows: int, files: int, width: int = len(FEATURES)) -> str:
+def generate(folder: Path, rows: int, files: int, width: int = len(FEATURES), seed: int = 1) -> str:
     folder.mkdir()
     for number in range(files):
-        frame = synthetic_rows(rows // files, 1 + number, width)
+        frame = synthetic_rows(rows // files, seed + number, width)
         frame.to_parquet(folder / f"part-{number:05}.parquet", use_dictionary=False)
     return str(folder)
 
@@ -57,6 +65,12 @@ def with_hetero(job: Job, address: str, external: bool | None = None) -> xgboost
     def hetero() -> xgboost.Booster:
         frame = read_data.submit(job.folder)
         matrix = make_dmatrix.submit(frame, label="label", external_memory=external)
-        return train_xgboost.submit(matrix, params=job.params, rounds=job.rounds).result().booster
+        return train(matrix, job)
 
     return hetero()
+
+
+def train(matrix: Any, job: Job) -> xgboost.Booster:
+    """Train inside a flow. Like the baselines, this scores no rows between the rounds."""
+    model = train_xgboost.submit(matrix, params=job.params, rounds=job.rounds, evals={})
+    return model.result().booster

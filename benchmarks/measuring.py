@@ -42,6 +42,20 @@ class Samples:
         return why_unmeasured() or f"{self.median:.2f} s ({spread})"
 
 
+@dataclass(frozen=True)
+class Timed:
+    """What a contender returns if only a part of its run is to be timed."""
+
+    result: Any
+    seconds: float
+
+
+def timed(run: Callable[[], Any]) -> Timed:
+    start = time.perf_counter()
+    result = run()
+    return result if isinstance(result, Timed) else Timed(result, time.perf_counter() - start)
+
+
 def interleave(
     contenders: Mapping[str, Callable[[], Any]],
     repeats: int,
@@ -52,10 +66,10 @@ def interleave(
     for _ in range(repeats):
         for name, run in contenders.items():
             between()
-            start = time.perf_counter()
-            found[name].results.append(run())
-            found[name].seconds.append(time.perf_counter() - start)
-            took = why_unmeasured() or f"{found[name].seconds[-1]:.2f} s"
+            sample = timed(run)
+            found[name].results.append(sample.result)
+            found[name].seconds.append(sample.seconds)
+            took = why_unmeasured() or f"{sample.seconds:.2f} s"
             print(f"  {name}: {took}", file=sys.stderr, flush=True)
     return found
 

@@ -1,18 +1,16 @@
 """The other ways to run the job. Each uses a quantile matrix, float32 and all the cores."""
 
-import logging
-import os
-import tempfile
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from itertools import accumulate
+from operator import getitem
 from pathlib import Path
 from typing import Any
 
 import dask
-import dask.dataframe as dd
+import dask.array as da
 import numpy as np
 import pyarrow.parquet as pq
 import xgboost
@@ -21,14 +19,21 @@ from dask.system import CPU_COUNT
 from distributed import Client, wait, worker_client
 from prefect import flow, task
 from prefect_dask import DaskTaskRunner
+from toolz import partition_all
 
 from benchmarks.job import FEATURES, Job
 from prefect_hetero.clusters.gpus import current_gpu
-from prefect_hetero.data.devices import moved
+from prefect_hetero.data.devices import arrays_for, moved, put
+
+# The features and the labels, as float32 arrays.
+Rows = tuple[Any, Any]
 
 
-def in_one_process(job: Job) -> xgboost.Booster:
-    files = sorted(Path(job.folder).iterdir())
+def files_in(folder: str) -> list[Path]:
+    return sorted(Path(folder).iterdir())
+
+
+def read_rows(files: Sequence[Path], threads: int = CPU_COUNT) -> Rows:
     edges = [0, *accumulate(pq.read_metadata(file).num_rows for file in files)]
     x, y = np.empty((edges[-1], len(FEATURES)), "float32"), np.empty(edges[-1], "float32")
 
@@ -37,31 +42,63 @@ def in_one_process(job: Job) -> xgboost.Booster:
         x[start:stop] = np.array([table[name].to_numpy() for name in FEATURES]).T
         y[start:stop] = table["label"].to_numpy()
 
-    with ThreadPoolExecutor(CPU_COUNT) as threads:
-        list(threads.map(read, files, edges, edges[1:]))
-    matrix = xgboost.QuantileDMatrix(moved(x, bool(current_gpu())), moved(y, bool(current_gpu())))
-    return xgboost.train(job.params, matrix, job.rounds)
+    with ThreadPoolExecutor(threads) as pool:
+        list(pool.map(read, files, edges, edges[1:]))
+    return x, y
+
+
+def on_device(rows: Rows) -> Rows:
+    on_gpu = bool(current_gpu())
+    return moved(rows[0], on_gpu), moved(rows[1], on_gpu)
+
+
+def binned(folder: str, ref: xgboost.DMatrix | None = None) -> xgboost.QuantileDMatrix:
+    return xgboost.QuantileDMatrix(*on_device(read_rows(files_in(folder))), ref=ref)
+
+
+def in_one_process(job: Job) -> xgboost.Booster:
+    return xgboost.train(job.params, binned(job.folder), job.rounds)
 
 
 def wired_by_hand(job: Job, address: str) -> xgboost.Booster:
+    """Read float32 arrays on the CPU workers, and join them into one part on the GPU worker."""
+
     @task
     def read_and_train() -> xgboost.Booster:
         with worker_client() as client:
-            frame = client.persist(dd.read_parquet(job.folder), workers=_pool(client, gpu=False))
-            wait(frame)
-            if current_gpu():
-                import dask_cudf  # noqa: F401
-
-                frame = frame.to_backend("cudf")
-            return _train_on_gpu_pool(client, frame, job)
+            files, cpus = files_in(job.folder), _pool(client, gpu=False)
+            groups = list(partition_all(-(-len(files) // (4 * len(cpus))), files))
+            parts = client.map(read_rows, groups, threads=1, workers=cpus, pure=False)
+            on_gpu = {"workers": _pool(client, gpu=True), "pure": False}
+            joined = client.submit(_join, parts, **on_gpu)
+            del parts
+            rows = client.submit(lambda both: len(both[1]), joined, **on_gpu).result()
+            x, y = (
+                da.from_delayed(
+                    client.submit(getitem, joined, index, **on_gpu),
+                    shape,
+                    meta=arrays_for(bool(current_gpu())).empty((0,) * len(shape), "float32"),
+                )
+                for index, shape in enumerate([(rows, len(FEATURES)), (rows,)])
+            )
+            return _train_on_gpu_pool(client, x, y, job)
 
     @flow(task_runner=DaskTaskRunner(address=address))
     def by_hand() -> xgboost.Booster:
-        # Even a lazy cuDF frame can be made only where there is a GPU.
+        # Even a lazy CuPy array can be made only where there is a GPU.
         with dask.annotate(resources={"GPU": 1} if current_gpu() else {}):
             return read_and_train.submit().result()
 
     return by_hand()
+
+
+def _join(parts: Sequence[Rows]) -> Rows:
+    xp, edges = arrays_for(bool(current_gpu())), [0, *accumulate(len(y) for _, y in parts)]
+    x, y = xp.empty((edges[-1], len(FEATURES)), "float32"), xp.empty(edges[-1], "float32")
+    for part, start, stop in zip(parts, edges, edges[1:], strict=False):
+        put(x, slice(start, stop), part[0])
+        put(y, slice(start, stop), part[1])
+    return x, y
 
 
 def with_dask_cudf(job: Job, address: str) -> xgboost.Booster:
@@ -69,9 +106,12 @@ def with_dask_cudf(job: Job, address: str) -> xgboost.Booster:
 
     with Client(address) as client:
         # Even the lazy read may run a task, to find the columns.
-        with _only_on(_pool(client, gpu=True)):
+        with _only_on(gpus := _pool(client, gpu=True)):
             frame = dask_cudf.read_parquet(job.folder, blocksize=None)
-        return _train_on_gpu_pool(client, frame, job)
+        frame = client.persist(frame, workers=gpus)
+        x, y = client.persist([frame[FEATURES], frame["label"]], workers=gpus)
+        wait([x, y])
+        return _train_on_gpu_pool(client, x, y, job)
 
 
 @contextmanager
@@ -88,58 +128,11 @@ def _pool(client: Client, gpu: bool) -> list[str]:
     return [at for at, worker in workers.items() if ("GPU" in worker["resources"]) == gpu]
 
 
-def _train_on_gpu_pool(client: Client, frame: Any, job: Job) -> xgboost.Booster:
+def _train_on_gpu_pool(client: Client, x: Any, y: Any, job: Job) -> xgboost.Booster:
     gpus = _pool(client, gpu=True)
-    frame = client.persist(frame, workers=gpus)
-    x, y = client.persist([frame[FEATURES], frame["label"]], workers=gpus)
-    wait([x, y])
     # The matrix persists its own parts. An idle CPU worker would steal some, and then train too.
     with _only_on(gpus):
         matrix = xgboost.dask.DaskQuantileDMatrix(client, x, y)
     if cpu_workers := matrix.worker_map.keys() - set(gpus):
         raise RuntimeError(f"The CPU workers {cpu_workers} hold parts of the matrix.")
     return xgboost.dask.train(client, job.params, matrix, job.rounds)["booster"]
-
-
-@contextmanager
-def warm_ray() -> Iterator[Callable[[Job], xgboost.Booster]]:
-    """Start Ray on loopback, and yield a function that runs the job with Ray Data and Ray Train."""
-    os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
-    import ray
-    import ray.train
-    from ray.train.xgboost import XGBoostTrainer
-
-    def loop(config: dict[str, Any]) -> None:
-        rows = ray.train.get_dataset_shard("train").materialize().to_pandas()
-        matrix = xgboost.QuantileDMatrix(rows[config["features"]], rows["label"], nthread=CPU_COUNT)
-        params = config["params"] | {"nthread": CPU_COUNT}
-        xgboost.train(params, matrix, config["rounds"]).save_model(config["file"])
-
-    def run(job: Job) -> xgboost.Booster:
-        config = {"features": FEATURES, "params": job.params, "rounds": job.rounds}
-        XGBoostTrainer(
-            loop,
-            train_loop_config=config | {"file": f"{scratch}/model.ubj"},
-            scaling_config=ray.train.ScalingConfig(resources_per_worker={"CPU": CPU_COUNT}),
-            run_config=ray.train.RunConfig(storage_path=scratch),
-            datasets={"train": ray.data.read_parquet(job.folder)},
-        ).fit()
-        return xgboost.Booster(model_file=f"{scratch}/model.ubj")
-
-    with tempfile.TemporaryDirectory() as scratch:
-        # Without this file Ray asks the clouds' metadata services where it runs, whatever is set.
-        Path(scratch, "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
-        home, os.environ["HOME"] = os.environ.get("HOME", ""), scratch
-        try:
-            # The trainer reserves its cores while the readers still need them.
-            quiet = {"log_to_driver": False, "logging_level": logging.ERROR}
-            ray.init(num_cpus=2 * CPU_COUNT, include_dashboard=False, **quiet)
-        finally:
-            os.environ["HOME"] = home
-        ray.data.DataContext.get_current().enable_progress_bars = False
-        for name in ("ray.data", "ray.train"):
-            logging.getLogger(name).setLevel(logging.ERROR)
-        try:
-            yield run
-        finally:
-            ray.shutdown()
