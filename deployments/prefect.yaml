@@ -35,6 +35,23 @@ deployments:
       prepare: *prepare
       cluster: *cluster
 
+  - name: search
+    entrypoint: flows/ready.py:tune_flow
+    work_pool: *work_pool
+    concurrency_limit: *one_at_a_time
+    parameters:
+      # It needs the extra `tune`. The form shows the default `space`, which you can edit there.
+      data: sample/train
+      valid: sample/valid
+      label: label
+      out: output/tuned
+      params: {eval_metric: auc}
+      trials: 12
+      rounds: 50
+      early_stopping_rounds: 10
+      prepare: *prepare
+      cluster: *cluster
+
   - name: nightly
     entrypoint: flows/ready.py:retrain_flow
     work_pool: *work_pool

@@ -4,6 +4,6 @@ Their `prepare` parameter takes your own feature step from `tasks/`. For more th
 a copy of `headline.py`.
 """
 
-from prefect_hetero.flows import predict_flow, retrain_flow, train_flow
+from prefect_hetero.flows import predict_flow, retrain_flow, train_flow, tune_flow
 
-__all__ = ["predict_flow", "retrain_flow", "train_flow"]
+__all__ = ["predict_flow", "retrain_flow", "train_flow", "tune_flow"]

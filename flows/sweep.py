@@ -1,4 +1,4 @@
-"""The scaling sweep, which `prefect-hetero sweep` runs too."""
+"""The scaling benchmark, which `prefect-hetero sweep` runs too. It tunes no parameters."""
 
 from prefect_hetero.flows import sweep_flow
 

@@ -2,6 +2,8 @@
 
 import os
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from dataclasses import replace
 from importlib.util import find_spec
 from typing import Any
 
@@ -16,7 +18,10 @@ from xgboost.dask import DaskDMatrix
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.placement.builtin import builtin, builtin_of
 from prefect_hetero.placement.context import require_context
+from prefect_hetero.report.search_artifacts import SearchArtifacts, publish_best_model
+from prefect_hetero.report.tracking.search import SearchTracker
 from prefect_hetero.storage.failures import on_this_worker
+from prefect_hetero.storage.mlflow.block import MLflowTracking, tracking_block
 from prefect_hetero.training.side_by_side import on_gpu_pool
 from prefect_hetero.training.tuning.location import locate
 from prefect_hetero.training.tuning.result import SearchListener, TuningResult
@@ -43,6 +48,8 @@ def tune_xgboost(
     maximize: bool | None = None,
     study_name: str | None = None,
     storage: Block | str | None = None,
+    tracking: MLflowTracking | str | None = None,
+    model_card: bool = True,
 ) -> TuningResult:
     """Search for the parameters with the best score, with one trial on each GPU at a time.
 
@@ -68,17 +75,16 @@ def tune_xgboost(
         maximize: Whether a high score is good. By default the metric's name decides.
         study_name: Tells this search from others in the same `study`.
         storage: The Block with the credentials for a `study` on HDFS or in an object store.
+        tracking: Log the trials to MLflow, as nested runs: an `MLflowTracking` Block, its
+            "type-slug/name", or a server's address.
+        model_card: Whether to show the best model's card in the UI.
 
     Returns:
         An object with the best trial's `model`, `params`, `value` and `number`, a pandas frame of
-        all `trials`, and the parameters' `importances`.
+        all `trials`, the parameters' `importances`, and with `tracking` the `mlflow_run_id`.
     """
     context = require_context("tune_xgboost")
-    if not find_spec("optuna"):
-        raise HeteroError(
-            f"tune_xgboost needs Optuna{on_this_worker()}. Run "
-            "`pip install 'prefect-hetero[tune]'` there."
-        )
+    require_optuna()
     from prefect_hetero.training.tuning.search import Search
 
     settings = SearchSettings(
@@ -92,10 +98,23 @@ def tune_xgboost(
         maximize=maximize,
     )
     location = locate(study, study_name, storage, context.folder)
-    listeners: list[SearchListener] = []
+    tracker = None if tracking is None else SearchTracker(tracking_block(tracking), context)
+    listeners: list[SearchListener] = [SearchArtifacts(), *([tracker] if tracker else [])]
     with on_gpu_pool(context).entered() as gpu_context:
         search = Search(matrix, evals, space, params, settings, gpu_context)
-        return search.run(location, _own_task_run(), listeners)
+        with tracker or nullcontext():
+            result = search.run(location, _own_task_run(), listeners)
+    if model_card:
+        publish_best_model(result)
+    return replace(result, mlflow_run_id=tracker.run_id if tracker else None)
+
+
+def require_optuna() -> None:
+    if not find_spec("optuna"):
+        raise HeteroError(
+            f"tune_xgboost needs Optuna{on_this_worker()}. Run "
+            "`pip install 'prefect-hetero[tune]'` there."
+        )
 
 
 def _own_task_run() -> str | None:

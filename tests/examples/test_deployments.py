@@ -58,6 +58,13 @@ def test_on_demand(run):
     assert model.history["valid"]["auc"][-1] > 0.9
 
 
+def test_search(run):
+    best = run("search")["search"]["best"]
+    trials = pd.read_csv("output/tuned/trials.csv")
+    assert (len(trials), trials["value"][best["number"]]) == (12, pytest.approx(best["value"]))
+    assert max(Model.load("output/tuned").history["valid"]["auc"]) == best["value"] > 0.9
+
+
 def test_batch(run):
     run("on-demand")
     run("batch")

@@ -6,7 +6,8 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
-from prefect_hetero.cli.arguments import build_parser, flag_hint
+from prefect_hetero.cli.arguments import build_parser
+from prefect_hetero.cli.hints import flag_hint
 from prefect_hetero.errors import HeteroError
 
 

@@ -1,45 +1,13 @@
 """The arguments of each command."""
 
 import argparse
-import json
-import re
 from collections.abc import Callable
-from contextlib import suppress
 from importlib.metadata import version
 from typing import Any
 
+from prefect_hetero.cli.values import count, number_or_text, pair, port, whole
+
 _TRACKING = "this MLflow server, or that of a hetero-mlflow Block"
-_FLAGS = {
-    r"\bheader=\d": "--header-after N",
-    r"\bheader=[TF]|`header`": "--header or --no-header",
-} | {
-    rf"`{argument}`|\b{argument}=": flag
-    for argument, flag in {
-        "alias": "--alias",
-        "catalog": "--catalog",
-        "decimal": "--decimal",
-        "dtypes": "--dtype COL=TYPE",
-        "encoding": "--encoding",
-        "escapechar": "--escapechar",
-        "exclude": "--exclude",
-        "format": "--format",
-        "group": "--group",
-        "missing": "--missing",
-        "model_name": "--model-name",
-        "na_values": "--na-value",
-        "names": "--name",
-        "node_local": "--node-local",
-        "output": "--output",
-        "overwrite": "--overwrite",
-        "positive": "--positive",
-        "quoting": "--quoting or --no-quoting",
-        "sep": "--sep",
-        "skip_footer": "--skip-footer",
-        "thousands": "--thousands",
-        "tracking": "--tracking",
-        "version": "--version",
-    }.items()
-}
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -59,9 +27,13 @@ def build_parser() -> argparse.ArgumentParser:
         return added
 
     _train(command("train", "train an XGBoost model, and save it with a report"))
+    _tune(command("tune", "search for XGBoost's best parameters, and save the best model"))
     _predict(command("predict", "score rows with a saved model"))
-    sweep = command("sweep", "time loading, fitting and predicting for each number of GPU workers")
-    _sweep(sweep)
+    purpose = (
+        "the scaling benchmark: time loading, fitting and predicting for each number of GPU "
+        "workers (for a hyperparameter search, see `tune`)"
+    )
+    _sweep(sweep := command("sweep", purpose))
     _cluster_option(sweep)
     _cluster_option(
         doctor := command("doctor", "show a cluster's workers, and what does not match")
@@ -79,16 +51,47 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def _train(parser: argparse.ArgumentParser) -> None:
+    _training_options(parser, "rows to score after each round", "a parameter of XGBoost")
+    purpose = "go on from an interrupted run's checkpoint in DIR"
+    parser.add_argument("--resume", action="store_true", help=purpose)
+
+
+def _tune(parser: argparse.ArgumentParser) -> None:
+    def number(flag: str, purpose: str, default: int, kind: Callable[[str], int] = count) -> None:
+        add(flag, type=kind, default=default, metavar="N", help=f"{purpose} (default: {default})")
+
+    add = parser.add_argument_group("search").add_argument
+    valid = "the rows that score each trial (default: a random fifth of DATA)"
+    _training_options(parser, valid, "a parameter of XGBoost that is the same in all trials")
+    add(
+        "--space",
+        metavar="JSON|FILE",
+        help="""what to tune, such as '{"max_depth": {"low": 3, "high": 10}, "max_bin": [64, """
+        "256]}' (default: the depth, learning rate, sampling and regularization, but for what "
+        "--param fixes)",
+    )
+    number("--trials", "how many trials to run", 50)
+    add("--no-prune", dest="prune", action="store_false", help="let poor trials run to their end")
+    purpose = "start no trial after this time"
+    add("--timeout", dest="timeout_seconds", type=count, metavar="SECONDS", help=purpose)
+    purpose = "keep the search there for a later run to continue; a Secret Block may hold the URL"
+    add("--study", metavar="DIR|URL|secret/NAME", help=purpose)
+    add("--study-name", metavar="NAME", help="tells this search from others in the same --study")
+    number("--workers-per-trial", "GPU workers that share each trial", 1)
+    number("--seed", "another seed gives other trials", 0, whole)
+
+
+def _training_options(parser: argparse.ArgumentParser, valid: str, param: str) -> None:
     add = parser.add_argument
     add("data", nargs="+", metavar="DATA", help="a file, folder, glob or URL of rows to train on")
     add("--label", required=True, metavar="COL", help="the column to predict")
     add("--out", required=True, metavar="DIR", help="the folder or URL for the model and report")
-    add("--valid", nargs="+", metavar="DATA", help="rows to score after each round")
-    add("--rounds", type=_count, default=100, metavar="N", help="boosting rounds (default: 100)")
-    _repeated(parser, "--param", "K=V", "a parameter of XGBoost", _pair)
+    add("--valid", nargs="+", metavar="DATA", help=valid)
+    add("--rounds", type=count, default=100, metavar="N", help="boosting rounds (default: 100)")
+    _repeated(parser, "--param", "K=V", param, pair)
     add(
         "--early-stopping",
-        type=_count,
+        type=count,
         metavar="N",
         help="stop after N rounds with no better score",
     )
@@ -98,7 +101,6 @@ def _train(parser: argparse.ArgumentParser) -> None:
     add("--group", metavar="COL", help="for ranking, the column that names each row's query")
     add("--positive", metavar="CLASS", help="the class of a two-class label that counts as 1")
     _missing_option(parser, "a value of the features that means 'missing', such as -999")
-    add("--resume", action="store_true", help="go on from an interrupted run's checkpoint in DIR")
     add("--performance-report", action="store_true", help="also write Dask's report to DIR")
     add = parser.add_argument_group("MLflow").add_argument
     add("--tracking", metavar="URI|BLOCK", help=f"log the run and the model to {_TRACKING}")
@@ -134,7 +136,7 @@ def _predict(parser: argparse.ArgumentParser) -> None:
 
 
 def _missing_option(parser: argparse.ArgumentParser, purpose: str) -> None:
-    parser.add_argument("--missing", type=_number_or_text, metavar="VALUE", help=purpose)
+    parser.add_argument("--missing", type=number_or_text, metavar="VALUE", help=purpose)
 
 
 def _cluster_option(parser: argparse.ArgumentParser) -> None:
@@ -149,7 +151,7 @@ def _reading_options(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("reading")
     add = group.add_argument
     add("--storage", metavar="BLOCK", help="type-slug/name of an HDFS or credentials Block")
-    _repeated(group, "--storage-option", "K=V", "an option of the store, as fsspec takes it", _pair)
+    _repeated(group, "--storage-option", "K=V", "an option of the store, as fsspec takes it", pair)
     formats = "parquet, csv, json, jsonl, pickle, delta or iceberg"
     add("--format", help=f"{formats} (default: found from the content)")
     add("--version", metavar="N", help="the Delta version or Iceberg snapshot id of DATA")
@@ -157,7 +159,7 @@ def _reading_options(parser: argparse.ArgumentParser) -> None:
     add("--sep", help="the separator of a text file (default: found from the content)")
     add("--encoding", help="the encoding of a text file (default: found from the content)")
     add("--header", action=argparse.BooleanOptionalAction, help="whether the first row holds names")
-    add("--header-after", type=_count, metavar="N", help="how many lines lie above the header")
+    add("--header-after", type=count, metavar="N", help="how many lines lie above the header")
     _repeated(group, "--name", "COL", "a name for the next column, in place of any header")
     add("--decimal", metavar="MARK", help="the decimal mark: '.' or ','")
     add("--thousands", metavar="MARK", help="the mark between groups of digits")
@@ -165,7 +167,7 @@ def _reading_options(parser: argparse.ArgumentParser) -> None:
     add("--skip-footer", type=int, metavar="N", help="lines to drop from the end of each file")
     add("--escapechar", metavar="MARK", help="the character before a literal quote, such as \\")
     add("--quoting", action=argparse.BooleanOptionalAction, help="whether quotes enclose fields")
-    _repeated(group, "--dtype", "COL=TYPE", "a column's type, such as float64 or string", _pair)
+    _repeated(group, "--dtype", "COL=TYPE", "a column's type, such as float64 or string", pair)
     add("--prepare", metavar="MODULE:FUNCTION", help="your feature step, from frame to frame")
     add("--node-local", action="store_true", help="each host reads its own files under DATA")
 
@@ -175,62 +177,14 @@ def _repeated(parser: Any, flag: str, metavar: str, purpose: str, kind: Any = st
     parser.add_argument(flag, action="append", default=[], type=kind, metavar=metavar, help=text)
 
 
-def _count(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"needs a whole number of at least 1, not {text!r}")
-    return int(text)
-
-
-def _number_or_text(text: str) -> float | str:
-    """Read a number as one, exactly if it is whole.
-
-    >>> _number_or_text("-999"), _number_or_text("-.5"), _number_or_text("n/a")
-    (-999, -0.5, 'n/a')
-    """
-    for kind in (int, float):
-        with suppress(ValueError):
-            return kind(text)
-    return text
-
-
-def _pair(text: str) -> tuple[str, str]:
-    name, equals, value = text.partition("=")
-    if not (name.strip() and equals and value):
-        # The text is not repeated, as it may be a secret.
-        raise argparse.ArgumentTypeError("needs a name and a value, joined by '=' with no spaces")
-    return name.strip(), value
-
-
-def typed(text: str) -> Any:
-    """Read a number, boolean, list or object as one; all else is text.
-
-    >>> typed("0.1"), typed("True"), typed("binary:logistic"), typed("007")
-    (0.1, True, 'binary:logistic', '007')
-    """
-    try:
-        return json.loads(text.lower() if text.lower() in ("true", "false") else text)
-    except ValueError:
-        return text
-
-
-def flag_hint(message: str) -> str:
-    """Give the flags for the Python arguments that an error's remedy names.
-
-    >>> flag_hint("Pass skip_footer=1, or `decimal`.")
-    ' On the command line: --decimal, --skip-footer.'
-    """
-    flags = [flag for mention, flag in _FLAGS.items() if re.search(mention, message)]
-    return f" On the command line: {', '.join(flags)}." if flags else ""
-
-
 def _sweep(parser: argparse.ArgumentParser) -> None:
     def counts(text: str) -> list[int]:
-        return [_count(each) for each in text.split(",")]
+        return [count(each) for each in text.split(",")]
 
     def warmups(text: str) -> int:
-        return 0 if text == "0" else _count(text)
+        return 0 if text == "0" else count(text)
 
-    def number(flag: str, purpose: str, default: int, kind: Callable[[str], int] = _count) -> None:
+    def number(flag: str, purpose: str, default: int, kind: Callable[[str], int] = count) -> None:
         add(flag, type=kind, metavar="N", help=f"{purpose} (default: {default:,})")
 
     add = parser.add_argument
@@ -259,16 +213,16 @@ def _sweep(parser: argparse.ArgumentParser) -> None:
 def _cluster_up(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("-v", "--verbose", action="store_true", help="show all logs and tracebacks")
-    add("--port", type=_port, default=8786, help="the scheduler's; 0 for any (default: 8786)")
+    add("--port", type=port, default=8786, help="the scheduler's; 0 for any (default: 8786)")
     add("--scheduler-file", metavar="FILE", help="write the address there, once the cluster is up")
     add("--no-workers", action="store_true", help="run only the scheduler here")
     add(
         "--idle-timeout",
-        type=_whole,
+        type=whole,
         metavar="SECONDS",
         help="stop when no flow has been connected for so long (default: never)",
     )
-    add("--status-port", type=_port, metavar="PORT", help="answer health checks there, over HTTP")
+    add("--status-port", type=port, metavar="PORT", help="answer health checks there, over HTTP")
     _host_options(parser, "127.0.0.1")
 
 
@@ -285,7 +239,7 @@ def _worker(parser: argparse.ArgumentParser) -> None:
     add(
         "--wait",
         dest="wait_seconds",
-        type=_whole,
+        type=whole,
         metavar="SECONDS",
         help="how long to wait for the scheduler (default: the Block's wait_seconds, or 60)",
     )
@@ -296,8 +250,8 @@ def _host_options(parser: argparse.ArgumentParser, host: str) -> None:
     add = parser.add_argument_group("workers").add_argument
     add("--block", metavar="BLOCK", help="type-slug/name of a hetero-local-cluster Block")
     add("--settings", default="{}", metavar="JSON", help="fields of that Block, which win over it")
-    add("--cpu-workers", type=_whole, metavar="N", help="default: as many as fill the cores")
-    add("--gpu-workers", type=_whole, metavar="N", help="default: one for each GPU")
+    add("--cpu-workers", type=whole, metavar="N", help="default: as many as fill the cores")
+    add("--gpu-workers", type=whole, metavar="N", help="default: one for each GPU")
 
     network = parser.add_argument_group("network")
     place = network.add_mutually_exclusive_group().add_argument
@@ -312,15 +266,3 @@ def _host_options(parser: argparse.ArgumentParser, host: str) -> None:
         action="store_true",
         help="listen beyond loopback without TLS, so that anybody there can run code",
     )
-
-
-def _whole(text: str) -> int:
-    if not text.isdecimal():
-        raise argparse.ArgumentTypeError(f"needs a whole number, not {text!r}")
-    return int(text)
-
-
-def _port(text: str) -> int:
-    if _whole(text) > 65535:
-        raise argparse.ArgumentTypeError(f"needs a port up to 65535, not {text}")
-    return int(text)

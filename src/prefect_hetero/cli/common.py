@@ -8,7 +8,7 @@ from typing import Any
 
 from prefect.blocks.fields import SecretDict
 
-from prefect_hetero.cli.arguments import typed
+from prefect_hetero.cli.values import typed
 from prefect_hetero.clusters.base import ClusterBlock
 from prefect_hetero.clusters.choice import cluster_in_text
 from prefect_hetero.clusters.existing import ExistingCluster

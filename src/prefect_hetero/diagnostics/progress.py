@@ -65,9 +65,9 @@ class ProgressReporter:
         self._shown, self._detail = 0.0, ""
         self._logged = time.monotonic()
 
-    def update(self, done: int, detail: str = "") -> None:
+    def update(self, done: int, detail: str = "", at_once: bool = False) -> None:
         now, self._detail = time.monotonic(), detail
-        if now - self._shown >= _SHOW_SECONDS:
+        if at_once or now - self._shown >= _SHOW_SECONDS:
             self._shown = now
             progress = Progress(self._what, done, self._total, detail, self._is_training)
             self._context.ask(RunStore.put_progress, self._context.annotation.task, progress)

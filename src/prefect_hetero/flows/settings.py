@@ -114,14 +114,26 @@ def _masked(arguments: Mapping[str, Any]) -> dict[str, Any]:
         value = given.get_secret_value() if isinstance(given, SecretDict) else given
         if name == "read_options" and isinstance(value, Mapping):
             masked[name] = _masked(value)
-        elif name in ("storage", "storage_options", "catalog", "tracking") and isinstance(
+        elif name in ("storage", "storage_options", "catalog", "tracking", "study") and isinstance(
             value, Mapping
         ):
             masked[name] = dict.fromkeys(value, "***")
         elif name == "storage_options" and isinstance(value, str | list):
             # It will be refused, but only after the run has been stored.
             masked[name] = "***"
+        elif name == "study" and isinstance(value, str):
+            masked[name] = without_password(value)
     return masked
+
+
+def without_password(url: str) -> str:
+    """Mask a database's URL, which may have a password in its query too.
+
+    >>> without_password("mysql://db/optuna?user=ada&password=hunter2")
+    'mysql://db/optuna?***'
+    """
+    address, _, query = redact(url).partition("?")
+    return f"{address}?***" if query and "://" in address else redact(url)
 
 
 def _redacted(value: Any) -> Any:

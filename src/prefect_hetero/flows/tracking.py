@@ -68,6 +68,7 @@ class Tracker:
         try:
             return asdict(log_model(model, tracking=self.block, **names, **entries))
         except (HeteroError, OSError) as error:
+            names["run_id"] = entries.get("run_id")
             given = "".join(f", {argument}={value!r}" for argument, value in names.items() if value)
             return {
                 "error": f"The model is saved in {target}, but logging it failed. {error} To log "

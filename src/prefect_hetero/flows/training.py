@@ -122,11 +122,7 @@ def train_flow(
             early_stopping_rounds=early_stopping_rounds,
             resume=resume,
         )
-        logged = tracker.log(model, target) if tracker else None
-        report = write_reports(model, target, **report_entries(model, logged))
-    if logged and "error" in logged:
-        raise HeteroError(logged["error"])
-    return report
+        return log_and_report(model, target, tracker)
 
 
 def check_settings(
@@ -209,9 +205,25 @@ def train_and_save(
         resume=resume,
         **options,
     ).result()
-    model.notes.update(notes)
-    reach(target, _save, model, checkpoint)
+    save_model(model, target, notes)
+    reach(checkpoint, checkpoints.clear)
     return model
+
+
+def save_model(model: Model, target: Folder, notes: Mapping[str, str]) -> None:
+    model.notes.update(notes)
+    reach(target, _save, model)
+
+
+def log_and_report(
+    model: Model, target: Folder, tracker: Tracker | None, run_id: str | None = None, **more: Any
+) -> dict[str, Any]:
+    """Log a saved model to MLflow, and write the reports even if that fails."""
+    logged = tracker.log(model, target, run_id=run_id) if tracker else None
+    report = write_reports(model, target, **report_entries(model, logged), **more)
+    if logged and "error" in logged:
+        raise HeteroError(logged["error"])
+    return report
 
 
 def write_reports(model: Model, target: Folder, **more: Any) -> dict[str, Any]:
@@ -274,6 +286,5 @@ def _can_write(path: str) -> tuple[str, bool]:
     return get_worker().address, os.access(path, os.W_OK)
 
 
-def _save(target: Folder, model: Model, checkpoint: Folder) -> None:
+def _save(target: Folder, model: Model) -> None:
     model.save(target.url, target.store)
-    checkpoints.clear(checkpoint)

@@ -54,7 +54,9 @@ def ticks(low: float, high: float, min_step: float = 0) -> list[float]:
 class Plot:
     """A chart with two labelled axes and a note under its title. Points are given as values."""
 
-    def __init__(self, x_label: str, x: _Pair, y_label: str, y: _Pair, note: str) -> None:
+    def __init__(
+        self, x_label: str, x: _Pair, y_label: str, y: _Pair, note: str, x_step: float = 0
+    ) -> None:
         self._x, self._y = _Scale(*x, 84, _WIDTH - 28), _Scale(*y, 252, 60)
         left, right = self._x.start, self._x.stop
         self._parts = [
@@ -66,12 +68,18 @@ class Plot:
             height = self._y(tick)
             self._parts += [_line(left, height, right, height)]
             self._parts += [_text(left - 8, height, f"{tick:g}", "end")]
-        self._parts += [_text(self._x(tick), 268, f"{tick:.10g}", "middle") for tick in ticks(*x)]
+        for tick in ticks(*x, x_step):
+            self._parts += [_text(self._x(tick), 268, f"{tick:.10g}", "middle")]
 
     def line(self, points: Sequence[_Pair], dots: bool = False) -> None:
         colour = _SERIES_COLOURS[0]
         self._shape("polyline", points, f'fill="none" stroke="{colour}" stroke-width="2"')
-        for x, y in points if dots else ():
+        if dots:
+            self.dots(points)
+
+    def dots(self, points: Sequence[_Pair], is_muted: bool = False) -> None:
+        colour = "#b6c0cf" if is_muted else _SERIES_COLOURS[0]
+        for x, y in points:
             self._parts += [f'<circle cx="{self._x(x)}" cy="{self._y(y)}" r="3" fill="{colour}"/>']
 
     def guide(self, start: _Pair, stop: _Pair) -> None:
@@ -142,12 +150,12 @@ def interval_curve(title: str, axis: str, points: Mapping[int, tuple[float, floa
     return _svg(_WIDTH, 292, parts)
 
 
-def importance_bars(shares: Mapping[str, float]) -> str:
-    """Draw each feature's share of the model's importance, in the order given."""
+def importance_bars(shares: Mapping[str, float], title: str = "Feature importance") -> str:
+    """Draw each feature's or parameter's share of the importance, in the order given."""
     names = [shortened(name, 28) for name in shares]
     left = 24 + 7 * max(map(len, names))
     x = _Scale(0, max(shares.values()), left, _WIDTH - 64)
-    parts = [_title("Feature importance")]
+    parts = [_title(title)]
     for index, (name, share) in enumerate(zip(names, shares.values(), strict=True)):
         middle = 50 + index * _ROW
         parts += [

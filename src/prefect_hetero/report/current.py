@@ -18,16 +18,19 @@ from prefect_hetero.report import model_card
 from prefect_hetero.report.artifacts import optional_artifact
 from prefect_hetero.report.page import render_page
 from prefect_hetero.report.placement import PlacementReport, build_report
+from prefect_hetero.report.search import search_figures, trials_csv
 from prefect_hetero.report.text import as_markdown
 from prefect_hetero.run_store.plugin import RunStore
 from prefect_hetero.utils.urls import is_local, redact
 
 if TYPE_CHECKING:
     from prefect_hetero.models.model import Model
+    from prefect_hetero.training.tuning.result import TuningResult
 
 T = TypeVar("T")
 
 FORMAT_VERSION = 1
+TRIALS_FILE = "trials.csv"
 
 
 def placement_report() -> PlacementReport:
@@ -36,7 +39,7 @@ def placement_report() -> PlacementReport:
 
 
 def publish_model_card(
-    model: "Model",
+    model: "Model | TuningResult",
     key: str = "model-card",
     *,
     frame: Any = None,
@@ -46,7 +49,7 @@ def publish_model_card(
     """Show a model's parameters, metrics and charts in the UI.
 
     Args:
-        model: The model to describe.
+        model: The model to describe, or the result of `tune_xgboost` for its best model.
         key: The artifact's key.
         frame: Labelled rows for the precision-recall curve and calibration, or the residuals. By
             default, those charts show what `train_xgboost` measured.
@@ -58,7 +61,7 @@ def publish_model_card(
 
 def write_report(
     folder: str | os.PathLike[str],
-    model: "Model | None" = None,
+    model: "Model | TuningResult | None" = None,
     *,
     storage: Block | str | None = None,
     frame: Any = None,
@@ -69,7 +72,8 @@ def write_report(
 
     Args:
         folder: A folder of the flow's machine, or a URL.
-        model: A model to describe, beside where the work ran.
+        model: A model to describe, beside where the work ran. For the result of `tune_xgboost`,
+            the reports describe the search and its best model, and `trials.csv` is written too.
         storage: The Block with the credentials for a URL.
         frame: Labelled rows for the model's charts, as in `publish_model_card`.
         label: The column of true values in `frame`. By default, the model's.
@@ -80,7 +84,27 @@ def write_report(
     return write_figures(target, _figures(model, frame, label, weight))
 
 
+def figures_of_search(result: "TuningResult") -> dict[str, Any]:
+    return search_figures(result.trials, result.importances, result.metric, result.direction)
+
+
 def _figures(
+    model: "Model | TuningResult | None",
+    frame: Any,
+    label: Hashable | None,
+    weight: Hashable | None,
+) -> dict[str, Any]:
+    if model is not None:
+        # Imported here, so that a report without a model does not import XGBoost.
+        from prefect_hetero.training.tuning.result import TuningResult
+
+        if isinstance(model, TuningResult):
+            search = figures_of_search(model)
+            return _model_figures(model.model, frame, label, weight) | {"search": search}
+    return _model_figures(model, frame, label, weight)
+
+
+def _model_figures(
     model: "Model | None", frame: Any, label: Hashable | None, weight: Hashable | None
 ) -> dict[str, Any]:
     if frame is None:
@@ -111,6 +135,8 @@ def write_figures(target: Folder, figures: dict[str, Any]) -> dict[str, Any]:
     title = f"{run['flow']} / {run['name']}" if run["id"] else "Report"
     page = render_page(title, placement, report if figures else None)
     files = {"report.json": json.dumps(report, indent=1).encode(), "report.html": page.encode()}
+    if "search" in report:
+        files[TRIALS_FILE] = trials_csv(report["search"])
     reach(target, Folder.write, files)
     return report
 

@@ -1,13 +1,12 @@
 """The model card: a model's parameters, metrics, charts and training data. No I/O."""
 
-import base64
 import json
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from prefect_hetero.report import charts
 from prefect_hetero.report.diagnostic_charts import diagnostic_svgs
-from prefect_hetero.report.text import as_markdown, count, markdown_table, sanitize
+from prefect_hetero.report.text import as_markdown, count, markdown_image, markdown_table, sanitize
 
 if TYPE_CHECKING:
     import xgboost
@@ -159,11 +158,8 @@ def card_markdown(figures: Figures) -> str:
         heading: f"### {heading}\n\n{markdown_table(*table)}"
         for heading, table in tables(figures).items()
     }
-    images = [
-        f"![{as_markdown(name).replace('<!-- -->', '')}](data:image/svg+xml;base64,"
-        f"{base64.b64encode(svg.encode()).decode()})"
-        for name, svg in (chart_svgs(figures) | prediction_svgs(figures)).items()
-    ]
+    svgs = chart_svgs(figures) | prediction_svgs(figures)
+    images = [markdown_image(name, svg) for name, svg in svgs.items()]
     first = [sections.pop(heading, "") for heading in ("Quality gate", "Metrics")]
     parts = [*first, *images, *sections.values()]
     return "\n\n".join(filter(None, parts)) or as_markdown(summary(figures))

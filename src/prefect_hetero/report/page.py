@@ -1,6 +1,7 @@
 """Renders `report.html`: one self-contained file, with no scripts. No I/O."""
 
 from prefect_hetero.report import charts, model_card
+from prefect_hetero.report import search as searches
 from prefect_hetero.report.placement import PlacementReport, overview, placement_rows
 from prefect_hetero.report.text import as_html, html_table
 
@@ -19,6 +20,7 @@ td { border-top: 1px solid #e2e8f0; overflow-wrap: break-word; max-width: 24em }
 .box { background: #fff; border: 1px solid #e2e8f0; border-radius: 8px; overflow-x: auto }
 .placement, .predictions { margin-top: 16px }
 .placement :is(th, td):nth-child(n + 5) { text-align: right; white-space: nowrap }
+.trials { max-height: 420px; overflow-y: auto }
 .warning { background: #fffbeb; border-left: 3px solid #f59e0b; color: #78350f;
   padding: 6px 12px; margin: 0 0 8px }
 .grid { display: grid; grid-template-columns: repeat(auto-fit, minmax(min(100%, 440px), 1fr));
@@ -39,6 +41,8 @@ def render_page(title: str, placement: PlacementReport, model: model_card.Figure
     if rows:
         table = html_table(list(rows[0]), [list(row.values()) for row in rows])
         body.append(f'<div class="box placement">{table}</div>')
+    if model and "search" in model:
+        body += _search_section(model["search"])
     if model:
         tables = [
             f'<section><h3>{heading}</h3><div class="box">{html_table(*table)}</div></section>'
@@ -53,6 +57,16 @@ def render_page(title: str, placement: PlacementReport, model: model_card.Figure
         if svgs := model_card.prediction_svgs(model):
             body.append(f'<div class="grid predictions">{"".join(svgs.values())}</div>')
     return as_page(title, body)
+
+
+def _search_section(search: searches.Search) -> list[str]:
+    rows, caption = searches.trial_rows(search)
+    table = html_table(list(rows[0]), [list(row.values()) for row in rows])
+    return [
+        f"<h2>The search</h2><p>{as_html(searches.summary(search))}</p>",
+        f'<div class="grid">{"".join(searches.chart_svgs(search).values())}</div>',
+        f'<p class="predictions">{as_html(caption)}</p><div class="box trials">{table}</div>',
+    ]
 
 
 def as_page(title: str, body: list[str]) -> str:

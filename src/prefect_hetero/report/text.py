@@ -1,5 +1,6 @@
 """Escapes users' text for Markdown and HTML. No I/O."""
 
+import base64
 import html
 import re
 from collections.abc import Iterable, Sequence
@@ -48,6 +49,12 @@ def as_cell(value: Any) -> str:
 def markdown_table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
     lines = [map(as_markdown, header), ["---"] * len(header), *(map(as_markdown, r) for r in rows)]
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+
+
+def markdown_image(name: str, svg: str) -> str:
+    """Return a picture inline, as the UI cannot read a file."""
+    content = base64.b64encode(svg.encode()).decode()
+    return f"![{as_markdown(name).replace('<!-- -->', '')}](data:image/svg+xml;base64,{content})"
 
 
 def html_table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import numbers
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,12 +12,17 @@ from typing import Any
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.models.metadata import json_default
 from prefect_hetero.report.model_card import Figures
+from prefect_hetero.report.search import Search
+from prefect_hetero.training.tuning.result import OWN_COLUMNS, FinishedTrial
 from prefect_hetero.utils.urls import redact
 
 # MLflow allows 250 characters. The rest is room for the number that makes a name unique.
 _KEY_LENGTH = 240
 _VALUE_LENGTH = 5000
 _ALIAS = re.compile(r"(?!(?i:latest|v\d+)$)[\w-]{1,255}")
+
+# The name of each metric, with its rounds and values.
+_Series = list[tuple[str, list[tuple[int, float]]]]
 
 
 @dataclass(frozen=True)
@@ -75,24 +81,58 @@ def run_content(
         if not isinstance(value, numbers.Real):
             raise HeteroError(f"`metrics` must hold numbers, but {key!r} is {value!r}.")
         series.append((key, [(0, float(value))]))
-    points = [
-        (key, float(value), step)
-        for key, (_, values) in zip(valid_keys(key for key, _ in series), series, strict=True)
-        for step, value in values
-    ]
     tables = [source for source in figures["sources"] if source.get("version") is not None]
     facts = {key: figures[key] for key in ("label", "rows", "rounds", "device") if figures[key]}
     notes = {f"notes.{key}": text for key, text in figures["notes"].items()}
     return RunContent(
         name,
         _as_texts({**figures["parameters"], **facts, **data_params(figures["sources"]), **params}),
-        points,
+        _points(series),
         _as_texts({**notes, **tags}),
         list(map(_dataset, tables)),
     )
 
 
-def _series(figures: Figures) -> list[tuple[str, list[tuple[int, float]]]]:
+def trial_content(trial: FinishedTrial, metric: str) -> RunContent:
+    """Describe one trial of a search that optimizes `metric`."""
+    series: _Series = [
+        (f"{name}-{each}", list(enumerate(values)))
+        for name, by in trial.history.items()
+        for each, values in by.items()
+    ]
+    if not math.isnan(trial.value):
+        series.append(("value", [(0, trial.value)]))
+    tags = {"number": trial.number, "state": trial.state, "metric": metric, "error": trial.error}
+    return RunContent(
+        f"trial-{trial.number}",
+        _as_texts(trial.params),
+        _points(series),
+        _as_texts({f"trial.{name}": value for name, value in tags.items() if value != ""}),
+        [],
+    )
+
+
+def search_content(search: Search) -> RunContent:
+    """Describe a search that has ended. The names leave room for a model in the same run."""
+    best = search["best"] or {}
+    params = {f"best.{k}": v for k, v in best.items() if k not in OWN_COLUMNS and v is not None}
+    params |= {f"search.{name}": search[name] for name in ("metric", "direction")}
+    values = {"search.trials": len(search["trials"])}
+    values |= {f"search.best_{name}": best[name] for name in ("value", "number") if best}
+    values |= {f"importance.{name}": share for name, share in search["importances"].items()}
+    series: _Series = [(name, [(0, value)]) for name, value in values.items()]
+    return RunContent(None, _as_texts(params), _points(series), {}, [])
+
+
+def _points(series: _Series) -> list[tuple[str, float, int]]:
+    return [
+        (key, float(value), step)
+        for key, (_, values) in zip(valid_keys(key for key, _ in series), series, strict=True)
+        for step, value in values
+    ]
+
+
+def _series(figures: Figures) -> _Series:
     """Return each metric's values by round, and its value for the round that the model uses."""
     series = [
         # The history of a continued model may lack its first rounds.

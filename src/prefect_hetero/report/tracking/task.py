@@ -63,6 +63,7 @@ def log_model(
     metrics: Mapping[str, float] | None = None,
     tags: Mapping[str, Any] | None = None,
     storage: Block | str | None = None,
+    run_id: str | None = None,
 ) -> MLflowRun:
     """Log a model to a new MLflow run, with its parameters, its history and its data's version.
 
@@ -78,6 +79,8 @@ def log_model(
         metrics: More metrics to log, such as the result of `evaluate`.
         tags: Tags for the run.
         storage: The Block with the credentials for the model's URL.
+        run_id: Log to this MLflow run in place of a new one, and end it. For the best model of a
+            search, give its result's `mlflow_run_id`.
     """
     block = tracking_block(tracking)
     check_registration(name, alias)
@@ -86,7 +89,7 @@ def log_model(
             raise HeteroError(f"`{argument}` must be a dict, but is a {type(given).__name__}.")
     require_mlflow()
     model = as_model(model, storage, "log_model")
-    server, all_tags = server_of(block), {**_prefect_tags(), **(tags or {})}
+    server, all_tags = server_of(block), {**prefect_tags(), **(tags or {})}
     content = run_content(
         flow_run.name, model_figures(model), params or {}, metrics or {}, all_tags
     )
@@ -98,21 +101,28 @@ def log_model(
             pyfunc=asdict(write_pyfunc(model, Path(folder))),
             name=name,
             alias=alias,
+            run_id=run_id,
         )
-    run_id, version = logged["run_id"], logged["version"]
+    is_new, run_id, version = run_id is None, logged["run_id"], logged["version"]
     uri = f"models:/{name}/{version}" if name else f"runs:/{run_id}/model"
     run = MLflowRun(run_id, server.run_url(logged["experiment_id"], run_id), uri, name, version)
     aliased = f", with the alias {alias!r}," if alias else ""
     # With neither a flow nor a connection, Prefect would warn that it cannot store the line.
     if flow_run.id or current_context():
         log_notice(f"Logged {uri}{aliased} to the MLflow run {run.url or run_id}")
-    if run.url and task_run.id:
-        with optional_artifact(_ARTIFACT):
-            create_link_artifact(run.url, "MLflow run", _ARTIFACT)
+    if is_new:
+        link_to_run(run.url)
     return run
 
 
-def _prefect_tags() -> dict[str, str]:
+def link_to_run(url: str | None) -> None:
+    """Link from the Prefect run to an MLflow run's page, if there are both."""
+    if url and task_run.id:
+        with optional_artifact(_ARTIFACT):
+            create_link_artifact(url, "MLflow run", _ARTIFACT)
+
+
+def prefect_tags() -> dict[str, str]:
     """Return the tags that lead from the MLflow run to the Prefect run."""
     url = flow_run.id and redact(url_for("flow-run", flow_run.id) or "")
     tags = {

@@ -17,7 +17,7 @@ from typing import Any
 import mlflow
 import requests
 from mlflow import MlflowClient
-from mlflow.entities import Dataset, DatasetInput, Metric, Param
+from mlflow.entities import Dataset, DatasetInput, Metric, Param, RunTag
 from mlflow.exceptions import MlflowException, RestException
 
 from prefect_hetero.errors import HeteroError
@@ -25,6 +25,7 @@ from prefect_hetero.errors import HeteroError
 _ARTIFACT_PATH = "model"
 _FIRST_ANSWER_SECONDS = 7
 _MISSING = "RESOURCE_DOES_NOT_EXIST"
+_KEY_TAG = "hetero.key"
 
 
 class Operations:
@@ -47,17 +48,19 @@ class Operations:
         pyfunc: dict[str, Any],
         name: str | None,
         alias: str | None,
+        run_id: str | None = None,
     ) -> dict[str, Any]:
-        """Make a run with the fields of a `RunContent`, and its model with those of a `Pyfunc`."""
+        """Fill a run with the fields of a `RunContent`, and its model with those of a `Pyfunc`."""
         client = self._client
-        if (experiment_id := self._find_experiment(experiment)) is None:
-            with _ignoring("RESOURCE_ALREADY_EXISTS"):
-                client.create_experiment(experiment)
-            experiment_id = self._find_experiment(experiment)
-        assert experiment_id is not None
-        info = client.create_run(experiment_id, tags=run["tags"], run_name=run["name"]).info
+        if run_id:
+            info = client.get_run(run_id).info
+            self._has_answered()
+            client.log_batch(run_id, tags=[RunTag(*each) for each in run["tags"].items()])
+        else:
+            experiment_id = self._open_experiment(experiment)
+            info = client.create_run(experiment_id, tags=run["tags"], run_name=run["name"]).info
         try:
-            self._log_content(info.run_id, run)
+            self._log_content(info.run_id, run, int(time.time() * 1000))
             with TemporaryDirectory() as folder:
                 _save_pyfunc(path := f"{folder}/{_ARTIFACT_PATH}", info.run_id, **pyfunc)
                 client.log_artifacts(info.run_id, path, _ARTIFACT_PATH)
@@ -71,7 +74,30 @@ class Operations:
             with suppress(Exception):
                 client.set_terminated(info.run_id, "FAILED")
             raise
-        return {"experiment_id": experiment_id, "run_id": info.run_id, "version": version}
+        return {"experiment_id": info.experiment_id, "run_id": info.run_id, "version": version}
+
+    def log_search(
+        self,
+        experiment: str,
+        parent: dict[str, Any],
+        run_id: str | None,
+        trials: list[dict[str, Any]],
+        is_repeat: bool,
+    ) -> dict[str, str]:
+        """Add runs under a parent, which is made unless it has a `run_id`.
+
+        Each run has the fields of a `RunContent`, a unique `key`, the times of its `start` and
+        `end`, and a `status` if it has ended. After a call that failed, `is_repeat` finds the runs
+        that it left by their keys, so that none is made twice.
+        """
+        experiment_id = self._open_experiment(experiment)
+        run_id = run_id or self._open_run(experiment_id, parent, {}, is_repeat)
+        for trial in trials:
+            nested = {"mlflow.parentRunId": run_id}
+            self._end_run(self._open_run(experiment_id, trial, nested, is_repeat), trial)
+        if parent["status"]:
+            self._end_run(run_id, parent)
+        return {"experiment_id": experiment_id, "run_id": run_id}
 
     def set_alias(self, name: str, alias: str, version: int) -> None:
         self._client.set_registered_model_alias(name, alias, str(version))
@@ -93,6 +119,28 @@ class Operations:
 
     def _has_answered(self) -> None:
         _set_patience(self._timeout, retries=3)
+
+    def _open_run(
+        self, experiment_id: str, run: dict[str, Any], tags: dict[str, str], may_exist: bool
+    ) -> str:
+        query = f"tags.`{_KEY_TAG}` = '{run['key']}'"
+        found = self._client.search_runs([experiment_id], query) if may_exist else []
+        tags = {**run["tags"], **tags, _KEY_TAG: run["key"]}
+        opened = found or [self._client.create_run(experiment_id, run["start"], tags, run["name"])]
+        return str(opened[0].info.run_id)
+
+    def _end_run(self, run_id: str, run: dict[str, Any]) -> None:
+        # MLflow stores a point only once if it comes again with the same time.
+        self._log_content(run_id, run, run["end"])
+        self._client.set_terminated(run_id, run["status"], run["end"])
+
+    def _open_experiment(self, name: str) -> str:
+        if (experiment_id := self._find_experiment(name)) is None:
+            with _ignoring("RESOURCE_ALREADY_EXISTS"):
+                self._client.create_experiment(name)
+            experiment_id = self._find_experiment(name)
+        assert experiment_id is not None
+        return experiment_id
 
     def _find_experiment(self, name: str) -> str | None:
         found = self._client.get_experiment_by_name(name)
@@ -121,8 +169,7 @@ class Operations:
         newest = f"Its latest is {latest}" if latest else "It has none at all"
         raise HeteroError(f"The model {name!r} has no version {version or 1}. {newest}")
 
-    def _log_content(self, run_id: str, run: dict[str, Any]) -> None:
-        now = int(time.time() * 1000)
+    def _log_content(self, run_id: str, run: dict[str, Any], now: int) -> None:
         metrics = [Metric(key, value, now, step) for key, value, step in run["metrics"]]
         params = [Param(key, value) for key, value in run["params"].items()]
         self._client.log_batch(run_id, metrics, params, synchronous=True)

@@ -35,7 +35,9 @@ class Recorder:
         log("%s", describe(trial, self._metric))
         self._done += 1
         best = self._study.best()
-        self._progress.update(self._done, f"best {self._metric} {best.value:.5g}" if best else "")
+        detail = f"best {self._metric} {best.value:.5g}" if best else ""
+        # The next trial may end only minutes later, so none may go unreported.
+        self._progress.update(self._done, detail, at_once=True)
         for listener in self._listeners:
             listener.trial_finished(trial)
 

@@ -73,6 +73,7 @@ class TuningResult:
         metric: What was optimized: the set and its metric, such as "valid auc".
         direction: "minimize" or "maximize".
         importances: Each tuned parameter's share in explaining the scores.
+        mlflow_run_id: With `tracking`, the MLflow run that the trials are nested in.
     """
 
     # Results that Prefect has persisted refer to this class by its path, and to these names.
@@ -84,6 +85,7 @@ class TuningResult:
     metric: str
     direction: Direction
     importances: dict[str, float]
+    mlflow_run_id: str | None = None
 
     def __repr__(self) -> str:
         return f"<TuningResult: {self._summary()}>"

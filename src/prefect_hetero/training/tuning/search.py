@@ -85,7 +85,9 @@ class Search:
             self._announce(count)
             for listener in listeners:
                 listener.started(count, self._metric, self._direction)
-            progress = stack.enter_context(ProgressReporter(self._context, "Tuning", count))
+            progress = stack.enter_context(
+                ProgressReporter(self._context, "Tuning", count, is_training=True)
+            )
             recorder = Recorder(study, stored, self._metric, progress, listeners)
             deadline = self._began + (settings.timeout_seconds or math.inf)
             jobs = TrialJobs(
