@@ -4,7 +4,6 @@ import io
 import math
 from collections import Counter
 from collections.abc import Mapping
-from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
 from prefect_hetero.report import charts
@@ -146,8 +145,10 @@ def _history(search: Search) -> charts.Plot:
         return [(number, value) for number, value in found if low <= value <= high]
 
     completed = points("COMPLETE")
-    leaders = accumulate(completed, lambda a, b: b if sign * b[1] < sign * a[1] else a)
-    records = list(dict.fromkeys(leaders))
+    records = completed[:1]
+    for number, value in completed:
+        if sign * value < sign * records[-1][1]:
+            records.append((number, value))
     stride = len(trials) // _MAX_DOTS + 1
     plot.dots(points("PRUNED")[::stride], is_muted=True)
     plot.dots([*completed[::stride], *records[-1:]])
