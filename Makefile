@@ -9,9 +9,10 @@ RAPIDS := $(VENV)/rapids/site-packages
 RAPIDS_PINS := dask==2026.7.1 distributed==2026.7.1 dask-cuda==26.10.0 'pandas>=3.0,<3.1'
 # The tests that depend on Dask's private names, scheduler, graphs and serialization.
 # The model tests are listed by exclusion, so that a new or renamed file is not missed.
-NOT_ON_RAPIDS := $(addprefix tests/models/test_,capacity.py fingerprint.py kinds.py layout.py model.py \
+NOT_ON_RAPIDS := $(addprefix tests/models/test_,capacity.py diagnostics.py \
+  fingerprint.py kinds.py layout.py metrics.py model.py positive_and_missing.py scoring.py \
   standalone.py training.py)
-RAPIDS_TESTS := tests/compat tests/placement \
+RAPIDS_TESTS := tests/compat tests/placement tests/tuning/test_side_by_side.py \
   $(filter-out $(NOT_ON_RAPIDS),$(wildcard tests/models/test_*.py))
 # Runs Python on this machine's GPUs, or else on two simulated ones.
 ON_GPUS := PYTHONPATH=$(abspath $(RAPIDS)) $(BIN)/python -m tests.gpu

@@ -20,6 +20,7 @@ from prefect_hetero import (
     read_data,
     scale,
     train_xgboost,
+    tune_xgboost,
 )
 from prefect_hetero.clusters.adaptive.controller import AdaptiveController, StartupProblem
 from prefect_hetero.clusters.adaptive.plugin import install
@@ -50,9 +51,16 @@ def adaptive_runner(**settings):
     return HeteroTaskRunner(LocalMixedCluster(**options | settings))
 
 
-def test_the_gpu_pool_goes_from_zero_to_two_and_back_around_a_training(prefect_api, tmp_path):
+def test_the_gpu_pool_goes_from_zero_to_two_and_back_around_a_training_and_a_search(
+    prefect_api, tmp_path
+):
     x = np.random.default_rng(0).random(400)
     pd.DataFrame({"x": x, "y": x > 0.5}).to_parquet(tmp_path / "rows.parquet")
+
+    def space(trial):
+        if trial.number == 1:
+            wait_until((tmp_path / "go").exists, "the signal to end", 120)
+        return {"max_depth": trial.suggest_int("max_depth", 2, 3)}
 
     @flow(task_runner=adaptive_runner(cpu_workers=1, gpu_workers=0, max_gpu_workers=2))
     def trains():
@@ -70,6 +78,17 @@ def test_the_gpu_pool_goes_from_zero_to_two_and_back_around_a_training(prefect_a
         model.wait()
         wait_until(lambda: not names("gpu"), "the GPU pool to shrink")
         assert names("cpu") == ["cpu-0"]
+
+        scale("gpu", 1)
+        matrix = make_dmatrix.submit(frame, label="y").result()
+        scale("gpu", None)
+        search = tune_xgboost.submit(
+            matrix, evals={"train": matrix}, space=space, trials=2, rounds=2
+        )
+        wait_until(lambda: len(names("gpu")) == 2, "the GPU pool to grow for a search", 120)
+        (tmp_path / "go").touch()
+        assert list(search.result().trials.state) == ["COMPLETE"] * 2
+        wait_until(lambda: len(names("gpu")) == 1, "the worker with only a copy to go")
         return model.result(), this_run()
 
     model, run = trains()
