@@ -97,6 +97,11 @@ def test_the_objective_may_be_tuned_under_one_metric():
     space = {"objective": ["reg:squarederror", "reg:absoluteerror"]}
     assert len({each["objective"] for each in suggestions(space, {"eval_metric": "mae"})}) == 2
 
+    def derived(trial):
+        return {"objective": space["objective"][trial.suggest_int("n", 0, 1)], "eval_metric": "mae"}
+
+    assert len({each["objective"] for each in suggestions(derived)}) == 2
+
 
 def test_a_function_may_only_suggest_or_return_constants_too():
     def only_suggests(trial):
@@ -109,7 +114,7 @@ def test_a_function_may_only_suggest_or_return_constants_too():
     assert suggestions(only_suggests, count=1) == [{"max_depth": 4}]
     assert checked_space(in_optunas_style, {}, dict).fixed == {"eval_metric": "mae"}
     assert suggestions(in_optunas_style, {"gamma": 1}, count=1) == [{"max_leaves": 8}]
-    with pytest.raises(HeteroError, match="'eval_metric'"):
+    with pytest.raises(HeteroError, match="'eval_metric' cannot be tuned"):
         suggestions(in_optunas_style, count=2)
 
 

@@ -98,9 +98,8 @@ def test_two_runs_share_a_folder_whose_files_are_optunas_journal(tmp_path):
         for stored in (one, two, one):
             stored.add(finish(Study(SETTINGS, "minimize", ORIGIN, "a"))[1])
     with opened("s", tmp_path) as stored:
-        assert [t.number for t in Study(SETTINGS, "minimize", {}, "", stored.trials).trials] == [
-            *range(3)
-        ]
+        joint = Study(SETTINGS, "minimize", ORIGIN, "b", stored.trials)
+    assert [trial.number for trial in joint.trials] == [0, 1, 2]
     files = sorted((tmp_path / "s").iterdir())
     (joined := tmp_path / "journal.log").write_bytes(b"".join(f.read_bytes() for f in files))
     journal = optuna.storages.JournalStorage(JournalFileBackend(str(joined)))

@@ -84,8 +84,11 @@ def _probe(
 ) -> Space:
     given = _call(function, trial)
     # Optuna's examples return the objective and the metric among the tuned parameters.
-    constants = spaces.DEFINE_THE_METRIC - trial.params.keys() - params.keys()
-    fixed = params | {name: value for name, value in given.items() if name in constants}
+    fixed = params | {
+        name: value
+        for name, value in given.items()
+        if name not in trial.params | params and spaces.changes_the_metric(name, given | params)
+    }
     if not (tuned := _tuned(given, trial, fixed)):
         raise HeteroError(
             "The function `space` gave no parameters to tune. It should return a dict such as "

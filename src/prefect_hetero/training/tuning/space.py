@@ -38,7 +38,6 @@ _IN_THE_METRIC = {
     "expectile_alpha": "expectile",
 }
 _CHOOSE_THE_METRIC = ("eval_metric", "disable_default_eval_metric")
-DEFINE_THE_METRIC = {*_IN_THE_METRIC, *_CHOOSE_THE_METRIC, "num_class"}
 
 
 @dataclass(frozen=True)
@@ -132,25 +131,32 @@ def without_none(params: Mapping[str, Any]) -> dict[str, Any]:
 def check_names(names: Iterable[object], fixed: Mapping[str, Any]) -> None:
     """Raise for a tuned name that is also fixed, or that would make the scores incomparable."""
     seen = {_ALIASES.get(name, name): ("params", name) for name in fixed}
-    metrics = [str(each) for each in np.ravel(fixed.get("eval_metric", ()))]
     for name in names:
         if not isinstance(name, str):
             raise HeteroError(f"The keys of `space` must be parameters' names, not {name!r}.")
+        if name in _CHOOSE_THE_METRIC:
+            raise HeteroError(
+                f"{name!r} cannot be tuned, as trials with different metrics cannot be compared. "
+                "Give it only in `params`."
+            )
+        if changes_the_metric(name, fixed):
+            raise HeteroError(
+                f"Tuning {name!r} changes the metric, so the trials could not be compared. Give "
+                "an `eval_metric` in `params` that does not depend on it."
+            )
         if earlier := seen.get(canonical := _ALIASES.get(name, name)):
             where, spelling = earlier
             alias = "" if spelling == name else f", as {spelling!r}"
             raise HeteroError(f"{name!r} is in `space`, and also in `{where}`{alias}. Remove one.")
         seen[canonical] = ("space", name)
-        if name in _CHOOSE_THE_METRIC:
-            raise HeteroError(
-                f"{name!r} cannot be tuned, as trials with different metrics cannot be compared. "
-                "Move it from `space` to `params`."
-            )
-        if name in _IN_THE_METRIC and (not metrics or metrics[-1] == _IN_THE_METRIC[name]):
-            raise HeteroError(
-                f"Tuning {name!r} changes the metric, so the trials could not be compared. Give "
-                "an `eval_metric` in `params` that does not depend on it."
-            )
+
+
+def changes_the_metric(name: str, params: Mapping[str, Any]) -> bool:
+    """Return whether scores with two values of this parameter measure different things."""
+    if name not in _IN_THE_METRIC:
+        return name in _CHOOSE_THE_METRIC
+    metrics = np.ravel(params.get("eval_metric", ()))
+    return not len(metrics) or str(metrics[-1]) == _IN_THE_METRIC[name]
 
 
 def doubts_about(dimensions: Dimensions) -> list[str]:

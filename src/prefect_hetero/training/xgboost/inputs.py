@@ -35,7 +35,7 @@ def distinct_datasets(matrix: object, evals: object) -> tuple[list[Dataset], dic
     for each in [matrix, *evals.values()]:
         if not isinstance(each, HeteroDMatrix):
             raise HeteroError(
-                f"train_xgboost needs matrices from `make_dmatrix`, but was given a "
+                f"Training needs matrices from `make_dmatrix`, but was given a "
                 f"{type(each).__name__}. Pass the frame through `make_dmatrix` first."
             )
         distinct.setdefault(key := each.dataset.futures[0].key, each.dataset)
