@@ -178,15 +178,16 @@ def _tables(
     with open_source(file_slice.source, spec.store, file_slice.format == "table") as file:
         _check_unchanged(file, file_slice)
         for span in file_slice.spans:
-            rows, position = 0, span.start
+            rows, position, deleted = 0, 0, file_slice.source.deleted
+            live = live_rows(deleted, span.start, span.stop) if deleted else None
             for table in READERS[file_slice.format].read(
                 file, span, file_slice.layout, names, options
             ):
-                if deleted := file_slice.source.deleted:
+                if live is not None:
                     start, position = position, position + len(table)
                     # A table with no columns would lose its number of rows.
                     table = table if table.num_columns else pa.table([pa.nulls(len(table))], [""])
-                    table = table.filter(live_rows(deleted, start, position))
+                    table = table.filter(live[start:position])
                 rows += len(table)
                 if ready is None or not ready.equals(table.schema):
                     table = conform(table, columns, constants, options)

@@ -11,8 +11,8 @@ import re
 import tempfile
 from collections import Counter
 from collections.abc import Collection, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -33,11 +33,13 @@ from prefect_hetero.data.tables.snapshot import (
     Ranges,
     Snapshot,
     TableSchema,
+    identified,
     pack_deleted,
     prunable_types,
     prune,
 )
 from prefect_hetero.errors import HeteroError
+from prefect_hetero.storage.folders import for_each
 from prefect_hetero.storage.stores import Store, is_local, redact
 
 _LOG_FILE = re.compile(r"(\d{20})\.(?:json|(checkpoint)(?:\.\d{10}\.(\d{10})|\.[\w-]{36})?\.\w+)")
@@ -53,7 +55,6 @@ _FEATURES = {
 }
 # A deletion vector's path is a folder, followed by an id of this length.
 _VECTOR_ID_LENGTH = 20
-_THREADS = 8
 
 
 def load(url: str, store: Store, version: int | None, options: FileOptions) -> Snapshot:
@@ -81,7 +82,8 @@ def _snapshot(
 ) -> Snapshot:
     metadata = table.metadata()
     mapping = metadata.configuration.get("delta.columnMapping.mode", "none").lower()
-    fields = pa.schema(_identified(one, mapping) for one in pa.schema(table.schema().to_arrow()))
+    identity = partial(_identity, mapping)
+    fields = pa.schema(identified(one, identity) for one in pa.schema(table.schema().to_arrow()))
     files = pa.table(table.get_add_actions())
     files = files.sort_by([("modification_time", "ascending"), ("path", "ascending")])
     keys = {name: _child(files, "partition", name) for name in metadata.partition_columns}
@@ -133,8 +135,11 @@ def _copy(fs: AbstractFileSystem, root: str, names: Collection[str], target: str
         Path(target, name).parent.mkdir(parents=True, exist_ok=True)
         fs.get_file(f"{root}/{name}", f"{target}/{name}")
 
-    with ThreadPoolExecutor(_THREADS) as threads:
-        list(threads.map(copy, names) if fs.async_impl else map(copy, names))
+    if fs.async_impl:
+        for_each(copy, names)
+    else:
+        for name in names:
+            copy(name)
 
 
 def _resolve(path: str, table: str) -> str:
@@ -144,21 +149,13 @@ def _resolve(path: str, table: str) -> str:
     return absolute(path, "/")
 
 
-def _identified(field: pa.Field, mapping: str) -> pa.Field:
-    """Replace the metadata of a field and its children with what identifies them in a file."""
-    given, type = field.metadata or {}, field.type
+def _identity(mapping: str, field: pa.Field) -> dict[bytes, Any]:
+    given = field.metadata or {}
     physical = given.get(b"delta.columnMapping.physicalName") if mapping != "none" else None
     metadata = {STORED_NAMES: json.dumps([physical.decode() if physical else field.name])}
     if mapping == "id" and b"delta.columnMapping.id" in given:
         metadata[FIELD_ID] = given[b"delta.columnMapping.id"]
-    if pa.types.is_struct(type):
-        type = pa.struct(_identified(child, mapping) for child in type)
-    elif pa.types.is_map(type):
-        pair = (_identified(child, mapping).type for child in (type.key_field, type.item_field))
-        type = pa.map_(*pair)
-    elif pa.types.is_list(type):
-        type = pa.list_(_identified(type.value_field, mapping).type)
-    return pa.field(field.name, type, metadata=metadata)
+    return metadata
 
 
 def _child(files: pa.Table, parent: str, name: str) -> pa.Array:

@@ -37,6 +37,7 @@ from prefect_hetero.data.tables.snapshot import (
     Ranges,
     Snapshot,
     TableSchema,
+    identified,
     pack_deleted,
     prunable_types,
     prune,
@@ -192,7 +193,8 @@ def _table_schema(schema: Schema, metadata: TableMetadata) -> TableSchema:
     for field in mapped:
         names[field.field_id] = field.names
         mapped += field.fields
-    fields = pa.schema(_identified(field, names) for field in schema_to_pyarrow(schema))
+    identity = partial(_identity, names)
+    fields = pa.schema(identified(field, identity) for field in schema_to_pyarrow(schema))
     defaults = {}
     for column in index_by_id(schema).values():
         if column.initial_default is not None:
@@ -204,17 +206,9 @@ def _table_schema(schema: Schema, metadata: TableMetadata) -> TableSchema:
     return TableSchema(fields, partition_keys, defaults)
 
 
-def _identified(field: pa.Field, names: Mapping[int | None, list[str]]) -> pa.Field:
-    """Replace the metadata of a field and its children with what identifies them in a file."""
-    id, type = field.metadata[FIELD_ID], getattr(field.type, "storage_type", field.type)
-    if pa.types.is_struct(type):
-        type = pa.struct(_identified(child, names) for child in type)
-    elif pa.types.is_map(type):
-        type = pa.map_(*(_identified(one, names).type for one in (type.key_field, type.item_field)))
-    elif type.num_fields:
-        type = pa.large_list(_identified(type.value_field, names).type)
-    metadata = {FIELD_ID: id, STORED_NAMES: json.dumps(names.get(int(id), []))}
-    return pa.field(field.name, type, metadata=metadata)
+def _identity(names: Mapping[int | None, list[str]], field: pa.Field) -> dict[bytes, Any]:
+    id = field.metadata[FIELD_ID]
+    return {FIELD_ID: id, STORED_NAMES: json.dumps(names.get(int(id), []))}
 
 
 def _keys(

@@ -1,8 +1,9 @@
 """One version of a table, in the same form for Delta Lake and Iceberg. No I/O."""
 
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -48,6 +49,20 @@ class Snapshot:
     schema: TableSchema
     sources: list[SourceFile]
     notes: list[str] = field(default_factory=list)
+
+
+def identified(field: pa.Field, identity: Callable[[pa.Field], dict[bytes, Any]]) -> pa.Field:
+    """Replace the metadata of a field and its children with what identifies them in a file."""
+    type = getattr(field.type, "storage_type", field.type)
+    if pa.types.is_struct(type):
+        type = pa.struct(identified(child, identity) for child in type)
+    elif pa.types.is_map(type):
+        pair = (type.key_field, type.item_field)
+        type = pa.map_(*(identified(child, identity).type for child in pair))
+    elif type.num_fields:
+        list_of = pa.list_ if pa.types.is_list(type) else pa.large_list
+        type = list_of(identified(type.value_field, identity).type)
+    return pa.field(field.name, type, metadata=identity(field))
 
 
 def prunable_types(fields: pa.Schema, options: FileOptions) -> Types:
