@@ -91,6 +91,9 @@ def test_the_queue_goes_by_priority_and_forgets_what_has_left_it():
         queue.add(key, {"GPU": 2 if key == "c" else 1}, priority=(priority,))
     queue.discard("a")
     queue.add("b", {"GPU": 1}, priority=(9,))
+    queue.add("f", {"SSD": 1}, priority=(9,))
+    queue.discard("f")
+    assert queue.needs() == [{"GPU": 1}, {"GPU": 2}]
     order = [list(queue.admit({"w": {"GPU": free}}, closed=())) for free in (1, 3, 3, 3)]
     assert order == [["d"], ["c", "e"], ["b"], []]
 

@@ -19,7 +19,7 @@ from prefect_dask import DaskTaskRunner
 
 from prefect_hetero import HeteroError, HeteroTaskRunner, PlacementError, placement_report
 from tests.support import wait_until
-from tests.witness import here, log_of, pool, task_states, this_run
+from tests.witness import complete_log, here, log_of, pool, task_states, this_run
 
 on_cpu, on_gpu = task(pool, name="on_cpu", tags=["cpu"]), task(pool, name="on_gpu", tags=["gpu"])
 untagged = task(pool, name="untagged")
@@ -277,6 +277,28 @@ def test_the_cluster_parameter_wins_and_the_report_says_where_work_ran(cluster):
         assert "has no GPU" in report.warnings[0]
     with pytest.raises(HeteroError, match="never-saved"):
         run("some/other-meaning")
+
+
+def test_a_queue_of_gpu_tasks_is_logged_once_and_hides_no_task_that_cannot_run(cluster, tmp_path):
+    @task(tags=["gpu"])
+    def held(_):
+        wait_until((tmp_path / "go").exists, "the signal")
+
+    @flow(task_runner=cluster.runner(wait_seconds=1))
+    def run():
+        futures = held.map(range(6))
+        try:
+            with pytest.raises(PlacementError, match="SSD"):
+                task(here, tags=["dask-resource:SSD=1"]).submit().result(timeout=60)
+            futures += held.map(range(2))
+            wait_until(lambda: "held is waiting" in log_of(this_run()), "the notice", pause=0.25)
+        finally:
+            (tmp_path / "go").touch()
+        futures.result()
+        return this_run()
+
+    log = complete_log(run(), "held")
+    assert log.count("held is waiting") == log.count("gpu-0 has no GPU") == 1
 
 
 def test_require_gpu_refuses_a_stand_in(cluster):

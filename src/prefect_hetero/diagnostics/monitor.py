@@ -132,9 +132,9 @@ class Monitor:
             announce(notice)
         self._display.show(status.progress)
         now = time.monotonic()
-        since = {wait: self._waiting_since.get(wait, now) for wait in status.waiting.items()}
+        since = {wait: self._waiting_since.get(wait, now) for wait in status.waiting}
         due = [wait for wait, start in since.items() if now - start > _ANNOUNCE_WAIT_SECONDS]
-        for name, reason in {(key.rpartition("-")[0], reason) for key, reason in due}:
+        for name, reason in due:
             announce(Notice(logging.INFO, f"{name or 'The flow'} is waiting for {reason}."))
         self._waiting_since = since | dict.fromkeys(due, float("inf"))
 

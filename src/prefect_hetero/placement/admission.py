@@ -69,6 +69,10 @@ class TaskQueue:
         if not self._turns:
             self._heaps.clear()
 
+    def needs(self) -> list[Resources]:
+        """Return the different needs of the tasks that wait."""
+        return [dict(kind) for kind, heap in self._heaps.items() if self._has_task(heap)]
+
     def admit(self, free: Mapping[str, Resources], closed: Collection[str]) -> dict[str, str]:
         """Take tasks off the queue, by priority, and give them to workers with free resources.
 

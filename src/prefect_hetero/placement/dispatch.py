@@ -1,15 +1,24 @@
 """Work that has no worker yet: it is admitted, kept waiting or, in the end, refused."""
 
+from collections.abc import Hashable, Iterable
+
 from distributed import Scheduler
 from distributed.scheduler import TaskState
 
 from prefect_hetero.placement import restrictions
 from prefect_hetero.placement.admission import Lease, TaskQueue, grant
-from prefect_hetero.placement.annotation import PlacementAnnotation
+from prefect_hetero.placement.annotation import APPLIED, PlacementAnnotation
 from prefect_hetero.placement.policy import RunPolicy
 from prefect_hetero.placement.pools import GPU, explain_no_worker, fits, show_need
 from prefect_hetero.placement.restrictions import GATE, annotation_of, is_gated, members
 from prefect_hetero.utils.waiting import Stopwatch
+
+
+def _kind(ts: TaskState) -> Hashable:
+    """Return what the Prefect tasks of one `.map` have in common: their run, name and need."""
+    assert ts.annotations is not None
+    name = str(ts.key).rpartition("-")[0]
+    return ts.annotations[APPLIED]["run"], name, *(ts.resource_restrictions or {}).items()
 
 
 class Dispatcher:
@@ -79,7 +88,7 @@ class Dispatcher:
         """Refuse work that has had no fitting worker for longer than its run allows."""
         now = self._clock.read()
         since, self._unplaceable_since = self._unplaceable_since, {}
-        for ts, annotation, run in self._unplaced():
+        for ts, annotation, run in self._unplaced(self._not_just_queued()):
             if ts.state != "no-worker":
                 continue
             if restrictions.loosen(self._scheduler, ts):
@@ -89,20 +98,31 @@ class Dispatcher:
                 if now - self._unplaceable_since[ts] >= run.wait_seconds:
                     restrictions.refuse(self._scheduler, ts, self._explain(ts, annotation, run))
 
-    def waiting(self, run: RunPolicy) -> dict[str, str]:
-        """Say what each of a run's Prefect tasks is held up by."""
-        reasons = {}
-        for ts, annotation, owner in self._unplaced():
-            if owner is run and (ts in self._unplaceable_since or is_gated(ts)):
+    def waiting(self, run: RunPolicy) -> set[tuple[str, str]]:
+        """Say what a run's Prefect tasks are held up by, once for all tasks of one name."""
+        queued = {_kind(ts): ts for ts in self._scheduler.unrunnable if is_gated(ts)}
+        reasons = set()
+        for ts, annotation, owner in self._unplaced({*queued.values(), *self._unplaceable_since}):
+            if owner is run and ts.state == "no-worker":
                 need = show_need(ts.resource_restrictions or {})
                 event = f"join, for up to {run.wait_seconds:g} s"
-                reasons[annotation.task] = (
-                    f"{need} to {event if ts in self._unplaceable_since else 'be free'}"
-                )
+                reason = f"{need} to {event if ts in self._unplaceable_since else 'be free'}"
+                reasons.add((annotation.task.rpartition("-")[0], reason))
         return reasons
 
-    def _unplaced(self) -> list[tuple[TaskState, PlacementAnnotation, RunPolicy]]:
-        annotated = ((ts, annotation_of(ts)) for ts in self._scheduler.unrunnable)
+    def _not_just_queued(self) -> list[TaskState]:
+        """Leave out the tasks that only wait for their turn, of which there may be thousands."""
+        workers = self._scheduler.workers.values()
+        if all(any(fits(need, ws.resources) for ws in workers) for need in self._queue.needs()):
+            return [
+                ts for ts in self._scheduler.unrunnable if ts.host_restrictions or not is_gated(ts)
+            ]
+        return list(self._scheduler.unrunnable)
+
+    def _unplaced(
+        self, tasks: Iterable[TaskState]
+    ) -> list[tuple[TaskState, PlacementAnnotation, RunPolicy]]:
+        annotated = ((ts, annotation_of(ts)) for ts in tasks)
         return [
             (ts, annotation, self._runs[annotation.run])
             for ts, annotation in annotated

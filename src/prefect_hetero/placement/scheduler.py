@@ -174,8 +174,8 @@ class PlacementPlugin(SchedulerPlugin):
     def wait_seconds(self, run: str) -> float:
         return self._run(run).wait_seconds
 
-    def waiting(self, run: str) -> dict[str, str]:
-        """Say what each Prefect task that cannot start yet is waiting for, by Dask key."""
+    def waiting(self, run: str) -> set[tuple[str, str]]:
+        """Return the names of the tasks that cannot start yet, each with what it waits for."""
         return self._dispatcher.waiting(self._run(run))
 
     def stalls(self, run: str) -> set[Stall]:

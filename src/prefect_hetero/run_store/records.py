@@ -157,12 +157,12 @@ class Status:
     """What the flow's process asks the scheduler for, a few times a second.
 
     Attributes:
-        waiting: What each task that cannot start yet is waiting for, by Dask key.
+        waiting: The names of the tasks that cannot start yet, each with what it waits for.
         stalls: The silent and the paused workers that the run is waiting for.
     """
 
     progress: dict[str, Progress]
-    waiting: dict[str, str]
+    waiting: set[tuple[str, str]]
     stalls: set[Stall]
     notices: list[Notice]
     updates: Updates
