@@ -52,7 +52,9 @@ def with_hetero(job: Job, address: str) -> Score:
 def with_xgboost(job: Job) -> Score:
     # It slices its matrix, which a QuantileDMatrix does not allow.
     matrix = xgboost.DMatrix(*read_rows(files_in(job.folder)))
-    history = xgboost.cv(job.params, matrix, job.rounds, nfold=FOLDS, metrics=[METRIC], as_pandas=False)
+    history = xgboost.cv(
+        job.params, matrix, job.rounds, nfold=FOLDS, metrics=[METRIC], as_pandas=False
+    )
     return Score(history[f"test-{METRIC}-mean"][-1], history[f"test-{METRIC}-std"][-1])
 
 

@@ -40,7 +40,6 @@ from prefect_hetero.training.worker_group import (
 )
 from prefect_hetero.training.xgboost import rank
 from prefect_hetero.training.xgboost.binning import CPU_BATCH_BYTES, GPU_BATCH_BYTES
-from prefect_hetero.training.xgboost.bins import BinEdges
 from prefect_hetero.training.xgboost.checkpoints import Checkpoint
 from prefect_hetero.training.xgboost.config import RankConfig, RoundReport, TrainConfig
 from prefect_hetero.training.xgboost.failures import explain, is_peer_failure
@@ -114,8 +113,8 @@ def run_attempt(
         config,
         params=config.params | {"device": choose_device(config.params, group.has_gpus)},
         start=start.to_bytes() if start else config.start,
-        bin_edges=_bin_edges(config, start, group.context),
     )
+    config = _with_bin_edges(config, start, group.context)
     assigned = [datasets[0].assign_fairly(group.addresses, group.context)]
     # A worker with no rows to train on does not take part.
     group = group.subset(at for at, refs in assigned[0].items() if refs)
@@ -175,18 +174,18 @@ def run_attempt(
             confinement.release(futures.values())
 
 
-def _bin_edges(
+def _with_bin_edges(
     config: TrainConfig, start: Checkpoint | None, context: PlacementContext
-) -> BinEdges | None:
-    """Return the checkpoint's edges, or else the matrix's, if a training has found them before."""
+) -> TrainConfig:
+    """Choose the checkpoint's edges, or else the matrix's, if a training has found them before."""
     if not is_binned(config.params):
-        return None
+        return config
     if start and start.bin_edges:
-        return start.bin_edges
+        return replace(config, bin_edges=start.bin_edges)
     if start:
         log_notice("That checkpoint has no bin edges, so the scores may shift a little from here.")
-    text = context.ask(RunStore.keep_first, config.bins_key, None)
-    return BinEdges.from_text(text.decode()) if text else None
+    stored = context.ask(RunStore.keep_first, config.bins_key, None)
+    return replace(config, has_stored_edges=stored is not None)
 
 
 def workload_of(config: TrainConfig, rows: Sequence[int]) -> Workload:

@@ -27,6 +27,8 @@ class TrainConfig:
         hooks: The user's `Hooks`. They stay pickled, as the scheduler may lack their imports.
         start: The checkpoint to resume from. A model that is continued is one with no rounds.
         bin_edges: The edges to bin the rows by. Without them, the workers sketch the quantiles.
+        has_stored_edges: Whether the ranks fetch `bin_edges` from the run store. Dask keeps its
+            last thousand messages, so sending them with each trial would fill a worker's memory.
         bin_validation_sets: Whether the other sets are binned as the training set is.
         is_watched: Whether the progress includes the history, and the training can be told to stop.
     """
@@ -47,6 +49,7 @@ class TrainConfig:
     hooks: bytes = field(repr=False)
     start: bytes | None = field(default=None, repr=False)
     bin_edges: BinEdges | None = field(default=None, repr=False)
+    has_stored_edges: bool = False
     bin_validation_sets: bool = True
     is_watched: bool = False
 

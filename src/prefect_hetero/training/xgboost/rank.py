@@ -8,6 +8,7 @@ import tempfile
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
 import xgboost
@@ -28,6 +29,7 @@ from prefect_hetero.placement.context import PlacementContext
 from prefect_hetero.run_store.plugin import RunStore
 from prefect_hetero.training.worker_group import release_cached_memory, xgboost_uses_rmm
 from prefect_hetero.training.xgboost.binning import Matrices
+from prefect_hetero.training.xgboost.bins import BinEdges
 from prefect_hetero.training.xgboost.callback import RoundCallback
 from prefect_hetero.training.xgboost.checkpoints import Checkpoint
 from prefect_hetero.training.xgboost.config import Hooks, RankConfig, TrainConfig
@@ -75,6 +77,11 @@ def train_xgboost_rank(
                 # Without a pool, each page that is fetched waits for an allocation of its own.
                 global_config["use_rmm" if xgboost_uses_rmm() else "use_cuda_async_pool"] = True
                 stack.enter_context(default_pool_keeping_memory())
+        if config.has_stored_edges:
+            context = PlacementContext(config.annotation, folder="")
+            text = context.ask(RunStore.keep_first, config.bins_key, None)
+            assert text, "The run store keeps them until the run ends."
+            config = replace(config, bin_edges=BinEdges.from_text(text.decode()))
         edges = config.bin_edges
         # Inside the communicator, this would be merged with the other ranks' copies.
         reference = edges.reference(max_bin_of(params), config.feature_types) if edges else None
