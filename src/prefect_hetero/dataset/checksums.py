@@ -1,6 +1,7 @@
 """Hashes of packed rows, which say whether two partitions hold the same ones. No I/O."""
 
 import hashlib
+import math
 from typing import Any
 
 import numpy as np
@@ -23,11 +24,16 @@ def row_hashes(partition: Partition) -> NDArray[np.uint64]:
         arrays.append(partition["fold_key"].view("uint64"))
     values = _GPU_CHUNK_VALUES if on_gpu else _HOST_CHUNK_VALUES
     step = max(values // partition["data"].shape[1], 1)
+    width = sum(math.prod(array.shape[1:]) * array.itemsize // 4 for array in arrays)
+    factors = mix(xp.arange(1, width + 1, dtype="uint64")) | np.uint64(1)
+    # On a Dask worker, each new array of this size would cost a page fault for each of its pages.
+    buffer = xp.empty((min(step, rows), width), "uint64")
     for start in range(0, rows, step):
-        chunk = [xp.asarray(array[start : start + step]) for array in arrays]
-        bits = xp.hstack([array.reshape(len(array), -1).view("uint32") for array in chunk])
-        bits = bits.astype("uint64")
-        factors = mix(xp.arange(1, bits.shape[1] + 1, dtype="uint64")) | np.uint64(1)
+        bits, column = buffer[: rows - start], 0
+        for array in arrays:
+            words = xp.asarray(array[start : start + step]).reshape(len(bits), -1).view("uint32")
+            bits[:, column : column + words.shape[1]] = words
+            column += words.shape[1]
         sums = (bits * factors).sum(axis=1) if on_gpu else bits @ factors
         hashes[start : start + step] = moved(sums, False)
     mixed: NDArray[np.uint64] = mix(hashes)

@@ -35,6 +35,7 @@ from prefect_hetero.training.xgboost.checkpoints import Checkpoint
 from prefect_hetero.training.xgboost.config import Hooks, RankConfig, TrainConfig
 from prefect_hetero.training.xgboost.failures import is_peer_failure
 from prefect_hetero.training.xgboost.parameters import max_bin_of
+from prefect_hetero.utils.allocator import reusing_freed_memory
 from prefect_hetero.utils.waiting import wait_until
 
 _training_threads: set[int] = set()
@@ -97,6 +98,8 @@ def train_xgboost_rank(
         matrices = built.get(reference)
         if on_gpu:
             release_cached_memory(get_worker())
+        else:
+            stack.enter_context(reusing_freed_memory())
         sets = {name: matrices[index] for name, index in config.sets.items()}
         callback = RoundCallback(config, hooks, sets, start, built.edges)
         booster = xgboost.train(
