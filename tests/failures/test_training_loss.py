@@ -107,7 +107,7 @@ def test_a_matrix_is_rebuilt_after_its_workers_restart(start_cluster):
         cluster.kill("gpu-0")
         options = {"params": PARAMS, "rounds": ROUNDS, "evals": {"valid": valid}}
         assert_whole(train_xgboost.submit(train, **options).result())
-        with pytest.raises(PlacementError, match="no fewer than 2 workers"):
+        with pytest.raises(PlacementError, match=r"fewer than 2 workers, .* has 1 .*`min_workers`"):
             train_xgboost.submit(train, **options, min_workers=2).result()
 
     run()

@@ -71,7 +71,7 @@ def select_workers(context: PlacementContext, count: int) -> tuple[Resources, di
     limits = limits_of(context, "gpu")
     if limits and limits.maximum:
         set_size(context, "gpu", min(-(-count // limits.workers), limits.maximum))
-    workers = wait_for_pool(context.using(GPU_POOL), "The sweep", count)
+    workers = wait_for_pool(context.using(GPU_POOL), "The sweep", count, "workers")
     addresses = [worker.address for worker in workers[:count]]
     kinds = set(ask_workers(context, addresses, _hardware).values())
     description = {

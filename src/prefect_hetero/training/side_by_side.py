@@ -117,7 +117,7 @@ def while_alive(group: WorkerGroup, compute: Callable[[], T]) -> T:
 def _group_size(
     workload: Workload, datasets: Iterable[Dataset], least: int, context: PlacementContext
 ) -> int:
-    workers = wait_for_pool(context, "Each training", least)
+    workers = wait_for_pool(context, "Each training", least, "workers_per_trial")
     memory = list(WorkerGroup.discover(context, "training", workers, measure=True).memory.values())
     external = any(each.external_memory for each in datasets)
     size = capacity.group_size(workload, memory, least, external)

@@ -176,8 +176,10 @@ def has_failed(future: Future[Any]) -> bool:
     return future.done() and future.status != "finished"
 
 
-def wait_for_pool(context: PlacementContext, what: str, min_workers: int = 1) -> list[WorkerInfo]:
-    """Return the workers of the task's pool, once there are enough."""
+def wait_for_pool(
+    context: PlacementContext, what: str, min_workers: int = 1, setting: str = "min_workers"
+) -> list[WorkerInfo]:
+    """Return the workers of the task's pool, once there are as many as the `setting` asks for."""
     fill_pool(context)
     pool, patience = context.annotation.pool, context.ask(PlacementPlugin.wait_seconds)
 
@@ -188,8 +190,11 @@ def wait_for_pool(context: PlacementContext, what: str, min_workers: int = 1) ->
     wanted = f"{min_workers} workers" if min_workers > 1 else show_need(pool)
     if workers := wait_logged(context, enough_workers, patience, f"{wanted} to join"):
         return workers
-    if min_workers > 1:
-        what += f", which runs on no fewer than {min_workers} workers,"
+    if min_workers > 1 and (found := context.workers(pool)):
+        raise PlacementError(
+            f"{what} runs on no fewer than {min_workers} workers, but its pool has {len(found)} "
+            f"after {patience:g} s. Lower `{setting}`, or give the cluster more GPU workers."
+        )
     address = scheduler_address(context)
     raise PlacementError(explain_no_worker(what, pool, context.workers(), address, patience))
 
