@@ -151,10 +151,18 @@ def closing_over(value):
 """
 
 
-def check_against(digest, hooks):
-    Checkpoint(xgboost.Booster(), {}, {"code": digest}).check_origin(
-        {"code": hooks.fingerprint()}, "the folder"
-    )
+def check_against(digest, hooks, saved_sets=None, sets=None):
+    saved = {"code": digest, "data": [saved_sets or {}, ["rows"]]}
+    current = {"code": hooks.fingerprint(), "data": [sets or {}, ["rows"]]}
+    Checkpoint(xgboost.Booster(), {}, saved).check_origin(current, "the folder")
+
+
+def test_empty_evals_continue_a_checkpoint_that_scored_only_the_training_rows():
+    hooks = Hooks()
+    check_against(hooks.fingerprint(), hooks, saved_sets={"train": 0}, sets={})
+    for saved_sets, sets in [({"valid": 0}, {}), ({}, {"train": 0})]:
+        with pytest.raises(HeteroError, match="made from other data, so"):
+            check_against(hooks.fingerprint(), hooks, saved_sets, sets)
 
 
 @pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="0.1.0 made these with Python 3.11")

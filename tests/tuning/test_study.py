@@ -111,7 +111,7 @@ def test_two_runs_share_a_folder_whose_files_are_optunas_journal(tmp_path):
 
 def test_trials_that_could_not_be_stored_are_stored_later(tmp_path, caplog):
     class Unseen:
-        def update(self, *_):
+        def update(self, done, detail, at_once=False):
             pass
 
     study, folder = Study(SETTINGS, "minimize", ORIGIN, "a"), tmp_path / "s"
