@@ -65,6 +65,19 @@ def leftovers(cluster):
     return cluster.client.run_on_scheduler(on_scheduler) | {at: k for at, k in held.items() if k}
 
 
+def forget_earlier_tests(cluster):
+    """Remove what earlier tests themselves left on the shared cluster."""
+
+    def clear(dask_scheduler):
+        dask_scheduler.extensions["events"]._events.clear()
+        # Clients that left before our plugin was there, such as that of `doctor`.
+        topics = dask_scheduler._broker._topics
+        for name in [name for name in topics if "Hetero" in name]:
+            del topics[name]
+
+    cluster.client.run_on_scheduler(clear)
+
+
 def assert_clean(cluster):
     with suppress(AssertionError):
         wait_until(lambda: not leftovers(cluster), "the cluster to be clean", 20)
