@@ -24,7 +24,7 @@ _ROWS_PER_BUCKET = 2**23
 def folds_at_random(
     hashes: Sequence[Any], classes: Sequence[Any] | None, rows: int, folds: int, seed: int
 ) -> list[Any]:
-    """Deal out the rows evenly, and with their `classes` as numbers, also those of each class.
+    """Divide the rows evenly, and with their `classes` as numbers, also those of each class.
 
     Equal rows each get a draw of their own, as they would in a shuffle.
     """
@@ -56,14 +56,14 @@ def fold_sizes(sizes: Any, folds: int) -> Any:
     >>> fold_sizes(np.array([7, 2]), 3).tolist()
     [[3, 2, 2], [0, 1, 1]]
     """
-    dealt = (np.cumsum([0, *sizes])[:, None] + np.arange(folds)[::-1]) // folds
-    return np.diff(dealt, axis=0)
+    totals = (np.cumsum([0, *sizes])[:, None] + np.arange(folds)[::-1]) // folds
+    return np.diff(totals, axis=0)
 
 
 def folds_by_group(
     hashes: Sequence[Any], rows: int, folds: int, seed: int, name: Hashable
 ) -> list[Any]:
-    """Deal out the groups evenly, given the hash of each row's group."""
+    """Divide the groups evenly, given the hash of each row's group."""
     draws = dask.persist(*(dask.delayed(draw)(each, seed) for each in hashes))
     distinct, count = _distinct(draws, rows)
     if count < folds:
