@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 from fsspec import AbstractFileSystem
 from fsspec.implementations.local import LocalFileSystem
@@ -16,6 +16,7 @@ from prefect_hetero.utils.urls import split
 HIDDEN = ".hetero-"
 
 _OBJECT_STORES = {"s3", "s3a", "gs", "gcs", "abfs", "az", "oss"}
+T = TypeVar("T")
 _THREADS = 16
 
 Tree = dict[str, dict[str, Any]]
@@ -54,10 +55,10 @@ def rename(fs: AbstractFileSystem, source: str, target: str) -> None:
     (os.replace if is_disk(fs) else fs.replace)(source, target)
 
 
-def for_each(action: Callable[[str], object], names: Iterable[str]) -> None:
+def for_each(action: Callable[[str], T], names: Iterable[str]) -> list[T]:
     """Act on many files at once, as each call to a remote store is mostly waiting."""
     with ThreadPoolExecutor(_THREADS) as threads:
-        list(threads.map(action, names))
+        return list(threads.map(action, names))
 
 
 def entries(fs: AbstractFileSystem, folder: str) -> Tree:

@@ -3,16 +3,15 @@
 import json
 import re
 import uuid
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from optuna.storages.journal import BaseJournalBackend
 
 from prefect_hetero.errors import HeteroError
 from prefect_hetero.models.files import Folder
+from prefect_hetero.storage.folders import for_each
 
 _NAME = re.compile(r"\d{8}-[0-9a-f]{32}\.jsonl")
-_READERS = 8
 
 
 class FolderJournal(BaseJournalBackend):
@@ -31,9 +30,8 @@ class FolderJournal(BaseJournalBackend):
     def read_logs(self, log_number_from: int) -> list[dict[str, Any]]:
         # What other runs add is read only at the start, so a trial's end costs one write.
         if not self._is_read:
-            names = list(filter(_NAME.fullmatch, self._folder.names()))
-            with ThreadPoolExecutor(_READERS) as threads:
-                self._records += [r for records in threads.map(self._read, names) for r in records]
+            names = filter(_NAME.fullmatch, self._folder.names())
+            self._records += [r for records in for_each(self._read, names) for r in records]
             self._is_read = True
         return self._records[log_number_from:]
 
